@@ -1,7 +1,7 @@
 """What becomes of a candidate under a set of options."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from pycudnn._families.candidate import Candidate, Objection
@@ -23,7 +23,10 @@ class SearchResult:
         time_us: device time of one call, or None if it was not timed.
         workspace_bytes: the scratch memory it needs; 0 if it was not built.
         status: "ok", "unsupported", "workspace", "nondeterministic", "precision", "blocked", "wrong" or "failed".
-        reason: why the status is not "ok"; else empty.
+        reason: why the status is not "ok", or why an exhaustive search did not time it; else empty.
+        spread_us: the range of the last timings, or None if there was only one.
+        build_seconds: how long planning and compiling took, or None if it was not built.
+        error: if it was verified, its largest difference from float64 as a share of the largest value.
     """
 
     name: str
@@ -33,6 +36,9 @@ class SearchResult:
     deterministic: bool
     status: str
     reason: str
+    spread_us: float | None = None
+    build_seconds: float | None = field(default=None, compare=False)
+    error: float | None = None
 
 
 class Choice(NamedTuple):
