@@ -1,0 +1,65 @@
+"""A problem as named values, and as a line for people."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from typing import Any
+
+from pycudnn._workloads.workload import printable
+from pycudnn.errors import ArgumentError, ArgumentTypeError
+from pycudnn.problem import Problem
+
+FIELDS = tuple(each.name for each in fields(Problem) if each.init)
+_REQUIRED = ("x_shape", "w_shape", "dtype")
+
+
+def problem_from_fields(values: Any) -> Problem:
+    """The inverse of `arguments_of`, for values that come from a file. Every fault is an ArgumentError."""
+    if not isinstance(values, Mapping):
+        raise ArgumentError(printable(f"a problem must be an object with {', '.join(_REQUIRED)}, not {values!r}"))
+    for name in values:
+        if name not in FIELDS:
+            hint = "".join(f"; is {near!r} meant?" for near in difflib.get_close_matches(str(name), FIELDS, 1))
+            raise ArgumentError(printable(f"a problem has no field {name!r}{hint}"))
+    if missing := [name for name in _REQUIRED if name not in values]:
+        raise ArgumentError(f"the problem lacks {' and '.join(missing)}")
+    try:
+        return Problem(**values)
+    except (ArgumentError, ArgumentTypeError) as error:
+        raise ArgumentError(printable(str(error))) from None
+
+
+def describe(problem: Problem) -> str:
+    """As in "forward 8x96x56x56 * 96x1x7x7 pad 3 groups 96 bfloat16 channels_last". Defaults are left out."""
+    return f"{problem.direction} {describe_layer(problem)}"
+
+
+def describe_layer(problem: Problem) -> str:
+    """What `describe` says after the direction."""
+    padding = (before if before == after else f"{before}:{after}" for before, after in problem.padding)
+    words = [f"{_joined(problem.x_shape)} * {_joined(problem.w_shape)}"]
+    words += ["transposed"] * problem.transposed
+    for name, values, default in (
+        ("stride", problem.stride, 1),
+        ("pad", tuple(padding), 0),
+        ("dilation", problem.dilation, 1),
+        ("output_pad", problem.output_padding, 0),
+        ("groups", (problem.groups,), 1),
+    ):
+        if set(values) != {default}:
+            words.append(f"{name} {values[0] if len(set(values)) == 1 else _joined(values)}")
+    words += [name for name in ("bias", "accumulate", "scaled") if getattr(problem, name)]
+    words.append(problem.dtype)
+    words += [problem.layout] * (problem.layout != "contiguous")
+    if problem.w_layout not in (None, problem.layout):
+        words.append(f"w {problem.w_layout}")
+    words += [f"{name} {wider}" for name, wider in (("dw", problem.dw_dtype), ("db", problem.db_dtype)) if wider]
+    if problem.direction == "backward" and not all(problem.need):
+        words.append("for " + "+".join(name for name, on in zip(("dx", "dw", "db"), problem.need, strict=True) if on))
+    if problem.alignment != 16:
+        words.append(f"aligned {problem.alignment}")
+    return " ".join(words)
+
+
+def _joined(values: Iterable[object]) -> str:
+    return "x".join(map(str, values))

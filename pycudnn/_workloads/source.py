@@ -1,0 +1,88 @@
+"""A file or standard input as a stream of text, gzipped or not."""
+
+import codecs
+import gzip
+import io
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pycudnn.errors import ArgumentError
+
+# In characters, for a line, a log record or a JSON value. It is what bounds the memory of every reader.
+LONGEST_UNIT = 4 << 20
+_READ_BYTES = 1 << 18
+_GZIP_MAGIC = b"\x1f\x8b"
+
+
+class CutOffError(ArgumentError):
+    """The file ends early. A recording is still good up to there; other files are not."""
+
+
+class Block(NamedTuple):
+    """Whole lines, and the number of the first. Only a file's last line may lack its newline."""
+
+    line: int
+    text: str
+
+
+def pieces(name: str) -> Iterator[str]:
+    """The text in pieces of any length, with every line ending made a newline."""
+    try:
+        with ExitStack() as files:
+            if name == "-" and sys.stdin is None:
+                raise ArgumentError("it is closed")
+            stream: Any = sys.stdin.buffer if name == "-" else files.enter_context(Path(name).open("rb"))
+            head = stream.read(4)
+            if head.startswith(_GZIP_MAGIC):
+                stream = files.enter_context(gzip.open(_Rewound(head, stream)))
+                head = stream.read(4)
+            decoder = _decoder(head)
+            yield decoder.decode(head)
+            while data := stream.read1(_READ_BYTES):
+                yield decoder.decode(data)
+            yield decoder.decode(b"", final=True)
+    except EOFError:
+        raise CutOffError("the gzip data is cut off") from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise ArgumentError(f"the gzip data is damaged: {error}") from None
+    except OSError as error:
+        raise ArgumentError(error.strerror or str(error)) from None
+
+
+def _decoder(head: bytes) -> io.IncrementalNewlineDecoder:
+    # What matters is ASCII, so a stray byte in a name or in other output is no reason to stop.
+    encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), translate=True)
+
+
+class _Rewound(io.RawIOBase):
+    """A stream with its first bytes put back, since a pipe cannot seek."""
+
+    def __init__(self, head: bytes, rest: io.BufferedReader) -> None:
+        self._head, self._rest = io.BytesIO(head), rest
+
+    def readinto(self, buffer: Any) -> int:
+        return self._head.readinto(buffer) or self._rest.readinto1(buffer)
+
+
+def blocks(text: Iterable[str]) -> Iterator[Block]:
+    line, unfinished = 1, ""
+    for piece in text:
+        if len(unfinished) + len(piece.partition("\n")[0]) > LONGEST_UNIT:
+            raise ArgumentError(f"line {line}: it is longer than the limit of {LONGEST_UNIT:,} characters")
+        if end := piece.rfind("\n") + 1:
+            yield Block(line, unfinished + piece[:end])
+            line, unfinished = line + piece.count("\n"), ""
+        unfinished += piece[end:]
+    if unfinished:
+        yield Block(line, unfinished)
+
+
+def lines(text: Iterable[Block]) -> Iterator[tuple[int, str]]:
+    """Each line's number, and the line with its newline."""
+    for block in text:
+        yield from enumerate(io.StringIO(block.text), block.line)

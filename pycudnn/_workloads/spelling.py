@@ -1,0 +1,117 @@
+"""Shapes, geometry and names as people type them, in a table or on a command line."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from typing import TypeVar
+
+from pycudnn.errors import ArgumentError
+from pycudnn.problem import PASSES, Padding, PerAxis
+
+_T = TypeVar("_T")
+
+# Spreadsheets and data frames write whole numbers as 3.0. But 1.000 may be a thousand.
+_NUMBER = r"[-+]?[0-9]{1,20}(?:\.00?)?"
+_PAIR = re.compile(rf"[(\[]\s*({_NUMBER})\s*,\s*({_NUMBER})\s*[)\]]")
+_BRACKETS = re.compile(r"(?:torch\.size)?\(\[(.*)\]\)|\((.*)\)|\[(.*)\]")
+_LONGEST = 200
+
+
+def _meanings(spellings: Mapping[_T, str]) -> dict[str, _T]:
+    return {word: meaning for meaning, words in spellings.items() for word in words.split()}
+
+
+_DTYPES = _meanings(
+    {
+        "float16": "float16 fp16 f16 half",
+        "bfloat16": "bfloat16 bf16",
+        "float32": "float32 fp32 f32 float",
+        "float64": "float64 fp64 f64 double",
+    }
+)
+_LAYOUTS = _meanings(
+    {
+        "contiguous": "contiguous contiguous_format channels_first ncw ncl nchw ncdhw",
+        "channels_last": "channels_last channels_last_3d nwc nlc nhwc ndhwc",
+    }
+)
+_DIRECTIONS: dict[str, tuple[str, ...]] = _meanings(
+    {
+        ("forward",): "forward fwd fprop",
+        ("backward_data",): "backward_data bwd_data dgrad",
+        ("backward_filter",): "backward_filter bwd_filter backward_weight wgrad",
+        ("backward",): "backward",
+        PASSES: "all",
+    }
+)
+_FLAGS = _meanings({True: "1 1.0 1.00 true yes y t", False: "0 0.0 0.00 false no n f"})
+
+
+def word(text: str) -> str:
+    """A name in lower case, with underscores between its words."""
+    return re.sub(r"[\s_-]+", "_", _plain(text))
+
+
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).lower().strip()
+
+
+def _entries(name: str, text: str, pattern: str, example: str) -> list[str]:
+    if len(text) > _LONGEST:
+        raise ArgumentError(f"{name} must look like {example}, but has {len(text):,} characters")
+    inner = _plain(text)
+    if brackets := _BRACKETS.fullmatch(inner):
+        inner = "".join(brackets.groups(""))
+    inner = _PAIR.sub(r"\1:\2", inner).strip().removesuffix(",")
+    entries = re.split(r"\s*[x,\N{MULTIPLICATION SIGN}]\s*|\s+", inner)
+    if not all(re.fullmatch(pattern, entry) for entry in entries):
+        raise ArgumentError(f"{name} {text!r} must look like {example}")
+    return entries
+
+
+def _whole(number: str) -> int:
+    return int(number.partition(".")[0])
+
+
+def integer(name: str, text: str) -> int:
+    if not re.fullmatch(_NUMBER, _plain(text)):
+        raise ArgumentError(f"{name} {text!r} must be a whole number in plain digits, such as 1024")
+    return _whole(_plain(text))
+
+
+def shape(name: str, text: str) -> tuple[int, ...]:
+    return tuple(map(_whole, _entries(name, text, _NUMBER, "128x96x56x56")))
+
+
+def per_axis(name: str, text: str) -> PerAxis:
+    numbers = tuple(map(_whole, _entries(name, text, _NUMBER, "2 or 2x1")))
+    return numbers[0] if len(numbers) == 1 else numbers
+
+
+def padding(name: str, text: str, rank: int) -> Padding:
+    if text.isalpha():
+        return text.lower()
+    entries = _entries(name, text, f"{_NUMBER}(:{_NUMBER})?", "3, 3x1, 1:2x0 (before:after) or same")
+    pairs = [tuple(map(_whole, entry.split(":"))) if ":" in entry else _whole(entry) for entry in entries]
+    return pairs * rank if len(pairs) == 1 else pairs
+
+
+def dtype(text: str) -> str:
+    """An unknown name is passed on, for `Problem` to refuse."""
+    return _DTYPES.get(re.sub(r"^(torch|np|numpy|jnp|tf)\.|^c10::", "", _plain(text)), text)
+
+
+def layout(text: str) -> str:
+    """An unknown name is passed on, for `Problem` to refuse."""
+    return _LAYOUTS.get(word(text).removeprefix("torch."), text)
+
+
+def directions(text: str) -> tuple[str, ...]:
+    """An unknown name is passed on, for `Problem` to refuse."""
+    return _DIRECTIONS.get(word(text), (text,))
+
+
+def flag(name: str, text: str) -> bool:
+    if _plain(text) not in _FLAGS:
+        raise ArgumentError(f"{name} {text!r} must be 1 or 0, true or false, or yes or no")
+    return _FLAGS[_plain(text)]

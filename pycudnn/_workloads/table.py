@@ -1,0 +1,158 @@
+"""A table with one layer to a row, as a spreadsheet or an editor saves it."""
+
+import csv
+import difflib
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from pycudnn import _checks
+from pycudnn._workloads import source, spelling
+from pycudnn._workloads.fields import problem_from_fields
+from pycudnn._workloads.workload import Tally, at_line
+from pycudnn.errors import ArgumentError
+from pycudnn.problem import PASSES
+
+HEADER_WITHIN_LINES = 100
+_DELIMITERS = ",;\t|"
+_LONGEST_HEADER = 10_000
+
+_CELL_READERS: dict[str, Callable[[str, str], Any]] = {
+    "input": spelling.shape,
+    "weight": spelling.shape,
+    **dict.fromkeys(("stride", "dilation", "output_padding"), spelling.per_axis),
+    **dict.fromkeys(("count", "groups", "alignment"), spelling.integer),
+    **dict.fromkeys(("transposed", "bias", "accumulate", "scaled"), spelling.flag),
+    **dict.fromkeys(("dtype", "dw_dtype", "db_dtype"), lambda _, text: spelling.dtype(text)),
+    **dict.fromkeys(("layout", "w_layout"), lambda _, text: spelling.layout(text)),
+}
+_LABELS = ("model", "layer", "name", "label")
+_COLUMNS = (*_CELL_READERS, "padding", "direction", *_LABELS)
+_SYNONYMS = {
+    "x_shape": "input",
+    "input_shape": "input",
+    "w_shape": "weight",
+    "weight_shape": "weight",
+    "weights": "weight",
+    "filter": "weight",
+    "strides": "stride",
+    "pad": "padding",
+    "pads": "padding",
+    "dilations": "dilation",
+    "group": "groups",
+    "group_count": "groups",
+    "transpose": "transposed",
+    "calls": "count",
+    "data_type": "dtype",
+    "memory_format": "layout",
+    "pass": "direction",
+}
+
+
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    columns: list[str]
+
+
+def find_header(head: str) -> Header | None:
+    """The first line that names the two shapes. Titles may stand above it."""
+    for number, line in islice(source.lines([source.Block(1, head)]), HEADER_WITHIN_LINES):
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True))
+            if {"input", "weight"} <= set(columns := _column_names(cells)):
+                return Header(number, delimiter, columns)
+    return None
+
+
+def _column_names(cells: list[str]) -> list[str]:
+    words = (spelling.word(cell.lstrip("#\N{BYTE ORDER MARK}")) for cell in cells)
+    return [_SYNONYMS.get(word, word) for word in words]
+
+
+def read(text: Iterable[source.Block], header: Header, tally: Tally) -> None:
+    with at_line(header.line):
+        _check_columns(header, tally)
+    for line, cells in _rows(text, header, tally):
+        with at_line(line):
+            _add_row(_named_cells(cells, header), tally)
+
+
+def _check_columns(header: Header, tally: Tally) -> None:
+    absent = [name for name in _COLUMNS if name not in header.columns and name not in _LABELS]
+    for name in filter(None, header.columns):
+        if name in _COLUMNS:
+            if header.columns.count(name) > 1:
+                raise ArgumentError(f"more than one column gives the {name}")
+        elif near := difflib.get_close_matches(name, absent, 1, cutoff=0.8):
+            raise ArgumentError(f"column {name!r} is unknown; rename it, to {near[0]!r} if that is meant")
+        else:
+            tally.note(header.line, f"column {name!r} is unknown and was ignored")
+    if "dtype" in absent:
+        tally.note(header.line, "there is no dtype column, so float32 is assumed")
+
+
+def _rows(text: Iterable[source.Block], header: Header, tally: Tally) -> Iterator[tuple[int, list[str]]]:
+    def below_header() -> Iterator[str]:
+        for number, line in source.lines(text):
+            if number < header.line and line.count(header.delimiter) and _has_shapes(line, header):
+                tally.note(number, "a row above the header is not counted")
+            # A comment may hold an odd quote, so csv must not see it. Its line must still be counted.
+            yield "\n" if number <= header.line or line.lstrip().startswith("#") else line
+
+    reader = csv.reader(below_header(), delimiter=header.delimiter, skipinitialspace=True)
+    line = 1
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any("\n" in cell and header.delimiter in cell for cell in row):
+                raise ArgumentError(f"line {line}: a quote is left open, and swallows the rows below it")
+            # Markdown has a rule under the header, and tables that were joined repeat it.
+            if any(cell.strip("-:") for cell in cells) and _column_names(cells) != header.columns:
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ArgumentError(f"line {line}: {error}") from None
+
+
+def _has_shapes(line: str, header: Header) -> bool:
+    cells = next(csv.reader([line[:_LONGEST_HEADER]], delimiter=header.delimiter, skipinitialspace=True))
+    try:
+        return len(spelling.shape("input", cells[header.columns.index("input")])) > 2
+    except (ArgumentError, IndexError):
+        return False
+
+
+def _named_cells(cells: list[str], header: Header) -> dict[str, str]:
+    cells = _rejoined(cells, header.delimiter)
+    named = max(index for index, name in enumerate(header.columns, 1) if name)
+    if len(cells) < named or any(cells[len(header.columns) :]):
+        raise ArgumentError(f"the row has {len(cells)} cells, but the header has {named}")
+    return {name: cell for name, cell in zip(header.columns, cells, strict=False) if cell and name in _COLUMNS}
+
+
+def _rejoined(cells: list[str], delimiter: str) -> list[str]:
+    """Typed without quotes, (1, 2) falls apart at its comma."""
+    groups: list[list[str]] = []
+    depth = 0
+    for cell in cells:
+        if depth > 0:
+            groups[-1].append(cell)
+        else:
+            groups.append([cell])
+        depth = max(0, depth + sum(map(cell.count, "([")) - sum(map(cell.count, ")]")))
+    return cells if depth or delimiter != "," else [",".join(group) for group in groups]
+
+
+def _add_row(row: dict[str, str], tally: Tally) -> None:
+    values = {name: _CELL_READERS[name](name, cell) for name, cell in row.items() if name in _CELL_READERS}
+    for column, name in (("input", "x_shape"), ("weight", "w_shape")):
+        if column not in values:
+            raise ArgumentError(f"the {column} cell is empty")
+        values[name] = values.pop(column)
+    if "padding" in row:
+        values["padding"] = spelling.padding("padding", row["padding"], len(values["x_shape"]) - 2)
+    count = _checks.integer("count", values.pop("count", 1), low=1)
+    label = " ".join(row[name] for name in _LABELS if name in row)
+    for direction in spelling.directions(row["direction"]) if "direction" in row else PASSES:
+        tally.add(problem_from_fields({"dtype": "float32", **values, "direction": direction}), count, label=label)

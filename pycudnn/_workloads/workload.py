@@ -1,0 +1,104 @@
+"""What a file says was computed, and the tally that every reader keeps of it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from pycudnn.errors import ArgumentError, ArgumentTypeError
+from pycudnn.problem import Problem
+
+MOST_PROBLEMS = 50_000
+_MOST_NOTES = 20
+_LONGEST_MESSAGE = 300
+_LONGEST_LABEL = 80
+
+
+@dataclass(frozen=True)
+class Item:
+    """One pass of one convolution, and how often a file has it.
+
+    Attributes:
+        ran: how often each candidate is shown to have run, the most recently used last.
+        label: the models or layers that the file names for it.
+    """
+
+    problem: Problem
+    count: int
+    ran: Mapping[str, int] = field(default_factory=dict)
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The distinct problems of a file in order of appearance, and notes on what is left out or in doubt."""
+
+    kind: str
+    items: tuple[Item, ...]
+    notes: tuple[str, ...] = ()
+
+
+def printable(text: str, limit: int = _LONGEST_MESSAGE) -> str:
+    """One short line that a terminal shows rather than obeys."""
+    if len(text) > limit:
+        text = f"{text[: limit * 2 // 3]}...{text[-(limit // 3) + 3 :]}"
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+@contextmanager
+def at_line(line: int) -> Iterator[None]:
+    """Says where in the file an error arose."""
+    try:
+        yield
+    except (ArgumentError, ArgumentTypeError) as error:
+        raise ArgumentError(f"line {line}: {error}") from None
+
+
+@dataclass
+class _Calls:
+    count: int = 0
+    ran: dict[str, int] = field(default_factory=dict)
+    labels: dict[str, None] = field(default_factory=dict)
+
+
+class Tally:
+    """Merges equal problems, and notes with equal causes, so that memory does not grow with a file's length."""
+
+    def __init__(self) -> None:
+        self._calls: dict[Problem, _Calls] = {}
+        self._causes: dict[str, tuple[int | None, int]] = {}  # The first line, and how often.
+        self._other_notes = 0
+
+    def add(self, problem: Problem, count: int = 1, ran: Mapping[str, int] | None = None, label: str = "") -> None:
+        calls = self._calls.get(problem)
+        if calls is None:
+            if len(self._calls) == MOST_PROBLEMS:
+                raise ArgumentError(f"there are more than {MOST_PROBLEMS:,} distinct problems; split the file")
+            calls = self._calls[problem] = _Calls()
+        calls.count += count
+        for name, times in (ran or {}).items():
+            calls.ran[name] = calls.ran.pop(name, 0) + times
+        if label and sum(map(len, calls.labels)) <= _LONGEST_LABEL:
+            calls.labels[label] = None
+
+    def note(self, line: int | None, cause: str) -> None:
+        if cause in self._causes or len(self._causes) < _MOST_NOTES:
+            first, times = self._causes.get(cause, (line, 0))
+            self._causes[cause] = first, times + 1
+        else:
+            self._other_notes += 1
+
+    def workload(self, kind: str) -> Workload:
+        items = (
+            Item(problem, calls.count, calls.ran, printable(", ".join(calls.labels), _LONGEST_LABEL))
+            for problem, calls in self._calls.items()
+        )
+        notes = [_place(line, times) + printable(cause) for cause, (line, times) in self._causes.items()]
+        if self._other_notes:
+            notes.append(f"and {self._other_notes:,} more notes, with other causes")
+        return Workload(kind, tuple(items), tuple(notes))
+
+
+def _place(line: int | None, times: int) -> str:
+    if line is None:
+        return ""
+    return f"line {line}: " if times == 1 else f"line {line} and {times - 1:,} more: "
