@@ -11,6 +11,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import uuid
 import warnings
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,9 @@ from pycudnn.errors import StoreWarning
 from pycudnn.options import Options
 
 FORMAT = 1
+ENTRY_NAME = re.compile(r"([0-9a-f]{32})\.(0|[1-9][0-9]*)\.json")
+DRAFT_NAME = re.compile(r"\.[0-9a-f]{32}\.draft")
+
 _MOST_BYTES = 4 << 20
 _RESULT_TYPES: dict[str, tuple[type, ...]] = {
     "name": (str,),
@@ -34,6 +38,8 @@ _RESULT_TYPES: dict[str, tuple[type, ...]] = {
     "status": (str,),
     "reason": (str,),
 }
+# Entries that were written before results had these lack them.
+_OPTIONAL_TYPES = dict.fromkeys(("spread_us", "build_seconds", "error"), (float, int, type(None)))
 
 _warned = Cache[bool](1024, "store warnings")
 
@@ -41,6 +47,7 @@ _warned = Cache[bool](1024, "store warnings")
 class Entry(NamedTuple):
     path: Path
     text: bytes
+    key: dict[str, Any]
     workspace_limit: int
     verified: bool
     results: tuple[SearchResult, ...]
@@ -49,8 +56,13 @@ class Entry(NamedTuple):
         """Not if it is unverified where that is asked for, has nothing that fits, or passed over what now would."""
         passed_over = (each.workspace_bytes for each in self.results if each.status == "workspace")
         now_fits = any(self.workspace_limit < nbytes <= options.workspace_limit for nbytes in passed_over)
-        fits = any(within_limit(each, options).status == "ok" for each in self.results)
+        # A usable result with a reason was left unbuilt, so nobody knows whether it fits.
+        fits = any(within_limit(each, options).status == "ok" and not each.reason for each in self.results)
         return fits and not now_fits and (self.verified or not options.verify)
+
+
+class ForeignEntryError(ValueError):
+    """Well-formed, but written by another program or in another format."""
 
 
 class Shelf:
@@ -59,7 +71,7 @@ class Shelf:
     def __init__(self, folder: Path, key: dict[str, Any]) -> None:
         self._folder = folder
         self._key = json.loads(json.dumps(key))
-        self._stem = hashlib.sha256(json.dumps([FORMAT, key], sort_keys=True).encode()).hexdigest()[:32]
+        self._stem = _stem(key)
         self._bad: dict[Path, bytes] = {}
 
     def find(self, options: Options) -> Entry | None:
@@ -84,21 +96,14 @@ class Shelf:
         }
         text = json.dumps(content | {"checksum": _checksum(content)}, indent=1).encode() + b"\n"
         self._folder.mkdir(parents=True, exist_ok=True)
-        draft = self._folder / f".{uuid.uuid4().hex}.draft"
-        try:
-            with draft.open("xb") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
+        with _drafted(self._folder, text) as draft:
             for path in self._paths():
                 if path in self._bad:
-                    _remove_if_unchanged(path, self._bad[path])
+                    remove_if_unchanged(path, self._bad[path])
                 if _link(draft, path):
-                    return Entry(path, text, options.workspace_limit, options.verify, tuple(results))
+                    return Entry(path, text, self._key, options.workspace_limit, options.verify, tuple(results))
                 if (entry := self._read(path)) and entry.serves(options):
                     return entry
-        finally:
-            draft.unlink(missing_ok=True)
         raise AssertionError("the paths never end")
 
     def _paths(self) -> Iterator[Path]:
@@ -107,40 +112,76 @@ class Shelf:
     def _read(self, path: Path) -> Entry | None:
         text = b""
         try:
-            with path.open("rb") as file:
-                text = file.read(_MOST_BYTES)
-            return None if self._bad.get(path) == text else self._parse(path, text)
+            text = read_text(path)
+            return None if self._bad.get(path) == text else parse_entry(path, text)
         except FileNotFoundError:
             return None
-        except (OSError, ValueError, RecursionError) as error:
+        except (OSError, ValueError) as error:
             self.reject(path, text, str(error))
             return None
 
-    def _parse(self, path: Path, text: bytes) -> Entry:
+
+def read_text(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_MOST_BYTES)
+
+
+def parse_entry(path: Path, text: bytes) -> Entry:
+    """Raises ValueError unless the text is a whole entry that belongs under this name."""
+    try:
         content = json.loads(text)
-        if not isinstance(content, dict) or content.get("format") != FORMAT:
-            raise ValueError(f"it is not in format {FORMAT}")
-        if content.pop("checksum", None) != _checksum(content):
-            raise ValueError("its checksum does not match")
-        if content.get("key") != self._key:
-            raise ValueError("it is for another problem, GPU or version")
-        limit, verified, results = (content.get(name) for name in ("workspace_limit", "verified", "results"))
-        if type(limit) is not int or type(verified) is not bool or type(results) is not list:
-            raise ValueError("a field is missing or has the wrong type")
-        return Entry(path, text, limit, verified, tuple(map(_parse_result, results)))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if not isinstance(content, dict) or content.get("format") != FORMAT or not {"key", "checksum"} & content.keys():
+        raise ForeignEntryError(f"it is not in format {FORMAT}")
+    if content.pop("checksum", None) != _checksum(content):
+        raise ValueError("its checksum does not match")
+    key, limit, verified, results = (content.get(name) for name in ("key", "workspace_limit", "verified", "results"))
+    if type(key) is not dict or type(limit) is not int or type(verified) is not bool or type(results) is not list:
+        raise ValueError("a field is missing or has the wrong type")
+    if not path.name.startswith(_stem(key)):
+        raise ValueError("its name is that of another problem, GPU or version")
+    return Entry(path, text, key, limit, verified, tuple(map(parse_result, results)))
 
 
-def _parse_result(fields: Any) -> SearchResult:
-    complete = isinstance(fields, dict) and fields.keys() == _RESULT_TYPES.keys()
-    if not complete or any(type(fields[name]) not in types for name, types in _RESULT_TYPES.items()):
-        raise ValueError("a result has missing or wrong fields")
+def parse_result(fields: Any) -> SearchResult:
+    """The inverse of `asdict`. Raises ValueError; fields that a later release adds are ignored."""
+    if not isinstance(fields, dict):
+        raise ValueError("a result is not an object")
+    known = _RESULT_TYPES | _OPTIONAL_TYPES
+    for name, types in known.items():
+        if type(fields.get(name)) not in types or (name in _RESULT_TYPES and name not in fields):
+            raise ValueError(f"a result's {name!r} is missing or has the wrong type")
     if fields["status"] not in STATUSES:
         raise ValueError("a result has an unknown status")
-    return SearchResult(**fields)
+    return SearchResult(**{name: fields[name] for name in known.keys() & fields.keys()})
+
+
+def copy_if_free(text: bytes, path: Path) -> bool:
+    """Makes an entry's text appear under a name, unless the name is taken. May raise OSError."""
+    with _drafted(path.parent, text) as draft:
+        return _link(draft, path)
+
+
+def _stem(key: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps([FORMAT, key], sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _checksum(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+@contextlib.contextmanager
+def _drafted(folder: Path, text: bytes) -> Iterator[Path]:
+    draft = folder / f".{uuid.uuid4().hex}.draft"
+    try:
+        with draft.open("xb") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _link(draft: Path, path: Path) -> bool:
@@ -155,7 +196,7 @@ def _link(draft: Path, path: Path) -> bool:
     return True
 
 
-def _remove_if_unchanged(path: Path, text: bytes) -> None:
+def remove_if_unchanged(path: Path, text: bytes) -> None:
     """Several processes may mend one entry. The lock keeps a slow one from removing a quick one's repair."""
     with contextlib.suppress(OSError), path.open("r+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX)

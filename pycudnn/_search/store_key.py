@@ -30,16 +30,20 @@ def store_key(problem: Problem, options: Options, device: Device) -> dict[str, A
         "deterministic": options.deterministic,
         "allow_tf32": options.allow_tf32,
         "NVIDIA_TF32_OVERRIDE": os.environ.get("NVIDIA_TF32_OVERRIDE"),
-        "gpu": [device.limits.name, device.limits.arch, device.limits.multiprocessors],
-        **_versions(),
+        "gpu": gpu_model(device),
+        **versions(),
     }
 
 
+def gpu_model(device: Device) -> list[Any]:
+    return [device.limits.name, device.limits.arch, device.limits.multiprocessors]
+
+
 @cache
-def _versions() -> dict[str, Any]:
+def versions() -> dict[str, Any]:
     try:
         cudnn = [str(library()), library().cudnnGetCudartVersion()]
     except UnavailableError:
         cudnn = None
     kernels = hashlib.sha256(repr(kernel_files()).encode()).hexdigest()[:16]
-    return {"cudnn": cudnn, "nvrtc": nvrtc.version(), "kernels": kernels}
+    return {"cudnn": cudnn, "nvrtc": list(nvrtc.version()), "kernels": kernels}

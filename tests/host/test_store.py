@@ -7,7 +7,7 @@ import random
 import signal
 import time
 import warnings
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -36,7 +36,7 @@ def world(monkeypatch, tmp_path):
         return [Candidate(name, lambda name=name: Executable(print, WORKSPACES[name])) for name in state.times]
 
     def timed(trials, *_):
-        state.searches += 1
+        state.searches += any(trial.executable and trial.result.time_us is None for trial in trials)
         return [trial.timed(state.times[trial.result.name]) if trial.executable else trial for trial in trials]
 
     def pick(search="exhaustive", problem=PROBLEM, device=None, **options):
@@ -94,7 +94,7 @@ def test_the_key_holds_what_changes_the_answer(world, monkeypatch):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
     world.pick()
     for library in ("cudnn", "nvrtc", "kernels"):
-        monkeypatch.setitem(store_key._versions(), library, "another")
+        monkeypatch.setitem(store_key.versions(), library, "another")
         world.pick()
     assert world.searches == len(changes) + 4
 
@@ -164,13 +164,33 @@ def test_an_entry_in_format_1_opens(tmp_path):
     shelf = Shelf(tmp_path, json.loads(FORMAT_1.read_text())["key"])
     # Saved again by an editor on Windows.
     next(shelf._paths()).write_bytes(FORMAT_1.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
-    assert [result.name for result in shelf.find(Options()).results] == ["graph:fastest", "graph:middle", "graph:first"]
+    results = shelf.find(Options()).results
+    assert [result.name for result in results] == ["graph:fastest", "graph:middle", "graph:first"]
+    assert [asdict(result) for result in results] == [
+        fields | {"spread_us": None, "build_seconds": None, "error": None}
+        for fields in json.loads(FORMAT_1.read_text())["results"]
+    ]
+
+
+def test_an_entry_keeps_the_spread_the_build_time_and_the_error(tmp_path):
+    result = pycudnn.SearchResult("graph:a", "graph", 5.0, 0, True, "ok", "", 0.25, 1.5, 1e-3)
+    Shelf(tmp_path, {}).add([result], Options())
+    assert Shelf(tmp_path, {}).find(Options()).results == (result,)
+
+
+def test_a_candidate_that_was_left_unbuilt_does_not_serve_a_lower_limit(tmp_path):
+    timed = pycudnn.SearchResult("graph:a", "graph", 5.0, 1000, True, "ok", "")
+    unbuilt = pycudnn.SearchResult("graph:b", "graph", None, 0, True, "ok", "not built")
+    Shelf(tmp_path, {}).add([timed, unbuilt], Options())
+    assert Shelf(tmp_path, {}).find(Options(workspace_limit=1000))
+    assert Shelf(tmp_path, {}).find(Options(workspace_limit=999)) is None
 
 
 def _write_entries(folder, writer, count, report):
-    result = pycudnn.SearchResult(f"graph:{writer}", "graph", 1.0, 0, True, "ok", "x" * 20_000)
+    result = pycudnn.SearchResult(f"graph:{writer}", "graph", 1.0, 0, True, "ok", "")
+    ballast = replace(result, status="failed", reason="x" * 20_000)
     for key in range(count):
-        winner = Shelf(folder, {"key": key}).add([result], Options()).results[0].name
+        winner = Shelf(folder, {"key": key}).add([result, ballast], Options()).results[0].name
         os.write(report, f"{key} {winner}\n".encode())
 
 
