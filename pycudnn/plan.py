@@ -17,7 +17,7 @@ from pycudnn._runtime.memory import POOLS
 from pycudnn._search import SearchResult
 from pycudnn._task import OUTPUTS, problem_operands
 from pycudnn.errors import ArgumentError, ArgumentTypeError
-from pycudnn.options import Options, checked_options
+from pycudnn.options import DEFAULT_OPTIONS, Options, checked_options
 from pycudnn.problem import Problem
 
 __all__ = ["CacheInfo", "Gradients", "Plan", "SearchResult", "cache_info", "clear_caches", "search"]
@@ -45,6 +45,13 @@ def search(problem: Problem, options: Options | None = None, *, device: Any = No
         return _search.search(problem, options, described_h100(), None)
     target = _gpu_named(device)
     return _search.search(problem, options, target, _own_bench(target, options))
+
+
+def copy_time_us(problem: Problem, device: Any = None) -> float:
+    """How long the GPU takes just to move the problem's bytes."""
+    target = _gpu_named(device)
+    with target.current():
+        return _search.copy_time(problem, _own_bench(target, DEFAULT_OPTIONS))
 
 
 class Plan:

@@ -94,13 +94,13 @@ def measure(samples: list[Sample], output: Path) -> None:
         for _, group in groupby(samples, key=lambda sample: sample["case"]):
             of_case = list(group)
             problem = pycudnn.Problem(**of_case[0]["problem"])
-            task, stopwatch = lower(problem), Stopwatch(problem, bench)
+            task, stopwatch = lower(problem), Stopwatch.of(problem, bench)
             for sample in of_case:
                 tiling = _tiling_of(sample)
-                usual = tiled.usual_partitions(task, tiling, device)
+                usual = tiled.usual_partitions(task, tiling, tiled.compiled(tiling, task.bias, device), device)
                 grids = (min(max(int(usual * factor), 1), tiling.items(task)) for factor in (1, 0.25, 0.5, 2, 4))
                 times = {
-                    partitions: stopwatch.precisely(tiled.build(task, tiling, device, partitions))
+                    partitions: stopwatch.precisely(tiled.build(task, tiling, device, partitions)).us
                     for partitions in dict.fromkeys(grids)
                 }
                 print(json.dumps({**sample, "times": list(times.items())}), file=log)

@@ -5,11 +5,12 @@ from functools import partial
 
 from pycudnn._families import depthwise, fixed, graph, reshaped
 from pycudnn._families.candidate import Candidate
+from pycudnn._families.graph import unlisted
 from pycudnn._runtime.device import Device
 from pycudnn._task import Task
 from pycudnn.errors import Error, OutOfMemoryError
 
-__all__ = ["Candidate", "propose"]
+__all__ = ["Candidate", "propose", "unlisted"]
 
 # Only the first has kernels that make two gradients at once.
 _HEURISTIC_ORDER: tuple[tuple[str, reshaped.Proposer], ...] = (

@@ -23,6 +23,10 @@ class Candidate:
     needs_tf32: str | None = None
     # Whether its values must be verified whatever the options say.
     suspect: bool = False
+    # Whether building it has cuDNN compile, which takes about a second.
+    slow_to_build: bool = False
+    # The fewest kernels that one call launches.
+    launches: int = 1
     # What rules it out under any options.
     objection: Objection | None = None
 

@@ -74,6 +74,7 @@ class _Described:
                     partial(self._build, algorithm, conv),
                     deterministic=algorithm.deterministic,
                     needs_tf32=precision.needs_tf32(method, self._outer, inner),
+                    launches=self._count,
                     objection=errata.objection(algorithm.name, self._outer, version(), arch)
                     or precision.objection(method, inner),
                 )

@@ -1,6 +1,8 @@
 """The `graph` family: cuDNN's backend API, one candidate per engine and choice of knobs."""
 
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from pycudnn._families import errata, precision, rewrites
@@ -9,43 +11,75 @@ from pycudnn._runtime.device import DescribedDevice, Device, refuse_to_run
 from pycudnn._steps.executable import Executable
 from pycudnn._task import Task
 from pycudnn.cudnn._abi import NumericalNote
-from pycudnn.cudnn._graph import EngineConfig, ExecutionPlan, Geometry, GraphTensor, engine_configs, operation_graph
+from pycudnn.cudnn._backend import Descriptor
+from pycudnn.cudnn._graph import (
+    EngineConfig,
+    ExecutionPlan,
+    Geometry,
+    GraphTensor,
+    engine_config,
+    engine_configs,
+    operation_graph,
+)
 from pycudnn.cudnn._library import library
-from pycudnn.errors import NotSupportedError
+from pycudnn.errors import Error, NotSupportedError
+
+_NAME = re.compile(r"graph:engine([0-9]{1,9})((?:,k[0-9]{1,9}=-?[0-9]{1,18})*)")
 
 
 def propose(task: Task, device: Device) -> Iterator[Candidate]:
-    if library().version < (8,):
-        raise NotSupportedError(f"the graph API came with cuDNN 8; this is {library()}")
-    # Several gradient engines accept asymmetric padding and then compute something else (cuDNN 9.19: data
-    # gradient 50; filter gradient 1, 18 and 20). So no gradient is given any.
-    inner = rewrites.for_cudnn(task, symmetric=task.direction != "forward")
-    target = device.planning_target()
+    inner, graph = _graph_of(task, device)
     seen, postponed = set(), []
-    for config in engine_configs(operation_graph(task.direction, *_describe(inner), target), target):
-        name = f"graph:engine{config.engine}" + "".join(f",k{kind}={value}" for kind, value in config.knobs)
-        if name in seen:
+    for config in engine_configs(graph, device.planning_target()):
+        if (candidate := _candidate(config, task, inner, device)).name in seen:
             continue
-        seen.add(name)
-        method = precision.method_of_engine(config, task.direction)
-        narrow = precision.may_sum_narrowly(config, inner)
-        candidate = Candidate(
-            name,
-            partial(_build, config, task, inner, device),
-            deterministic=NumericalNote.NONDETERMINISTIC not in config.numerical_notes,
-            needs_tf32=precision.needs_tf32(method, task, inner),
-            # cuDNN generates these for shapes it has never seen, and one gave NaN for a grouped convolution.
-            suspect=narrow or config.compiles_at_run_time,
-            objection=errata.objection(config.engine, task, library().version, device.limits.arch)
-            or precision.objection(method, inner),
-        )
-        if narrow:
+        seen.add(candidate.name)
+        if precision.may_sum_narrowly(config, inner):
             postponed.append(candidate)  # That spares an untimed first call its verification.
         else:
             yield candidate
     yield from postponed
     if not seen:
         raise NotSupportedError(f"cuDNN {library()} has no engine for this problem")
+
+
+def unlisted(name: str, task: Task, device: Device) -> Iterator[Candidate]:
+    """The engine and knobs that a name spells, as from another program's log. No heuristic vouches for them."""
+    if not (spelled := _NAME.fullmatch(name)):
+        return
+    knobs = [(int(kind), int(value)) for kind, value in re.findall(r"k(\d+)=(-?\d+)", spelled[2])]
+    try:
+        inner, graph = _graph_of(task, device)
+        config = engine_config(graph, int(spelled[1]), knobs, device.planning_target())
+    except Error as error:
+        yield Candidate.refused(name, str(error))
+    else:
+        yield replace(_candidate(config, task, inner, device), name=name, suspect=True)
+
+
+def _graph_of(task: Task, device: Device) -> tuple[Task, Descriptor]:
+    """The task that cuDNN computes in this one's place, and its operation graph."""
+    if library().version < (8,):
+        raise NotSupportedError(f"the graph API came with cuDNN 8; this is {library()}")
+    # Several gradient engines accept asymmetric padding and then compute something else (cuDNN 9.19: data
+    # gradient 50; filter gradient 1, 18 and 20). So no gradient is given any.
+    inner = rewrites.for_cudnn(task, symmetric=task.direction != "forward")
+    return inner, operation_graph(task.direction, *_describe(inner), device.planning_target())
+
+
+def _candidate(config: EngineConfig, outer: Task, inner: Task, device: Device) -> Candidate:
+    method = precision.method_of_engine(config, outer.direction)
+    return Candidate(
+        f"graph:engine{config.engine}" + "".join(f",k{kind}={value}" for kind, value in config.knobs),
+        partial(_build, config, outer, inner, device),
+        deterministic=NumericalNote.NONDETERMINISTIC not in config.numerical_notes,
+        needs_tf32=precision.needs_tf32(method, outer, inner),
+        # cuDNN generates the latter for shapes it has never seen, and one gave NaN for a grouped convolution.
+        suspect=precision.may_sum_narrowly(config, inner) or config.compiles_at_run_time,
+        slow_to_build=config.compiles_at_run_time,
+        objection=errata.objection(config.engine, outer, library().version, device.limits.arch)
+        or precision.objection(method, inner),
+    )
 
 
 def _describe(task: Task) -> tuple[list[GraphTensor], Geometry]:

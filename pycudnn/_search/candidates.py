@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from pycudnn._families import Candidate, propose
+from pycudnn._families import Candidate, propose, unlisted
 from pycudnn._runtime.device import Device
 from pycudnn._search.result import Choice
 from pycudnn._steps.elementwise import scaled_zero
@@ -39,11 +39,14 @@ def leaves_a_choice(problem: Problem, options: Options) -> bool:
 
 def _pinned(problem: Problem, pin: str | None, device: Device) -> Iterator[Candidate]:
     family, _, details = (pin or "").partition(":")
-    for candidate in propose(lower(problem), device, family or None):
+    task = lower(problem)
+    for candidate in propose(task, device, family or None):
         if not details or candidate.name in (pin, f"{family}:none"):
             yield candidate
         if candidate.name == pin:
             return
+    if pin and task.direction != "backward":
+        yield from unlisted(pin, task, device)
 
 
 def _exchange_inputs(executable: Executable) -> Executable:

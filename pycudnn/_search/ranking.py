@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, partial
@@ -17,7 +17,7 @@ from pycudnn._search.candidates import candidates, leaves_a_choice
 from pycudnn._search.result import OUT_OF_MEMORY, Choice, SearchResult, Trial, attempt, tried, within_limit
 from pycudnn._search.store import Entry, Shelf, warn_once
 from pycudnn._search.store_key import store_key
-from pycudnn._search.timing import timed
+from pycudnn._search.timing import copy_time, is_near, timed
 from pycudnn._search.verification import Verifier
 from pycudnn.errors import CaptureError, Error, NotSupportedError, OutOfMemoryError, StoreError
 from pycudnn.options import Options
@@ -25,6 +25,10 @@ from pycudnn.problem import Problem
 
 _log = logging.getLogger("pycudnn")
 _choices = Cache[Choice](4096, "plans")
+
+# No kernel takes less, even in a CUDA graph.
+_LAUNCH_US = 1.0
+_FEW_LAUNCHES = 8
 
 
 def search(problem: Problem, options: Options, device: Device, bench: Bench | None) -> list[SearchResult]:
@@ -41,6 +45,10 @@ def choose(problem: Problem, options: Options, device: Device, bench: Bench | No
             return _Search(problem, options, device, bench).choice()
 
     return _choices.get_or_build((problem, options._key, options._store_folder(), device), on_miss)
+
+
+def _rank(trial: Trial) -> tuple[bool, float]:
+    return trial.executable is None, trial.result.time_us or math.inf
 
 
 def _ran_out_of_memory(results: Sequence[SearchResult]) -> bool:
@@ -76,7 +84,7 @@ class _Search:
             return self._first_usable(
                 map(self._verified, map(self._attempt, self._candidates())), "first in the heuristic order"
             )
-        trials = self._try_all()
+        trials = self._try_for_the_fastest()
         # Another process may have stored its ranking first. Then everyone goes by that one.
         while entry := self._keep(trials):
             if choice := self._adopt(entry, trials):
@@ -94,22 +102,52 @@ class _Search:
         return time.monotonic() > self._deadline
 
     def _try_all(self) -> list[Trial]:
+        return self._ranked(self._built(self._candidates(), self._verified))
+
+    def _try_for_the_fastest(self) -> list[Trial]:
+        """Leaves out the slow work that cannot change the winner, and with it the candidates that it is for."""
+        assert self._bench is not None
+        proposed = list(self._candidates())
+        costly = [each for each in proposed if each.slow_to_build or each.launches > _FEW_LAUNCHES]
+        check = self._verified if self._options.verify else lambda trial: trial
+        trials = self._trusted(self._ranked(self._built((each for each in proposed if each not in costly), check)))
+        if trials and (best_us := trials[0].result.time_us):
+            costly = [each for each in costly if each.launches * _LAUNCH_US < best_us and not self._out_of_time()]
+            if any(each.slow_to_build for each in costly) and is_near(best_us, copy_time(self._problem, self._bench)):
+                costly = [each for each in costly if not each.slow_to_build]
+        return self._trusted(self._ranked([*trials, *self._built(costly, check)]))
+
+    def _built(self, proposed: Iterable[Candidate], check: Callable[[Trial], Trial]) -> list[Trial]:
         """Once the time budget is spent, only as many more are tried as it takes to have one that works."""
         trials: list[Trial] = []
         # NVRTC and cuDNN compile without the GIL.
         with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
-            for future in [pool.submit(self._attempt, candidate) for candidate in self._candidates()]:
+            for future in [pool.submit(self._attempt, candidate) for candidate in proposed]:
                 if self._out_of_time() and any(trial.executable for trial in trials):
                     pool.shutdown(cancel_futures=True)
                     break
-                trials.append(self._verified(future.result()))
+                trials.append(check(future.result()))
+        return trials
+
+    def _ranked(self, trials: list[Trial]) -> list[Trial]:
         vars(self).pop("_verifier", None)  # Its operands make room for the timer's.
         if self._bench and self._options.search == "exhaustive" and self._problem.x_shape[0]:
             trials = timed(trials, self._problem, self._bench, self._out_of_time)
-        return sorted(trials, key=lambda trial: (trial.executable is None, trial.result.time_us or math.inf))
+        return sorted(trials, key=_rank)
+
+    def _trusted(self, ranked: Sequence[Trial]) -> list[Trial]:
+        """Verifies the suspects that lead, and drops the others."""
+        kept: list[Trial] = []
+        for trial in ranked:
+            if not (trial.executable and self._is_unverified(trial) and any(each.executable for each in kept)):
+                kept.append(self._verified(trial))
+        return sorted(kept, key=_rank)
+
+    def _is_unverified(self, trial: Trial) -> bool:
+        return (self._options.verify or trial.is_suspect) and trial.result.error is None
 
     def _verified(self, trial: Trial) -> Trial:
-        if not ((self._options.verify or trial.is_suspect) and self._bench and self._problem.x_shape[0]):
+        if not (self._is_unverified(trial) and self._bench and self._problem.x_shape[0]):
             return trial
         return tried(trial, lambda trial, _: self._verifier.verified(trial))
 
@@ -170,13 +208,13 @@ class _Search:
         assert self._shelf is not None
         best = next(result for result in entry.results if within_limit(result, self._options).status == "ok")
         trial = next((trial for trial in built if trial.result.name == best.name), None) or self._rebuilt(best.name)
+        if trial and trial.is_suspect and best.error is None:
+            trial = self._verified(trial)
         if trial is None or trial.executable is None:
             why = "is no longer a candidate" if trial is None else f"is {trial.result.status}: {trial.result.reason}"
             self._shelf.reject(entry.path, entry.text, f"it is stale: {best.name!r} {why}")
             return None
-        return self._first_usable(
-            iter([trial._replace(result=replace(trial.result, time_us=best.time_us))]), f"stored in {entry.path}"
-        )
+        return self._first_usable(iter([trial.timed(best.time_us, best.spread_us)]), f"stored in {entry.path}")
 
     def _rebuilt(self, name: str) -> Trial | None:
         try:

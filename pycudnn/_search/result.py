@@ -1,5 +1,6 @@
 """What becomes of a candidate under a set of options."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -23,7 +24,7 @@ class SearchResult:
         time_us: device time of one call, or None if it was not timed.
         workspace_bytes: the scratch memory it needs; 0 if it was not built.
         status: "ok", "unsupported", "workspace", "nondeterministic", "precision", "blocked", "wrong" or "failed".
-        reason: why the status is not "ok", or why an exhaustive search did not time it; else empty.
+        reason: why the status is not "ok"; else empty.
         spread_us: the range of the last timings, or None if there was only one.
         build_seconds: how long planning and compiling took, or None if it was not built.
         error: if it was verified, its largest difference from float64 as a share of the largest value.
@@ -56,10 +57,11 @@ class Trial(NamedTuple):
     is_suspect: bool
 
     def rejected(self, status: str, reason: str) -> "Trial":
-        return self._replace(result=replace(self.result, status=status, reason=reason, time_us=None), executable=None)
+        result = replace(self.result, status=status, reason=reason, time_us=None, spread_us=None)
+        return self._replace(result=result, executable=None)
 
-    def timed(self, time_us: float) -> "Trial":
-        return self._replace(result=replace(self.result, time_us=time_us))
+    def timed(self, time_us: float | None, spread_us: float | None = None) -> "Trial":
+        return self._replace(result=replace(self.result, time_us=time_us, spread_us=spread_us))
 
     def failed(self, error: Error) -> "Trial":
         if isinstance(error, OutOfMemoryError):
@@ -73,12 +75,14 @@ def attempt(candidate: Candidate, options: Options, device: Device) -> Trial:
     trial = Trial(result, None, candidate.needs_tf32 is not None, candidate.suspect)
     if objection := _objection(candidate, options):
         return trial.rejected(*objection)
+    start = time.perf_counter()
     try:
         with device.current():
             executable = candidate.build()
     except Error as error:
         return trial.failed(error)
-    result = within_limit(replace(result, workspace_bytes=executable.workspace_bytes), options)
+    built = replace(result, workspace_bytes=executable.workspace_bytes, build_seconds=time.perf_counter() - start)
+    result = within_limit(built, options)
     return trial._replace(result=result, executable=executable if result.status == "ok" else None)
 
 

@@ -4,15 +4,16 @@ import itertools
 import statistics
 import threading
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from pycudnn._dtypes import ITEMSIZE
 from pycudnn._runtime.timer import replayer
 from pycudnn._search.bench import Bench
 from pycudnn._search.result import Trial, tried
-from pycudnn._steps.elementwise import fill_random
+from pycudnn._steps.elementwise import epilogue, fill_random
 from pycudnn._steps.executable import Executable
 from pycudnn._strides import ceil_div, round_up
-from pycudnn._task import MAX_ALIGNMENT, problem_operands
+from pycudnn._task import MAX_ALIGNMENT, Tensor, problem_operands
 from pycudnn.problem import Problem
 
 _MOST_OPERAND_SETS = 16
@@ -29,38 +30,59 @@ _MOST_REPLAYS = 12
 _one_at_a_time = threading.Lock()
 
 
+class Time(NamedTuple):
+    us: float
+    spread_us: float | None
+
+
+def is_near(time_us: float, best_us: float) -> bool:
+    return time_us <= best_us * _FINALIST_FACTOR + _FINALIST_MARGIN_US
+
+
 def timed(trials: Sequence[Trial], problem: Problem, bench: Bench, out_of_time: Callable[[], bool]) -> list[Trial]:
     """Each usable candidate runs once; those near the best are then measured properly, the most promising first."""
     trials = list(trials)
-    usable = [index for index, trial in enumerate(trials) if trial.executable]
-    if not usable:
+    untimed = [index for index, trial in enumerate(trials) if trial.executable and trial.result.time_us is None]
+    if not untimed:
         return trials
+
+    def times() -> dict[int, float]:
+        return {index: us for index, trial in enumerate(trials) if (us := trial.result.time_us) is not None}
+
+    def measure(indices: Sequence[int], method: Callable[[Executable], Time]) -> None:
+        for index in itertools.takewhile(lambda _: not (out_of_time() and times()), indices):
+            trials[index] = tried(trials[index], lambda trial, executable: trial.timed(*method(executable)))
+
     with _one_at_a_time:
-        stopwatch = Stopwatch(problem, bench)
-        times: dict[int, float] = {}
-
-        def measure(indices: Sequence[int], method: Callable[[Executable], float]) -> None:
-            for index in itertools.takewhile(lambda _: not (times and out_of_time()), indices):
-                trials[index] = tried(trials[index], lambda trial, executable: trial.timed(method(executable)))
-                if (time_us := trials[index].result.time_us) is not None:
-                    times[index] = time_us
-
-        measure(usable, stopwatch.roughly)
-        cutoff = min(times.values(), default=0.0) * _FINALIST_FACTOR + _FINALIST_MARGIN_US
-        measure(
-            sorted((index for index in times if times[index] <= cutoff), key=times.__getitem__), stopwatch.precisely
-        )
+        stopwatch = Stopwatch.of(problem, bench)
+        measure(untimed, stopwatch.roughly)
+        rough = times()
+        finalists = (index for index in untimed if index in rough and is_near(rough[index], min(rough.values())))
+        measure(sorted(finalists, key=rough.__getitem__), stopwatch.precisely)
     return trials
+
+
+def copy_time(problem: Problem, bench: Bench) -> float:
+    """Microseconds for an elementwise kernel that moves the problem's bytes: about the least that it can take."""
+    half = Tensor((max(sum(tensor.nbytes for tensor in _tensors(problem)) // 8, 1),), "float32")
+    launch = epilogue(half, MAX_ALIGNMENT, bench.gpu)
+    copy = Executable(lambda at, _workspace, stream, *_scales: launch(stream, (at[0], 0, at[1], 1.0, 0.0, 0.0)))
+    with _one_at_a_time:
+        return Stopwatch([half, half], bench).precisely(copy).us
+
+
+def _tensors(problem: Problem) -> list[Tensor]:
+    inputs, outputs = problem_operands(problem)
+    return [*inputs.values(), *outputs.values()]
 
 
 class Stopwatch:
     """Rotates through enough sets of random operands that no run finds its data in the L2 cache."""
 
-    def __init__(self, problem: Problem, bench: Bench) -> None:
-        self._bench = bench
-        self._beta = 0.5 if problem.accumulate else 0.0
-        inputs, outputs = problem_operands(problem)
-        tensors = [*inputs.values(), *outputs.values()]
+    def __init__(
+        self, tensors: Sequence[Tensor], bench: Bench, alignment: int = MAX_ALIGNMENT, beta: float = 0.0
+    ) -> None:
+        self._bench, self._beta = bench, beta
         set_bytes = sum(tensor.nbytes for tensor in tensors)
         self._sets = min(ceil_div(3 * bench.gpu.limits.l2_bytes, set_bytes), _MOST_OPERAND_SETS)
         self._owners = []
@@ -71,18 +93,22 @@ class Stopwatch:
             self._owners.append(owner)
             fill_random(address, self._sets * pitch // itemsize, tensor.dtype, seed, bench.gpu, bench.stream)
             # Operands are aligned no better than promised.
-            first = address + max(problem.alignment, itemsize) % MAX_ALIGNMENT
+            first = address + max(alignment, itemsize) % MAX_ALIGNMENT
             columns.append(range(first, first + self._sets * pitch, pitch))
         self._rotation = itertools.cycle(zip(*columns, strict=True))
 
-    def roughly(self, executable: Executable) -> float:
-        first = self._microseconds(executable, runs=1, most_replays=1)
-        return first if first > _SURELY_SLOW_US else self._microseconds(executable, runs=1, most_replays=1)
+    @classmethod
+    def of(cls, problem: Problem, bench: Bench) -> "Stopwatch":
+        return cls(_tensors(problem), bench, problem.alignment, 0.5 if problem.accumulate else 0.0)
 
-    def precisely(self, executable: Executable) -> float:
+    def roughly(self, executable: Executable) -> Time:
+        first = self._microseconds(executable, runs=1, most_replays=1)
+        return first if first.us > _SURELY_SLOW_US else self._microseconds(executable, runs=1, most_replays=1)
+
+    def precisely(self, executable: Executable) -> Time:
         return self._microseconds(executable, max(self._sets, 2), _MOST_REPLAYS)
 
-    def _microseconds(self, executable: Executable, runs: int, most_replays: int) -> float:
+    def _microseconds(self, executable: Executable, runs: int, most_replays: int) -> Time:
         workspace, _owner = self._bench.allocate(executable.workspace_bytes)
 
         def enqueue(stream: int) -> None:
@@ -95,4 +121,5 @@ class Stopwatch:
                 len(times) >= 3 and max(times[-3:]) <= min(times[-3:]) * (1 + _STABLE)
             ):
                 times.append(replay())
-        return statistics.median(times[-5:]) / runs
+        spread = (max(times[-3:]) - min(times[-3:])) / runs if len(times) > 1 else None
+        return Time(statistics.median(times[-5:]) / runs, spread)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -48,36 +49,37 @@ class Verifier:
     def verified(self, trial: Trial) -> Trial:
         assert trial.executable is not None
         try:
-            for sparse in dict.fromkeys(name in ("dw", "db") for name in self._outputs):
-                self._verify(trial, trial.executable, sparse)
+            kinds = dict.fromkeys(name in ("dw", "db") for name in self._outputs)
+            error = max(self._verify(trial, trial.executable, sparse) for sparse in kinds)
         except _Fault as fault:
             # It may have spoiled the guard bands.
             vars(self).update(vars(Verifier(self._problem, self._bench)))
             return trial.rejected("wrong", str(fault))
-        return trial
+        return trial._replace(result=replace(trial.result, error=error))
 
-    def _verify(self, trial: Trial, executable: Executable, sparse: bool) -> None:
+    def _verify(self, trial: Trial, executable: Executable, sparse: bool) -> float:
         checks = self._prepare(sparse)
         inputs = self._digests(self._inputs)
         first = self._run(executable, beta=0.0)
         if self._digests(self._inputs) != inputs:
             raise _Fault("it changed an input")
-        for check in checks:
-            self._compare(check, 1, trial.is_coarse)
+        error = max(self._compare(check, 1, trial.is_coarse) for check in checks)
         if self._run(executable, beta=0.0) != first and trial.result.deterministic:
             raise _Fault("two runs gave different bits, although it claims to be deterministic")
         if self._problem.accumulate:
             self._run(executable, beta=1.0)
             for check in checks:
                 self._compare(check, 2, trial.is_coarse)
+        return error
 
     def _prepare(self, sparse: bool) -> list[_Check]:
         for seed, name in enumerate(self._inputs):
             self._probes[name].randomize(seed)
         if sparse:
             dy = self._probes["dy"]
-            positions = sampling.sample_positions(dy.tensor.shape, self._problem)
-            self._sparse_dy = self._sparse_dy or (positions, dy.read(positions))
+            if self._sparse_dy is None:
+                positions = sampling.sample_positions(dy.tensor.shape, self._problem)
+                self._sparse_dy = positions, dy.read(positions)
             dy.fill(0)
             dy.write(*self._sparse_dy)
         if sparse not in self._checks:
@@ -118,7 +120,8 @@ class Verifier:
     def _digests(self, names: tuple[str, ...]) -> list[tuple[int, int]]:
         return [self._probes[name].digest() for name in names]
 
-    def _compare(self, check: _Check, times: int, coarse: bool) -> None:
+    def _compare(self, check: _Check, times: int, coarse: bool) -> float:
+        """Returns the largest error as a share of the largest value."""
         probe = self._probes[check.output]
         actual = probe.read_all() if check.positions is None else probe.read(check.positions)
         sums, magnitudes, terms = check.expected
@@ -128,9 +131,11 @@ class Verifier:
         roundings = (2 * times - 1) * (np.abs(sums) + np.abs(expected)) + (times - 1) * np.abs(sums + check.bias)
         summing = _TF32_ERROR if coarse else ROUNDING[accumulator(self._problem.dtype)] * (8 + 2 * math.sqrt(terms))
         bound = ROUNDING[probe.tensor.dtype] * roundings + times * summing * (magnitudes.max() + 1)
-        if (wrong := ~(np.abs(actual - expected) <= bound)).any():
-            at = np.unravel_index(np.argmax(np.abs(actual - expected) / bound), wrong.shape)
+        errors = np.abs(actual - expected)
+        if (wrong := ~(errors <= bound)).any():
+            at = np.unravel_index(np.argmax(errors / bound), wrong.shape)
             raise _Fault(
                 f"{wrong.sum()} of {wrong.size} checked elements of {check.output} are wrong; "
                 f"one is {actual[at]:.6g} instead of {expected[at]:.6g}"
             )
+        return float(errors.max() / (np.abs(expected).max() or 1.0))

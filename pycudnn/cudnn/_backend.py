@@ -38,10 +38,10 @@ class Descriptor(Resource):
     def set_integers(self, attribute: Attribute, *values: int) -> None:
         self.set(attribute, AttributeType.INT64, *values)
 
-    def set_object(self, attribute: Attribute, value: Resource) -> None:
-        self._kept.append(value)
-        kind = AttributeType.BACKEND_DESCRIPTOR if isinstance(value, Descriptor) else AttributeType.HANDLE
-        self.set(attribute, kind, value._address)
+    def set_object(self, attribute: Attribute, *values: Resource) -> None:
+        self._kept.extend(values)
+        kind = AttributeType.BACKEND_DESCRIPTOR if isinstance(values[0], Descriptor) else AttributeType.HANDLE
+        self.set(attribute, kind, *(value._address for value in values))
 
     def finalize(self) -> "Descriptor":
         library().cudnnBackendFinalize(self)

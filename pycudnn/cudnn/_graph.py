@@ -133,6 +133,27 @@ def engine_configs(graph: Descriptor, target: Target) -> Iterator[EngineConfig]:
         yield from (_read_config(config, target) for config in configs)
 
 
+def engine_config(graph: Descriptor, index: int, knobs: Sequence[tuple[int, int]], target: Target) -> EngineConfig:
+    """One that the heuristics need not list."""
+    engine = Descriptor(DescriptorType.ENGINE_DESCRIPTOR)
+    engine.set_object(Attribute.ENGINE_OPERATION_GRAPH, graph)
+    engine.set_integers(Attribute.ENGINE_GLOBAL_INDEX, index)
+    if not isinstance(target, Handle):
+        engine.set_object(Attribute.ENGINE_DEVICEPROP, target)
+    config = Descriptor(DescriptorType.ENGINECFG_DESCRIPTOR)
+    config.set_object(Attribute.ENGINECFG_ENGINE, engine.finalize())
+    if choices := [_knob_choice(*knob) for knob in knobs]:
+        config.set_object(Attribute.ENGINECFG_KNOB_CHOICES, *choices)
+    return _read_config(config.finalize(), target)
+
+
+def _knob_choice(kind: int, value: int) -> Descriptor:
+    choice = Descriptor(DescriptorType.KNOB_CHOICE_DESCRIPTOR)
+    choice.set(Attribute.KNOB_CHOICE_KNOB_TYPE, AttributeType.KNOB_TYPE, kind)
+    choice.set_integers(Attribute.KNOB_CHOICE_KNOB_VALUE, value)
+    return choice.finalize()
+
+
 def _read_config(config: Descriptor, target: Target) -> EngineConfig:
     (engine,) = config.get_objects(Attribute.ENGINECFG_ENGINE, DescriptorType.ENGINE_DESCRIPTOR, 1)
     choices = config.get_objects(Attribute.ENGINECFG_KNOB_CHOICES, DescriptorType.KNOB_CHOICE_DESCRIPTOR, _MOST_KNOBS)

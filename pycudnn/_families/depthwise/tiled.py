@@ -44,15 +44,14 @@ def compiled(tiling: Tiling, bias: bool, device: Device) -> Kernel:
     raise NotSupportedError(f"it spills {kernel.local_bytes} bytes of registers")
 
 
-def usual_partitions(task: Task, tiling: Tiling, device: Device) -> int:
-    registers = compiled(tiling, task.bias, device).registers
-    resident = device.limits.resident_blocks(tiling.threads, registers, tiling.shared_bytes)
+def usual_partitions(task: Task, tiling: Tiling, kernel: Kernel, device: Device) -> int:
+    resident = device.limits.resident_blocks(tiling.threads, kernel.registers, tiling.shared_bytes)
     return cost.best_grid(tiling, task, device.limits, max(resident, 1))[1]
 
 
 def _launch(task: Task, tiling: Tiling, device: Device, partitions: int | None) -> Executable:
     kernel = compiled(tiling, task.bias, device)
-    partitions = partitions or usual_partitions(task, tiling, device)
+    partitions = partitions or usual_partitions(task, tiling, kernel, device)
     shape = LaunchShape(partitions * tiling.group_blocks, tiling.threads, tiling.shared_bytes)
     widths = task.axes[-1][:2] if tiling.thread.in_x else task.axes[-1][1::-1]
     launch = kernel.launcher(shape, "6P2d", pack("4i", task.batch, partitions, *widths))
