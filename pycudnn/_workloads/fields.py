@@ -7,7 +7,7 @@ from typing import Any
 
 from pycudnn._workloads.workload import printable
 from pycudnn.errors import ArgumentError, ArgumentTypeError
-from pycudnn.problem import Problem
+from pycudnn.problem import LAYOUTS, Problem
 
 FIELDS = tuple(each.name for each in fields(Problem) if each.init)
 _REQUIRED = ("x_shape", "w_shape", "dtype")
@@ -27,6 +27,12 @@ def problem_from_fields(values: Any) -> Problem:
         return Problem(**values)
     except (ArgumentError, ArgumentTypeError) as error:
         raise ArgumentError(printable(str(error))) from None
+
+
+def layouts(channels_last: bool, w_channels_last: bool) -> dict[str, str | None]:
+    """The two layout fields, with `w_layout` given only where it differs."""
+    w_layout = None if w_channels_last == channels_last else LAYOUTS[w_channels_last]
+    return {"layout": LAYOUTS[channels_last], "w_layout": w_layout}
 
 
 def describe(problem: Problem) -> str:

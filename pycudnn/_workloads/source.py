@@ -5,21 +5,27 @@ import gzip
 import io
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pycudnn.errors import ArgumentError
 
-# In characters, for a line, a log record or a JSON value. It is what bounds the memory of every reader.
+# In characters, for a line or a JSON value. It bounds the memory of every reader.
 LONGEST_UNIT = 4 << 20
+DEEPEST_NESTING = 64
 _READ_BYTES = 1 << 18
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
 class CutOffError(ArgumentError):
     """The file ends early. A recording is still good up to there; other files are not."""
+
+    def __init__(self, cause: str, line: int) -> None:
+        super().__init__(cause)
+        self.line = line
 
 
 class Block(NamedTuple):
@@ -29,8 +35,9 @@ class Block(NamedTuple):
     text: str
 
 
-def pieces(name: str) -> Iterator[str]:
+def pieces(name: str) -> Generator[str, None, None]:
     """The text in pieces of any length, with every line ending made a newline."""
+    line = 1
     try:
         with ExitStack() as files:
             if name == "-" and sys.stdin is None:
@@ -41,12 +48,12 @@ def pieces(name: str) -> Iterator[str]:
                 stream = files.enter_context(gzip.open(_Rewound(head, stream)))
                 head = stream.read(4)
             decoder = _decoder(head)
-            yield decoder.decode(head)
-            while data := stream.read1(_READ_BYTES):
-                yield decoder.decode(data)
+            for data in chain([head], iter(lambda: stream.read1(_READ_BYTES), b"")):
+                yield (piece := decoder.decode(data))
+                line += piece.count("\n")
             yield decoder.decode(b"", final=True)
     except EOFError:
-        raise CutOffError("the gzip data is cut off") from None
+        raise CutOffError("the gzip data is cut off", line) from None
     except (gzip.BadGzipFile, zlib.error) as error:
         raise ArgumentError(f"the gzip data is damaged: {error}") from None
     except OSError as error:
@@ -67,6 +74,25 @@ class _Rewound(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         return self._head.readinto(buffer) or self._rest.readinto1(buffer)
+
+
+def peek(text: Iterator[str], length: int) -> tuple[str, Iterator[str]]:
+    """At least that many characters, if there are, and the whole text again."""
+    head, ending = "", None
+    try:
+        for piece in text:
+            if len(head := head + piece) >= length:
+                break
+    except CutOffError as error:
+        ending = error  # It is for the reader to say what that means.
+
+    def whole() -> Iterator[str]:
+        yield head
+        yield from text
+        if ending:
+            raise ending
+
+    return head, whole()
 
 
 def blocks(text: Iterable[str]) -> Iterator[Block]:

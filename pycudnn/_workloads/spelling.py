@@ -63,6 +63,8 @@ def _entries(name: str, text: str, pattern: str, example: str) -> list[str]:
     if brackets := _BRACKETS.fullmatch(inner):
         inner = "".join(brackets.groups(""))
     inner = _PAIR.sub(r"\1:\2", inner).strip().removesuffix(",")
+    if "x" in inner and re.search(r"[0-9][, ][0-9]{3}", inner):
+        raise ArgumentError(f"{name} {text!r} is ambiguous: write it without thousands separators")
     entries = re.split(r"\s*[x,\N{MULTIPLICATION SIGN}]\s*|\s+", inner)
     if not all(re.fullmatch(pattern, entry) for entry in entries):
         raise ArgumentError(f"{name} {text!r} must look like {example}")

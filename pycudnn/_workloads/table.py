@@ -70,12 +70,18 @@ def _column_names(cells: list[str]) -> list[str]:
     return [_SYNONYMS.get(word, word) for word in words]
 
 
-def read(text: Iterable[source.Block], header: Header, tally: Tally) -> None:
+def read(text: Iterable[source.Block], header: Header, constants: dict[str, str], tally: Tally) -> None:
+    """`constants` are the cells of columns that the table lacks."""
     with at_line(header.line):
         _check_columns(header, tally)
+        if both := constants.keys() & header.columns:
+            raise ArgumentError(f"the table has its own {min(both)} column, so no other {min(both)} can be given")
     for line, cells in _rows(text, header, tally):
         with at_line(line):
-            _add_row(_named_cells(cells, header), tally)
+            row = _named_cells(cells, header) | constants
+            _add_row(row, tally)
+        if "dtype" not in row:
+            tally.note(line if "dtype" in header.columns else None, "no dtype is given, so float32 is assumed")
 
 
 def _check_columns(header: Header, tally: Tally) -> None:
@@ -88,14 +94,12 @@ def _check_columns(header: Header, tally: Tally) -> None:
             raise ArgumentError(f"column {name!r} is unknown; rename it, to {near[0]!r} if that is meant")
         else:
             tally.note(header.line, f"column {name!r} is unknown and was ignored")
-    if "dtype" in absent:
-        tally.note(header.line, "there is no dtype column, so float32 is assumed")
 
 
 def _rows(text: Iterable[source.Block], header: Header, tally: Tally) -> Iterator[tuple[int, list[str]]]:
     def below_header() -> Iterator[str]:
         for number, line in source.lines(text):
-            if number < header.line and line.count(header.delimiter) and _has_shapes(line, header):
+            if number < header.line and _has_shapes(line, header):
                 tally.note(number, "a row above the header is not counted")
             # A comment may hold an odd quote, so csv must not see it. Its line must still be counted.
             yield "\n" if number <= header.line or line.lstrip().startswith("#") else line

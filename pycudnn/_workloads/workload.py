@@ -1,5 +1,6 @@
 """What a file says was computed, and the tally that every reader keeps of it."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -80,22 +81,27 @@ class Tally:
         if label and sum(map(len, calls.labels)) <= _LONGEST_LABEL:
             calls.labels[label] = None
 
-    def note(self, line: int | None, cause: str) -> None:
-        if cause in self._causes or len(self._causes) < _MOST_NOTES:
+    def note(self, line: int | None, cause: str, *, vital: bool = False) -> None:
+        """A vital note, such as that the file is cut off, is kept even when there are too many others."""
+        cause = printable(cause)
+        if cause in self._causes or len(self._causes) < _MOST_NOTES * (2 if vital else 1):
             first, times = self._causes.get(cause, (line, 0))
             self._causes[cause] = first, times + 1
         else:
             self._other_notes += 1
 
-    def workload(self, kind: str) -> Workload:
-        items = (
+    def items(self) -> tuple[Item, ...]:
+        return tuple(
             Item(problem, calls.count, calls.ran, printable(", ".join(calls.labels), _LONGEST_LABEL))
             for problem, calls in self._calls.items()
         )
-        notes = [_place(line, times) + printable(cause) for cause, (line, times) in self._causes.items()]
+
+    def notes(self) -> tuple[str, ...]:
+        by_line = sorted(self._causes.items(), key=lambda entry: entry[1][0] or math.inf)
+        notes = [_place(line, times) + cause for cause, (line, times) in by_line]
         if self._other_notes:
             notes.append(f"and {self._other_notes:,} more notes, with other causes")
-        return Workload(kind, tuple(items), tuple(notes))
+        return tuple(notes)
 
 
 def _place(line: int | None, times: int) -> str:

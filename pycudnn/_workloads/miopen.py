@@ -1,0 +1,192 @@
+"""MIOpenDriver command lines, as typed in a script or as MIOpen logs them."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pycudnn._workloads import source, spelling
+from pycudnn._workloads.fields import layouts, problem_from_fields
+from pycudnn._workloads.workload import Tally
+from pycudnn.errors import ArgumentError
+from pycudnn.problem import LAYOUTS, PASSES, Problem
+
+COMMAND = re.compile(r"""MIOpenDriver(?:\.exe)?["']?\s+(\w+)(?=\s+[-\\]|\s*$)""", re.MULTILINE)
+_DTYPES = {"conv": "float32", "convfp16": "float16", "convbfp16": "bfloat16"}
+_SHELL_SYNTAX = re.compile(r"\s#|\s[0-9]?>|[|;&]")
+_LONGEST_COMMAND = 1 << 14
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+# The long name, then the letter and the default.
+_FLAGS = {
+    "batchsize": ("n", "100"),
+    "in_channels": ("c", "3"),
+    "out_channels": ("k", "32"),
+    "group_count": ("g", "1"),
+    "spatial_dim": ("_", "2"),
+    "mode": ("m", "conv"),
+    "pad_mode": ("z", "default"),
+    "forw": ("F", "0"),
+    "bias": ("b", "0"),
+    "in_layout": ("I", ""),
+    "fil_layout": ("f", ""),
+    "out_layout": ("O", ""),
+    **{
+        f"{stem}_{axis}": (letter, default)
+        for stem, letters, default in (
+            ("in", "!HW", "32"),
+            ("fil", "@yx", "3"),
+            ("pad", "$pq", "0"),
+            ("conv_stride", "#uv", "1"),
+            ("dilation", "^lj", "1"),
+            ("trans_output_pad", "%YX", "0"),
+        )
+        for axis, letter in zip("dhw", letters, strict=True)
+    },
+}
+_DEFAULTS = {name: default for name, (_, default) in _FLAGS.items()}
+_NAMES = {spelled: name for name, (letter, _) in _FLAGS.items() for spelled in (f"--{name}", f"-{letter}")}
+_CHOICES = {
+    "spatial_dim": ("2", "3"),
+    "mode": ("conv", "trans"),
+    "pad_mode": ("default", "same", "valid"),
+    "forw": tuple("01234567"),
+}
+# These say how the driver runs, not what it computes.
+_IRRELEVANT = re.compile(
+    "-[tViswSPoCdeaDG]|--(time|verify|iter|search|wall|solution|printconv|dump_output|verification_cache"
+    "|in_data|weights|in_bias|dout_data|gpualloc|use_hip_graph)"
+)
+_ONLY_VALUE = {"--pad_val": "0", "-r": "0", "--tensor_vect": "0", "-Z": "0", "--vector_length": "1", "-L": "1"}
+
+
+def read(text: Iterable[source.Block], tally: Tally) -> None:
+    previous: list[str] = []
+    try:
+        for number, line in _commands(text):
+            for command in COMMAND.finditer(line):
+                prefix, base = line[: command.start()], command[1]
+                words = _words(line[command.end() :])
+                is_logged = "Command [" in prefix or "MIOpen(" in prefix
+                if prefix.lstrip().startswith("#"):
+                    tally.note(number, "a command that is commented out is not counted")
+                elif base not in _DTYPES:
+                    tally.note(number, f"{base} is not counted: only {', '.join(_DTYPES)} are supported")
+                elif not line.endswith("\n") and _looks_cut_off(words, previous, is_logged):
+                    cause = "the last command looks cut off, and is not counted; if it is whole, end it with a newline"
+                    tally.note(number, cause, vital=True)
+                else:
+                    previous = words
+                    _add(number, base, words, is_logged, tally)
+    except source.CutOffError as error:
+        tally.note(error.line, f"{error}; the commands before that are counted", vital=True)
+
+
+def _commands(text: Iterable[source.Block]) -> Iterator[tuple[int, str]]:
+    """The lines that mention the driver, with those that continue them after a backslash."""
+    first, command = 0, ""
+    for number, line in source.lines(text):
+        if command or "MIOpenDriver" in line:
+            first, command = first if command else number, command + line
+            if len(command) > _LONGEST_COMMAND:
+                raise ArgumentError(f"line {first}: the command is longer than {_LONGEST_COMMAND:,} characters")
+            if command.rstrip().endswith("\\") and line.strip():
+                command = command.rstrip().removesuffix("\\") + " "
+            else:
+                yield first, _COLOUR.sub("", command)
+                command = ""
+    if command:
+        yield first, command
+
+
+def _words(arguments: str) -> list[str]:
+    words = _SHELL_SYNTAX.split(arguments, maxsplit=1)[0].split()
+    return [part.strip("\"',") for word in words for part in (word.split("=", 1) if word[:2] == "--" else [word])]
+
+
+def _looks_cut_off(words: list[str], previous: list[str], is_logged: bool) -> bool:
+    """Every flag has a default, so half a command would pass for another one."""
+    if is_logged:
+        return "-t" not in words[:-1]  # MIOpen writes it last.
+    flags, usual = " ".join(words[::2]), " ".join(previous[::2])
+    return len(words) < len(previous) and usual.startswith(flags)
+
+
+def _add(line: int, base: str, words: list[str], is_logged: bool, tally: Tally) -> None:
+    try:
+        flags = _DEFAULTS | _given(words)
+        problems = _problems(_DTYPES[base], flags)
+        is_mixed = _is_last(flags, "out_layout") != _is_last(flags, "in_layout")
+    except ArgumentError as error:
+        # Nobody can mend a recording, and the rest of it is still of use.
+        if not is_logged:
+            raise ArgumentError(f"line {line}: {error}") from None
+        tally.note(line, f"a command is not counted: {error}")
+        return
+    if is_mixed:
+        tally.note(line, "the input and output differ in layout; the input's is taken for both")
+    for problem in problems:
+        tally.add(problem)
+
+
+def _given(words: list[str]) -> dict[str, str]:
+    given: dict[str, str] = {}
+    for flag, value in zip(words[::2], words[1::2], strict=False):
+        if flag in _NAMES:
+            if given.setdefault(_NAMES[flag], value) != value:
+                raise ArgumentError(f"--{_NAMES[flag]} is given twice, with different values")
+        elif _ONLY_VALUE.get(flag) != value and not _IRRELEVANT.fullmatch(flag):
+            raise ArgumentError(f"'{flag} {value}' is not a flag that is supported")
+    if len(words) % 2:
+        raise ArgumentError(f"{words[-1]!r} is not a flag with a value")
+    return given
+
+
+def _problems(dtype: str, flags: dict[str, str]) -> list[Problem]:
+    def number(name: str) -> int:
+        return spelling.integer(f"--{name}", flags[name])
+
+    def per_axis(stem: str) -> list[int]:
+        # Two-dimensional commands carry depths too, with values that would be invalid.
+        return [number(f"{stem}_{axis}") for axis in "dhw"[-number("spatial_dim") :]]
+
+    for name, allowed in _CHOICES.items():
+        if flags[name] not in allowed:
+            raise ArgumentError(f"--{name} {flags[name]!r} must be one of {', '.join(allowed)}")
+    channels, filters, groups = number("in_channels"), number("out_channels"), number("group_count") or 1
+    if channels % groups or filters % groups:
+        raise ArgumentError(f"{groups} groups do not divide both {channels} input and {filters} output channels")
+    transposed = flags["mode"] == "trans"
+    values: dict[str, Any] = {
+        "x_shape": [number("batchsize"), channels, *per_axis("in")],
+        "w_shape": [
+            *((channels, filters // groups) if transposed else (filters, channels // groups)),
+            *per_axis("fil"),
+        ],
+        "dtype": dtype,
+        "stride": per_axis("conv_stride"),
+        "padding": per_axis("pad"),
+        "dilation": per_axis("dilation"),
+        "groups": groups,
+        "transposed": transposed,
+        "output_padding": per_axis("trans_output_pad") if transposed else 0,
+        "bias": number("bias") != 0,
+        **layouts(_is_last(flags, "in_layout"), _is_last(flags, "fil_layout")),
+    }
+    if flags["pad_mode"] != "default":
+        values["padding"] = _named_padding(flags["pad_mode"], values)
+    mask = number("forw") or 0b111
+    return [problem_from_fields(values | {"direction": name}) for bit, name in enumerate(PASSES) if mask >> bit & 1]
+
+
+def _named_padding(mode: str, values: dict[str, Any]) -> Any:
+    """MIOpen's own rule: "same" is rounded down to be symmetric, and dilated or transposed calls ignore the mode."""
+    if values["transposed"] or (set(values["dilation"]) != {1} and set(values["w_shape"][2:]) != {1}):
+        return values["padding"]
+    return [total // 2 for total in map(sum, problem_from_fields(values | {"padding": mode}).padding)]
+
+
+def _is_last(flags: dict[str, str], name: str) -> bool:
+    layout = spelling.layout(flags[name] or "NCHW")
+    if layout not in LAYOUTS:
+        raise ArgumentError(f"--{name} {flags[name]!r} is not supported")
+    return layout == "channels_last"

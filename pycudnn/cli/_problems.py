@@ -1,0 +1,67 @@
+"""`pycudnn problems`: the distinct convolutions in a file."""
+
+import json
+from typing import Annotated
+
+from typer import Argument, Option
+
+from pycudnn import _workloads
+from pycudnn._workloads import Item, Workload
+from pycudnn.cli._terminal import JsonFlag, Table, print_table, say
+from pycudnn.problem import arguments_of
+
+EXAMPLE = "pycudnn problems cudnn.log.gz --json > problems.json"
+
+
+def problems(
+    file: Annotated[
+        str,
+        Argument(
+            metavar="FILE",
+            help="A cuDNN log, a PyTorch trace, MIOpenDriver commands, a table, or our own JSON. "
+            "It may be gzipped; - is standard input.",
+        ),
+    ],
+    dtype: Annotated[str | None, Option(help="For a table without that column. Default: float32.")] = None,
+    layout: Annotated[str | None, Option(help="For a table without that column. Default: contiguous.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the distinct convolutions in a file, and how often each occurs. Needs no GPU."""
+    workload = _workloads.read(file, dtype=dtype, layout=layout)
+    if as_json:
+        _print_json(workload)
+    else:
+        _print_text(workload)
+    for note in workload.notes:
+        say(f"pycudnn: note: {note}", "yellow", stderr=True)
+
+
+def _print_json(workload: Workload) -> None:
+    """One problem to a line, so that the list is easy to edit and to compare."""
+    print("[")
+    for number, item in enumerate(workload.items, 1):
+        entry = json.dumps(arguments_of(item.problem) | {"count": item.count})
+        print(f" {entry}{',' if number < len(workload.items) else ''}")
+    print("]", flush=True)
+
+
+def _print_text(workload: Workload) -> None:
+    items = workload.items
+    calls = sum(item.count for item in items)
+    say(f"{workload.kind}: {_counted(len(items), 'problem')}, {_counted(calls, 'call')}", "bold")
+    rows = [
+        (f"{item.count:,}", item.problem.direction, _workloads.describe_layer(item.problem), _ran(item), item.label)
+        for item in items
+    ]
+    print_table(Table(("calls", "pass", "problem", "ran", "from"), rows, numeric=1).without_empty_columns())
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _ran(item: Item) -> str:
+    if not item.ran:
+        return ""
+    *earlier, last = item.ran
+    return f"{last} (after {_counted(len(earlier), 'other')})" if earlier else last
