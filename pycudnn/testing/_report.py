@@ -1,15 +1,16 @@
-"""Runs all the cases, in two orders."""
+"""Runs all the cases, and sums up how they ended."""
 
 import inspect
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import groupby
 from typing import Any
 
 from pycudnn.errors import ArgumentTypeError
-from pycudnn.testing._cases import stride_cases
-from pycudnn.testing._running import Case, Outcome
+from pycudnn.testing._backends import backend_named
+from pycudnn.testing._cases import layer_of, name_as_first_call, stride_cases
+from pycudnn.testing._running import Outcome
+from pycudnn.testing._script import import_line, script
 
 _FAILURES_SHOWN = 3
 
@@ -35,28 +36,46 @@ class Report:
 
 
 def check_strides(
-    fn: Callable[..., Any], *, direction: str = "forward", backend: str = "numpy", check_layout: bool = False
+    fn: Callable[..., Any],
+    *,
+    direction: str = "forward",
+    backend: str = "numpy",
+    check_layout: bool = False,
+    out: bool | None = None,
+    dtype: Any = "float32",
 ) -> Report:
-    """Calls a 2-D convolution on float32 operands in every kind of storage, and checks what it did.
+    """Calls a 2-D convolution on operands in every kind of storage, and checks what it did.
 
     Args:
         fn: takes (x, w), (dy, w, x_shape) or (x, dy, w_shape) by direction, and then stride, padding, dilation
-            and groups as keywords. If it has a parameter named `out`, strided outputs are tried too.
+            and groups as keywords.
         backend: the library of the operands: "numpy", "torch" or "cupy".
         check_layout: also require of the result the layout that pycudnn gives it.
+        out: whether to pass strided outputs as `out=` too. By default, if `fn` has a parameter of that name.
+        dtype: of the operands. Only torch has bfloat16.
     """
     if not callable(fn):
         raise ArgumentTypeError(f"fn={fn!r} must be callable")
-    outcomes: list[Outcome] = []
-    cases = stride_cases(direction, backend, out=_takes_out(fn))
-    for _, group in groupby(cases, key=lambda case: case.name.partition(",")[0]):
-        # One layer's cases share their shapes, so a cache with an incomplete key confuses them in one order or other.
-        of_layer = list(group)
-        forth, back = (_run_in_order(fn, order, check_layout) for order in (of_layer, of_layer[::-1]))
-        outcomes += (
-            again if first.ok and not again.ok else first for first, again in zip(forth, back[::-1], strict=True)
-        )
-    return Report(tuple(outcomes))
+    out = _takes_out(fn) if out is None else out
+    outcomes: dict[str, Outcome] = {}
+    layer_starts: dict[str, int] = {}
+    depends_on_order, fn_import = False, import_line(fn)
+    for position, case in enumerate(stride_cases(direction, backend, out=out, dtype=dtype)):
+        outcome = case._outcome(fn, check_layout)
+        if case.after and outcome.status != (as_first := outcomes[name_as_first_call(case)]).status:
+            depends_on_order = True
+            if outcome.status == "refused" and as_first.status == "right":
+                outcome = Outcome(case, "wrong", f"it refuses what it computes as a first call: {outcome.detail}")
+        start = layer_starts.setdefault(layer_of(case), position)
+        if not outcome.ok:
+            # The cases on call order come first, so that the others' scripts leave out calls that do not matter.
+            replayed = range(start, position) if depends_on_order and not case.after else range(0)
+            shown = case if depends_on_order else replace(case, after=None)
+            outcome = replace(outcome, script=script(fn_import, shown, check_layout, replayed, out))
+        outcomes[case.name] = outcome
+        if not outcome.ok and backend_named(backend).fault():
+            break  # CUDA refuses all further work in this process.
+    return Report(tuple(outcomes.values()))
 
 
 def _takes_out(fn: Callable[..., Any]) -> bool:
@@ -64,24 +83,3 @@ def _takes_out(fn: Callable[..., Any]) -> bool:
         return "out" in inspect.signature(fn).parameters
     except ValueError:  # A built-in without a signature.
         return False
-
-
-def _run_in_order(fn: Callable[..., Any], cases: list[Case], check_layout: bool) -> list[Outcome]:
-    outcomes = [case.run(fn, check_layout=check_layout) for case in cases]
-    return [
-        outcome if outcome.ok else replace(outcome, script=_script(fn, cases[:index][:1], outcome.case, check_layout))
-        for index, outcome in enumerate(outcomes)
-    ]
-
-
-def _script(fn: Callable[..., Any], earlier: list[Case], failing: Case, check_layout: bool) -> str:
-    module, name = getattr(fn, "__module__", None) or "__main__", getattr(fn, "__qualname__", "")
-    importable = module != "__main__" and name.isidentifier() and all(map(str.isidentifier, module.split(".")))
-    return "\n".join(
-        [
-            "from pycudnn.testing import Case, Storage",
-            f"from {module} import {name} as fn" if importable else "# fn is the function under test.",
-            *(f"{case!r}.run(fn)  # Fills any cache, as in the suite." for case in earlier),
-            f"print({failing!r}.run(fn, check_layout={check_layout}))",
-        ]
-    )

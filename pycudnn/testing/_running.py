@@ -2,15 +2,18 @@
 
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from pycudnn import reference
+from pycudnn._dtypes import ROUNDING
 from pycudnn._strides import Shape, is_channels_last, is_packed
 from pycudnn._task import INPUTS
 from pycudnn.testing._backends import Backend, backend_named
+from pycudnn.testing._operand import Operand
+from pycudnn.testing._script import import_line, script
 from pycudnn.testing._storage import Storage
 
 _REFERENCES: dict[str, Callable[..., Any]] = {
@@ -18,7 +21,7 @@ _REFERENCES: dict[str, Callable[..., Any]] = {
     "backward_data": reference.conv_backward_data,
     "backward_filter": reference.conv_backward_filter,
 }
-# Every right value is an integer, so this tells right from wrong even after an FFT.
+# Every right value is an integer, so this tells right from wrong even after an FFT. One rounding comes on top.
 _TOLERANCE = 0.25
 
 
@@ -29,7 +32,7 @@ class Outcome:
     case: "Case"
     status: str
     detail: str = ""
-    # A program that shows a failure again, where the outcome comes from `check_strides`.
+    # A program that shows a failure again.
     script: str = ""
 
     @property
@@ -42,7 +45,13 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Case:
-    """`operands` are the direction's two inputs, and maybe "out". `geometry` holds the function's keywords."""
+    """One call of a convolution.
+
+    Attributes:
+        operands: the direction's two inputs, and maybe "out".
+        geometry: the function's keywords.
+        after: a call of the same shapes in other storage, which `run` makes first.
+    """
 
     name: str
     direction: str
@@ -50,35 +59,47 @@ class Case:
     operands: Mapping[str, Storage]
     result_shape: Shape
     geometry: Mapping[str, int]
+    dtype: str = "float32"
+    after: "Case | None" = None
 
     def __str__(self) -> str:
         return self.name
 
     def run(self, fn: Callable[..., Any], *, check_layout: bool = False) -> Outcome:
-        backend, rng = backend_named(self.backend), np.random.default_rng(zlib.crc32(self.name.encode()))
+        outcome = self._outcome(fn, check_layout)
+        return outcome if outcome.ok else replace(outcome, script=script(import_line(fn), self, check_layout))
+
+    def _outcome(self, fn: Callable[..., Any], check_layout: bool) -> Outcome:
+        backend = backend_named(self.backend)
+        if self.after and not (earlier := self.after._outcome(fn, False)).ok and backend.fault():
+            return replace(earlier, case=self)
+        # With values of its own, no case passes on what an earlier one left in a workspace or in freed memory.
+        rng = np.random.default_rng(zlib.crc32(self.name.encode()))
         operands = {
-            name: _Operand(backend, each, None if name == "out" else rng) for name, each in self.operands.items()
+            name: Operand(backend, storage, self.dtype, None if name == "out" else rng)
+            for name, storage in self.operands.items()
         }
-        inputs = [operands[name] for name in INPUTS[self.direction]]
+        inputs, out = [operands[name] for name in INPUTS[self.direction]], operands.get("out")
         shape = () if self.direction == "forward" else (self.result_shape,)
-        expected = _REFERENCES[self.direction](*(each.values for each in inputs), *shape, **self.geometry)
-        out = operands.get("out")
+        keywords = {**self.geometry, **({"out": out.array} if out else {})}
+        result, refusal = None, ""
         try:
-            result = fn(
-                *(each.array for each in inputs), *shape, **self.geometry, **({"out": out.array} if out else {})
-            )
+            result = fn(*(each.array for each in inputs), *shape, **keywords)
         except Exception as error:
-            return self._mutation(operands, None) or Outcome(self, "refused", f"{type(error).__name__}: {error}")
-        if mutation := self._mutation(operands, out):
-            return mutation
-        fault = _value_fault(backend, out.array if out else result, expected)
+            refusal = f"{type(error).__name__}: {error}"
+
+        if fault := backend.fault():
+            return Outcome(self, "wrong", f"the GPU faulted: {fault}")
+        changes = {name: each.change(each is out and not refusal) for name, each in operands.items()}
+        if any(changes.values()):
+            return Outcome(self, "mutated", "; ".join(f"{name}: {text}" for name, text in changes.items() if text))
+        if refusal:
+            return Outcome(self, "refused", refusal)
+        expected = _REFERENCES[self.direction](*(each.values for each in inputs), *shape, **self.geometry)
+        fault = _value_fault(backend, out.array if out else result, expected, self.dtype)
         if not fault and check_layout and not out:
             fault = self._layout_fault(backend.strides(result))
         return Outcome(self, "wrong" if fault else "right", fault)
-
-    def _mutation(self, operands: Mapping[str, "_Operand"], written: "_Operand | None") -> Outcome | None:
-        changes = (f"{name}: {change}" for name, each in operands.items() if (change := each.change(each is written)))
-        return Outcome(self, "mutated", detail) if (detail := "; ".join(changes)) else None
 
     def _layout_fault(self, strides: Shape) -> str:
         activation = self.operands[INPUTS[self.direction][0]]
@@ -88,39 +109,14 @@ class Case:
         return f"the result has strides {strides}; it should be {'channels-last' if last else 'contiguous'}"
 
 
-class _Operand:
-    def __init__(self, backend: Backend, storage: Storage, rng: np.random.Generator | None) -> None:
-        self._backend, self._storage = backend, storage
-        self._before = storage._buffer(rng)
-        self.values = storage._within(self._before)
-        self._buffer = backend.upload(self._before)
-        self.array = backend.view(self._buffer, storage)
-        self._form_before = self._form()
-
-    def _form(self) -> dict[str, Any]:
-        array, backend = self.array, self._backend
-        offset = backend.address(array) - backend.address(self._buffer)
-        return {"shape": tuple(array.shape), "strides": backend.strides(array), "byte offset": offset}
-
-    def change(self, may_be_written: bool) -> str:
-        for what, now in self._form().items():
-            if now != self._form_before[what]:
-                return f"its {what} changed from {self._form_before[what]} to {now}"
-        changed = self._backend.download(self._buffer).view(np.uint32) != self._before.view(np.uint32)
-        if self._storage._within(changed).any() and not may_be_written:
-            return "its values changed"
-        self._storage._within(changed)[...] = False
-        return "memory beside its elements changed" if changed.any() else ""
-
-
-def _value_fault(backend: Backend, result: Any, expected: Any) -> str:
+def _value_fault(backend: Backend, result: Any, expected: Any, dtype: str) -> str:
     try:
         actual = backend.download(result).astype(np.float64)
     except (AttributeError, TypeError, ValueError):
         return f"the result is a {type(result).__name__}, not an array of the backend"
     if actual.shape != expected.shape:
         return f"the result has shape {actual.shape}, not {expected.shape}"
-    if not (wrong := ~(np.abs(actual - expected) <= _TOLERANCE)).any():
+    if not (wrong := ~(np.abs(actual - expected) <= _TOLERANCE + ROUNDING[dtype] * np.abs(expected))).any():
         return ""
     at = tuple(map(int, np.argwhere(wrong)[0]))
     return f"{wrong.sum()} of {wrong.size} elements differ; at {at} it is {actual[at]:g}, not {expected[at]:g}"

@@ -25,7 +25,7 @@ class Storage(NamedTuple):
         return GUARD + self.offset - byte_span(self.shape, self.strides, 1)[0]
 
     def _buffer(self, rng: np.random.Generator | None) -> NDArray[np.float32]:
-        """NaN, but for the operand's own elements. Those are small integers, which no precision rounds."""
+        """NaN, but for the operand's own elements. Those are small integers, which no dtype rounds."""
         buffer = np.full(self._first() + byte_span(self.shape, self.strides, 1)[1] + GUARD, np.nan, np.float32)
         if rng is not None:
             self._within(buffer)[...] = rng.choice([-3, -2, -1, 1, 2, 3], self.shape)
@@ -56,18 +56,27 @@ def variations(shape: Shape, channels_last: bool, writable: bool) -> Iterator[tu
     def with_stride(axis: int, stride: int) -> Storage:
         return usual._replace(strides=(*usual.strides[:axis], stride, *usual.strides[axis + 1 :]))
 
+    def swapped(a: int, b: int) -> Storage:
+        return laid_out(shape, [{a: b, b: a}.get(axis, axis) for axis in order])
+
     yield "misaligned", usual._replace(offset=1)
+    yield "misaligned by two", usual._replace(offset=2)
     yield "padded rows", laid_out(shape, order, room=(last,))
     yield "channel slice", laid_out(shape, order, room=(1,))._replace(offset=2)
     yield "every second element", laid_out(shape, order, step=(order[0],))
-    yield "swapped axes", laid_out(shape, [{last: last - 1, last - 1: last}.get(axis, axis) for axis in order])
+    yield "swapped axes", swapped(last - 1, last)
+    yield "swapped first axes", swapped(0, 1)
     for axis, stride in itertools.product(range(len(shape)), (0, 1, 1001)):
         if shape[axis] == 1:
             yield f"stride {stride} on axis {axis} of size 1", with_stride(axis, stride)
-    for axis in (0, 1, last):
+    for stride in (7, -7):
+        strides = tuple(stride if size == 1 else step for size, step in zip(shape, usual.strides, strict=True))
+        yield f"stride {stride} on every axis of size 1", usual._replace(strides=strides)
+    for axis in range(len(shape)):
         if shape[axis] > 1:
             yield f"axis {axis} flipped", with_stride(axis, -usual.strides[axis])
             if not writable:
                 yield f"axis {axis} expanded", with_stride(axis, 0)
     if not writable:
+        yield "overlapping rows", with_stride(last - 1, usual.strides[last])
         yield "one value expanded", Storage(shape, (0,) * len(shape))

@@ -1,18 +1,78 @@
+"""The stride suite on every family, a layer at a time. Neighbouring tests share their kernels."""
+
+from functools import partial
+
 import pytest
 
 import pycudnn
-from pycudnn.testing import check_strides
-from tests.host.test_stride_suite import FUNCTIONS
+from pycudnn._search import candidates
+from pycudnn.testing import check_strides, stride_cases
+from pycudnn.testing._cases import LAYERS, Layer, layer_of, plain_case, storage_cases
+from tests.support.suite import FUNCTIONS, assert_all_right
+
+LARGE_FILTERS = {
+    "7x7": (Layer((3, 16, 16, 16), (16, 1, 7, 7), padding=3, groups=16), "bfloat16"),
+    "13x11": (Layer((3, 8, 14, 15), (8, 1, 13, 11), padding=6, groups=8), "float16"),
+}
+
+
+def pinned(direction, family):
+    return partial(FUNCTIONS[direction], options=pycudnn.Options(algorithm=family))
+
+
+def cases_of(layer, direction, backend, dtype="float32"):
+    cases = stride_cases(direction, backend, out=True, dtype=dtype)
+    return [case for case in cases if layer_of(case) in (layer, f"call order of {layer}")]
 
 
 @pytest.mark.usefixtures("torch")
+@pytest.mark.parametrize("family", [None, "depthwise", "graph", "fixed", "loop"])
 @pytest.mark.parametrize("direction", FUNCTIONS)
-@pytest.mark.parametrize("family", ["graph", "fixed", "loop", "depthwise"])
-def test_every_family_passes(family, direction):
-    def pinned(*operands, out=None, **geometry):
-        return FUNCTIONS[direction](*operands, out=out, options=pycudnn.Options(algorithm=family), **geometry)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_every_family_passes(layer, direction, family):
+    fn, cases = pinned(direction, family), cases_of(layer, direction, "torch")
+    if family == "depthwise" and LAYERS[layer].groups != LAYERS[layer].x_shape[1]:
+        for outcome in (case.run(fn) for case in cases[::8]):
+            assert (outcome.status, "is not one group per" in outcome.detail) == ("refused", True), outcome
+    else:
+        assert_all_right(fn, cases)
 
-    report = check_strides(pinned, direction=direction, backend="torch", check_layout=True)
-    assert report.ok, report
-    refusals = [outcome.detail for outcome in report.cases if outcome.status == "refused"]
-    assert [detail for detail in refusals if "is not one group per" not in detail] == []
+
+@pytest.mark.parametrize("direction", FUNCTIONS)
+def test_cupy_arrays_pass(direction):
+    pytest.importorskip("cupy")
+    report = check_strides(FUNCTIONS[direction], direction=direction, backend="cupy", check_layout=True)
+    others = [outcome for outcome in report.cases if outcome.status != "right"]
+    assert not others, f"{report}\n{others[0]}"
+
+
+@pytest.mark.usefixtures("torch")
+@pytest.mark.parametrize("family", ["graph", "fixed", "loop"])
+@pytest.mark.parametrize("direction", FUNCTIONS)
+@pytest.mark.parametrize(("layer", "dtype"), [("1x1 filter", "bfloat16"), ("strided groups", "float16")])
+def test_cudnn_passes_in_16_bits(layer, dtype, direction, family):
+    assert_all_right(pinned(direction, family), cases_of(layer, direction, "torch", dtype))
+
+
+@pytest.fixture
+def banded_first(monkeypatch):
+    """The tensor-core kernels run wherever they apply, even on images too small for them to be the first choice."""
+    propose = candidates.propose
+
+    def reordered(*arguments, **keywords):
+        return sorted(propose(*arguments, **keywords), key=lambda each: not each.name.startswith("depthwise:banded"))
+
+    monkeypatch.setattr(candidates, "propose", reordered)
+    pycudnn.clear_caches()
+    yield
+    pycudnn.clear_caches()
+
+
+@pytest.mark.usefixtures("torch", "banded_first")
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("direction", FUNCTIONS)
+@pytest.mark.parametrize("name", LARGE_FILTERS)
+def test_large_16_bit_depthwise_filters_pass(name, direction, layout):
+    layer, dtype = LARGE_FILTERS[name]
+    cases = storage_cases(plain_case(name, layer, direction, "torch", dtype), out=True)
+    assert_all_right(pinned(direction, "depthwise"), [case for case in cases if layout in case.name.split(",")[1]])

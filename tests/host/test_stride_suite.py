@@ -1,24 +1,25 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 import pycudnn
 from pycudnn import reference
-from pycudnn.testing import check_strides, stride_cases
-from tests.support import careless
+from pycudnn.cudnn import _descriptors, _graph, fix_size_one_dim_stride
+from pycudnn.testing import _backends, check_strides, stride_cases
+from tests.support import careless, thin_binding
 from tests.support.host_device import host_device
-
-FUNCTIONS = {
-    "forward": pycudnn.conv,
-    "backward_data": pycudnn.conv_backward_data,
-    "backward_filter": pycudnn.conv_backward_filter,
-}
+from tests.support.suite import FUNCTIONS, assert_all_right
 
 
 def statuses(report):
     return {outcome.status for outcome in report.cases}
+
+
+def output_of(failure):
+    return subprocess.check_output([sys.executable, "-c", str(failure)], text=True).strip()
 
 
 @pytest.mark.parametrize("backend", ["numpy", "torch"])
@@ -28,6 +29,21 @@ def test_our_functions_pass(direction, backend):
     report = check_strides(FUNCTIONS[direction], direction=direction, backend=backend, check_layout=True)
     assert statuses(report) == {"right"}, report
     assert any("out" in outcome.case.operands for outcome in report.cases)
+
+
+@pytest.mark.parametrize(("backend", "dtype"), [("numpy", "float16"), ("numpy", "float64"), ("torch", "bfloat16")])
+def test_other_dtypes(backend, dtype):
+    def conv(x, dy, *arguments, **keywords):
+        assert str(x.dtype).endswith(dtype)
+        return pycudnn.conv_backward_filter(x, dy, *arguments, **keywords)
+
+    pytest.importorskip(backend)
+    assert_all_right(conv, stride_cases("backward_filter", backend, out=True, dtype=dtype)[::7])
+
+
+def test_bfloat16_needs_torch():
+    with pytest.raises(TypeError, match="needs backend='torch'"):
+        stride_cases(dtype="bfloat16")
 
 
 def _check_device_path(direction):
@@ -40,8 +56,9 @@ def _check_device_path(direction):
         return out
 
     host_device()
-    report = check_strides(on_device, direction=direction)
-    assert statuses(report) == {"right"}, report
+    # A third alignment would have g++ compile every depthwise kernel once more.
+    cases = [case for case in stride_cases(direction, out=True) if "by two" not in case.name]
+    assert_all_right(on_device, cases, check_layout=False)
 
 
 @pytest.mark.parametrize("direction", FUNCTIONS)
@@ -57,7 +74,9 @@ def test_our_kernels_and_descriptors_pass_on_the_host(sanitized, direction):
         (careless.drops_the_offset, "numpy", "wrong", "elements differ"),
         (careless.writes_past_the_end, "numpy", "mutated", "out: memory beside its elements changed"),
         (careless.uses_its_input_as_scratch, "numpy", "mutated", "x: its values changed"),
+        (careless.writes_out_and_then_raises, "numpy", "mutated", "out: its values changed"),
         (careless.caches_by_shape_alone, "numpy", "wrong", "elements differ"),
+        (careless.reuses_an_aligned_plan, "numpy", "wrong", "elements differ"),
     ],
 )
 def test_a_fault_is_caught_and_its_script_shows_it_again(fn, backend, status, detail):
@@ -66,7 +85,72 @@ def test_a_fault_is_caught_and_its_script_shows_it_again(fn, backend, status, de
     failure = report.failures[0]
     assert (report.ok, failure.status) == (False, status)
     assert detail in failure.detail
-    assert failure.detail in subprocess.check_output([sys.executable, "-c", str(failure)], text=True)
+    assert output_of(failure) == f"{status} {failure.detail}"
+
+
+def test_a_script_makes_earlier_calls_only_if_they_matter():
+    assert {failure.script.count(".run(") for failure in check_strides(careless.drops_the_offset).failures} == {1}
+    failures = check_strides(careless.confuses_arrays_with_gaps).failures
+    first, last = failures[0], failures[-1]
+    assert (first.case.after is None, last.case.after is None) == (False, True)
+    for failure in (first, last):
+        assert output_of(failure) == f"wrong {failure.detail}"
+
+
+def test_a_refusal_that_depends_on_call_order_is_a_failure():
+    failure = check_strides(careless.refuses_after_an_aligned_call).failures[0]
+    assert failure.case.name.endswith("misaligned after aligned")
+    assert output_of(failure) == "refused ValueError: the plan needs an aligned x"
+
+
+def test_a_case_run_by_itself_has_a_script_too():
+    case = next(case for case in stride_cases() if case.name.endswith("misaligned after aligned"))
+    outcome = case.run(careless.reuses_an_aligned_plan)
+    assert output_of(outcome) == f"wrong {outcome.detail}"
+
+
+def test_a_gpu_fault_is_laid_to_its_case_and_ends_the_run(monkeypatch):
+    def synchronize(backend):
+        raise RuntimeError("misaligned address")
+
+    def faults_when_misaligned(x, w, **geometry):
+        if x.ctypes.data % 16:
+            monkeypatch.setattr(_backends.Backend, "_synchronize", synchronize)
+        return reference.conv(x, w, **geometry)
+
+    report = check_strides(faults_when_misaligned)
+    assert report.failures == report.cases[-1:]
+    assert report.failures[0].detail == "the GPU faulted: misaligned address"
+    assert "misaligned before" in report.failures[0].case.name
+
+
+def _fix_in_place(shape, strides, channels_last):
+    for axis, stride in enumerate(fix_size_one_dim_stride(shape, strides, channels_last)):
+        if strides[axis] != stride:
+            strides[axis] = stride
+    return tuple(strides)
+
+
+@pytest.mark.parametrize(
+    ("module", "describe"),
+    [(_descriptors, thin_binding.fixed_descriptor), (_graph, thin_binding.graph_descriptor)],
+    ids=["fixed", "graph"],
+)
+def test_putting_the_in_place_fix_back_into_our_descriptors_fails_the_suite(monkeypatch, module, describe):
+    pytest.importorskip("torch")
+    conv = partial(thin_binding.conv, describe)
+    report = check_strides(conv, backend="torch")
+    assert statuses(report) == {"right"}, report
+
+    monkeypatch.setattr(module, "fix_size_one_dim_stride", _fix_in_place)
+    report = check_strides(conv, backend="torch")
+    assert statuses(report) == {"right", "mutated"}
+    details = {failure.case.name: failure.detail for failure in report.failures}
+    # The fault as it was reported against PyTorch.
+    assert (
+        details["1x1 filter, x channels_last, w contiguous"]
+        == "w: its strides changed from (8, 1, 1, 1) to (8, 1, 8, 8)"
+    )
 
 
 def test_clean_refusals_are_ok_unless_there_is_nothing_else():
@@ -75,6 +159,12 @@ def test_clean_refusals_are_ok_unless_there_is_nothing_else():
     report = check_strides(lambda x: x)
     assert (report.ok, report.failures) == (False, ())
     assert "unexpected keyword" in str(report)
+
+
+def test_a_function_that_hides_its_keywords_can_be_given_out():
+    report = check_strides(lambda *operands, **keywords: careless.writes_past_the_end(*operands, **keywords), out=True)
+    assert "out: memory beside" in report.failures[0].detail
+    assert "Define it here as fn" in report.failures[0].script
 
 
 def test_the_layout_rule_is_optional():
