@@ -12,6 +12,8 @@ from pycudnn.cli import _parsing
 from pycudnn.problem import DIRECTIONS, PASSES
 
 LAYERS = Path(__file__).with_name("layers.csv")
+# Layers that were reported as slow in other libraries. They are left out of every mean that does not ask for them.
+REPORTED_LAYERS = LAYERS.with_name("reported_layers.csv")
 COLUMNS = ("model", "input", "weight", "stride", "padding", "dilation", "groups", "transposed", "bias")
 KINDS = ("mainstream", "other_depthwise", "grouped", "dense")
 FORMATS = {
@@ -97,9 +99,11 @@ def kind_of(problem: pycudnn.Problem) -> str:
 
 def add_filters(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("which cases")
-    group.add_argument("--layers", type=Path, nargs="+", default=[LAYERS], help="tables like tools/layers.csv")
+    group.add_argument("--layers", type=Path, nargs="+", help="tables like tools/layers.csv")
     group.add_argument("--kind", nargs="+", choices=(*KINDS, "depthwise"), default=KINDS)
-    group.add_argument("--model", default="", help="only layers of models with this in their name")
+    group.add_argument(
+        "--model", default="", help="only models with this in their name; 'reported' for those of bug reports"
+    )
     group.add_argument("--layer", default="", help="only layers with this in their name, such as '56x56 w96x1x7x7'")
     group.add_argument("--every", type=int, choices=range(1, 100), default=1, metavar="N", help="only every Nth layer")
     group.add_argument("--format", nargs="+", choices=FORMATS, default=list(FORMATS)[:3])
@@ -108,7 +112,7 @@ def add_filters(parser: argparse.ArgumentParser) -> None:
 
 def chosen_cases(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[Case]:
     problems: dict[pycudnn.Problem, None] = {}
-    for path in arguments.layers:
+    for path in arguments.layers or [REPORTED_LAYERS if arguments.model.startswith("reported") else LAYERS]:
         try:
             problems |= {problem: None for model, problem in read_layers(path) if arguments.model in model}
         except (OSError, ValueError, csv.Error) as error:

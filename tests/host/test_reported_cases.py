@@ -1,10 +1,10 @@
-"""Parameters from public bug reports against other libraries. `inferred` marks cases with guessed fields."""
+"""Faults reported against other libraries, as far as they can be looked for without a GPU."""
 
-import json
+import argparse
 import math
 from dataclasses import replace
-from pathlib import Path
 
+import numpy as np
 import pytest
 
 import pycudnn
@@ -12,25 +12,17 @@ from pycudnn._runtime.device import described_h100
 from pycudnn._search import choose
 from pycudnn.problem import PASSES
 from tests.support.host_device import host_device
+from tests.support.problems import random_problem
+from tests.support.reported import CASES, REFUSED, call_refused_case, problems
 from tests.support.storage import check_any_strides
-
-CASES = {
-    case["id"]: case for case in json.loads((Path(__file__).parents[1] / "support/reported_cases.json").read_text())
-}
-REFUSED = {"pytorch#31425": "only the batch may be empty", "Paddle#71180": "leaves the transposed output with sizes"}
-
-
-def problems(name):
-    case = CASES[name]
-    same = ("dtype", "w_layout", "stride", "padding", "dilation", "groups", "transposed", "output_padding")
-    problem = pycudnn.Problem(case["x"], case["w"], layout=case["x_layout"], **{key: case[key] for key in same})
-    return [replace(problem, direction=each) for each in (PASSES if case["pass"] == "all" else [case["pass"]])]
+from tests.support.whole_numbers import WholeNumbers
+from tools import layers
 
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_an_empty_image_gets_a_clear_error(name):
     with pytest.raises(pycudnn.ArgumentError, match=REFUSED[name]):
-        problems(name)
+        call_refused_case(name, np.ones)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in REFUSED])
@@ -50,3 +42,26 @@ def test_a_small_case_is_right_with_alpha_and_beta(sanitized, name):
     (problem,) = problems(name)
     # The stand-in for cuDNN computes only in float32.
     sanitized(_check_values, problem if problem.groups == problem.x_shape[1] else replace(problem, dtype="float32"))
+
+
+@pytest.mark.parametrize("direction", PASSES)
+@pytest.mark.seeds(6)
+def test_the_sampled_check_of_large_cases_tells_right_from_wrong(monkeypatch, direction, seed):
+    pytest.importorskip("torch").manual_seed(seed)
+    numbers = WholeNumbers(random_problem(seed * 7, False, [direction], bias=False), "cpu", beta=float(seed % 2))
+    assert numbers.fault(None) == ""
+    monkeypatch.setattr("tests.support.whole_numbers.call_function", lambda *arguments, **keywords: None)
+    assert numbers.fault(None)
+
+
+def _benchmark_layers(*flags):
+    parser = argparse.ArgumentParser()
+    layers.add_filters(parser)
+    return {case.layer for case in layers.chosen_cases(parser, parser.parse_args(flags))}
+
+
+def test_the_slow_cases_are_in_the_benchmark_when_asked_for():
+    slow = {name: layers.layer_name(problems(name)[0]) for name, case in CASES.items() if case["concern"] == "slow"}
+    assert _benchmark_layers("--model", "reported") == set(slow.values())
+    assert _benchmark_layers("--model", "reported_pytorch_34977") == {slow["pytorch#34977"]}
+    assert _benchmark_layers() == {layers.layer_name(problem) for _, problem in layers.read_layers(layers.LAYERS)}
