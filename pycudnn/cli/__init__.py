@@ -1,28 +1,53 @@
 """The `pycudnn` command."""
 
+import io
 import sys
+import warnings
+from typing import Any
 
 import typer
 
-from pycudnn.cli import _check_strides, _search
+from pycudnn.cli import _check_strides, _diff, _doctor, _problems, _search, _store
+from pycudnn.cli._terminal import say
 from pycudnn.errors import ArgumentError, ArgumentTypeError, Error
 
 __all__ = ["main"]
 
+_stores = typer.Typer(no_args_is_help=True)
+_stores.command("list", epilog=f"Example: {_store.LIST_EXAMPLE}")(_store.list_entries)
+_stores.command(epilog=f"Example: {_store.CHECK_EXAMPLE}")(_store.check)
+_stores.command(epilog=f"Example: {_store.PRUNE_EXAMPLE}")(_store.prune)
+
 _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 _app.command(epilog=f"Example: {_search.EXAMPLE}")(_search.search)
+_app.command(epilog=f"Example: {_problems.EXAMPLE}")(_problems.problems)
+_app.command(epilog=f"Example: {_diff.EXAMPLE}")(_diff.diff)
+_app.command(epilog=f"Example: {_doctor.EXAMPLE}")(_doctor.doctor)
 _app.command(epilog=f"Example: {_check_strides.EXAMPLE}")(_check_strides.check_strides)
+_app.add_typer(
+    _stores, name="store", help="Look after a folder of search results.", epilog=f"Example: {_store.LIST_EXAMPLE}"
+)
 
 
 @_app.callback()
 def _commands() -> None:
-    """Rank the algorithms for a convolution, or test how a convolution treats strides."""
+    """See which convolution algorithm ran, which is faster, and which is wrong."""
 
 
 def main() -> None:
     """Exits with 2 for a bad argument and 1 for any other failure."""
-    try:
-        _app(prog_name="pycudnn")
-    except Error as error:
-        print(f"pycudnn: error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, ArgumentError | ArgumentTypeError) else 1)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A label that the terminal's encoding lacks must not end a run at its very end.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            _app(prog_name="pycudnn")
+        except Error as error:
+            for line in f"pycudnn: error: {error}".split("\n"):
+                say(line, stderr=True)
+            sys.exit(2 if isinstance(error, ArgumentError | ArgumentTypeError) else 1)
+
+
+def _show_warning(message: Warning | str, *_where: Any, **_how: Any) -> None:
+    say(f"pycudnn: warning: {message}", stderr=True)

@@ -1,59 +1,54 @@
-"""A search report as text."""
+"""A search report in the terminal."""
 
-from collections import defaultdict
-from typing import Any
-
-from rich.console import Console
-from rich.table import Table
-
-# Names are never wrapped or cut, since they are there to be copied into Options(algorithm=...).
-_UNLIMITED_WIDTH = 10_000
+from pycudnn.cli import _wording
+from pycudnn.cli._findings import Finding
+from pycudnn.cli._report import Report
+from pycudnn.cli._terminal import print_table, say
 
 
-def print_report(report: dict[str, Any]) -> None:
-    console = Console(markup=False, highlight=False, emoji=False, width=_UNLIMITED_WIDTH)
-    versions = {name: version or "not found" for name, version in report["versions"].items()}
-    console.print(f"{report['device']}, cuDNN {versions['cudnn']}, NVRTC {versions['nvrtc']}", style="bold")
-    if report["note"]:
-        console.print(report["note"], style="yellow")
-    for search in report["searches"]:
-        console.print(f"\n{search['problem']['direction']}", style="bold")
-        if usable := [candidate for candidate in search["candidates"] if candidate["status"] == "ok"]:
-            with console.capture() as capture:
-                console.print(_ranking(usable))
-            print("\n".join(line.rstrip() for line in capture.get().splitlines()))
-        for line in _passed_over(search["candidates"]):
-            console.print(line, style="dim")
+def print_report(report: Report, top: int | None) -> None:
+    say(_wording.setting(report.card.name, report.versions), "bold")
+    if report.source:
+        say(_wording.contents(report))
+    for caution in _wording.cautions(report):
+        say(caution, "yellow")
+    for rank, finding in enumerate(report.findings, 1):
+        say()
+        say(f"{rank}. {_wording.title(finding.item)}" if report.source else finding.item.problem.direction, "bold")
+        _print_finding(finding, top)
+    # The summary comes last, where a terminal leaves it in view.
+    if report.source and report.findings:
+        say()
+        _print_summary(report)
+    if troubles := list(_wording.troubles(report)):
+        say()
+        for trouble in troubles:
+            say(trouble, "red")
 
 
-def _ranking(candidates: list[dict[str, Any]]) -> Table:
-    table = Table(box=None)
-    for heading in ("#", "time", "workspace"):
-        table.add_column(heading, justify="right")
-    table.add_column("repeatable")
-    table.add_column("candidate")
-    for rank, candidate in enumerate(candidates, 1):
-        time = "-" if candidate["time_us"] is None else f"{candidate['time_us']:.1f} us"
-        repeatable = "yes" if candidate["deterministic"] else "no"
-        table.add_row(str(rank), time, _size(candidate["workspace_bytes"]), repeatable, candidate["name"])
-    return table
+def _print_finding(finding: Finding, top: int | None) -> None:
+    table = _wording.candidate_table(finding, top)
+    if table.rows:
+        print_table(table)
+    if hidden := len(finding.usable) - len(table.rows):
+        say(f"  and {hidden} more; --top lists them", "dim")
+    remarks = list(_wording.remarks(finding))
+    width = max((len(heading) for heading, _ in remarks), default=0)
+    for heading, text in remarks:
+        say(f"  {heading:<{width}}  {' '.join(text.split())}", "red" if heading == "failed" else None)
+    for status, names, reason in _wording.passed_over(finding):
+        who = " and ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1} more"
+        say(f"  {status}: {who}: {' '.join(reason.split())}", "red" if status == "wrong" else "dim")
 
 
-def _passed_over(candidates: list[dict[str, Any]]) -> list[str]:
-    """One line for each reason."""
-    by_reason = defaultdict(list)
-    for candidate in candidates:
-        if candidate["status"] != "ok":
-            by_reason[candidate["status"], candidate["reason"]].append(candidate["name"].removesuffix(":none"))
-    lines = []
-    for (status, reason), names in by_reason.items():
-        who = ", ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1} more"
-        lines.append(f" {status}: {who}: {reason}")
-    return lines
-
-
-def _size(nbytes: int) -> str:
-    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if nbytes >> shift:
-            return f"{nbytes / (1 << shift):.1f} {unit}"
-    return f"{nbytes} B"
+def _print_summary(report: Report) -> None:
+    say("By time to be saved" if report.card.timed else "Passes", "bold")
+    print_table(_wording.workload_table(report))
+    compared, baseline_us, best_us = _wording.totals(report)
+    if compared:
+        scope = "All calls" if compared == len(report.findings) else f"The calls of {compared} of these passes"
+        say(
+            f"{scope}: {_wording.baseline_name(report)} {_wording.duration(baseline_us)}, "
+            f"best {_wording.duration(best_us)}, {_wording.ratio(baseline_us, best_us)}",
+            "bold",
+        )

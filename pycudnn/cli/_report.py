@@ -1,0 +1,144 @@
+"""A run over many problems, and its report as data. docs/command.md describes the JSON."""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+import pycudnn
+from pycudnn import Options, SearchResult
+from pycudnn._runtime import nvrtc
+from pycudnn._workloads import Item, describe
+from pycudnn.cli._card import Card
+from pycudnn.cli._findings import Cost, Finding, investigate
+from pycudnn.cli._terminal import say
+from pycudnn.errors import UnavailableError
+from pycudnn.problem import arguments_of
+
+FORMAT = 1
+INTERRUPTED = "interrupted"
+# Where progress goes to a log and not to a terminal.
+_SECONDS_BETWEEN_LINES = 20.0
+
+
+@dataclass(frozen=True)
+class Source:
+    file: str
+    kind: str
+    notes: tuple[str, ...]
+
+
+@dataclass
+class Report:
+    card: Card
+    options: Options
+    # None where the problem came from flags.
+    source: Source | None
+    versions: dict[str, str | None]
+    findings: list[Finding] = field(default_factory=list)
+    # Why the run ended early, and what it did not reach.
+    stopped: str = ""
+    pending: Sequence[Item] = ()
+
+
+def run(items: Sequence[Item], options: Options, card: Card, source: Source | None) -> Report:
+    """Returns what is finished, whatever ends the run. A workload is ranked by the time to be saved."""
+    versions = {"cudnn": _version(pycudnn.cudnn.version), "nvrtc": _version(nvrtc.version)}
+    report = Report(card, options, source, {"pycudnn": pycudnn.__version__, **versions})
+    try:
+        with _progress(len(items), may_log=source is not None) as announce:
+            for done, item in enumerate(items):
+                announce(done, describe(item.problem))
+                report.findings.append(finding := investigate(item, options, card))
+                if finding.failure and (fault := card.fault()):
+                    report.stopped = f"{fault} left the CUDA context unusable"
+                    break
+    except KeyboardInterrupt:
+        report.stopped = INTERRUPTED
+    report.pending = items[len(report.findings) :]
+    if source:
+        report.findings.sort(
+            key=lambda each: (each.saving_us or 0, each.item.count * (each.best_us or 0)), reverse=True
+        )
+    return report
+
+
+@contextmanager
+def _progress(total: int, may_log: bool) -> Iterator[Callable[[int, str], None]]:
+    if sys.stderr.isatty():
+        columns = (MofNCompleteColumn(), BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}"))
+        with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2) as bar:
+            task = bar.add_task("", total=total)
+            yield lambda done, text: bar.update(task, completed=done, description=text, refresh=True)
+        return
+    last = time.monotonic()
+
+    def log(done: int, text: str) -> None:
+        nonlocal last
+        if may_log and time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
+            say(f"pycudnn: {done}/{total} done; now {text}", stderr=True)
+            last = time.monotonic()
+
+    yield log
+
+
+def _version(read: Callable[[], tuple[int, ...]]) -> str | None:
+    try:
+        return ".".join(map(str, read()))
+    except UnavailableError:
+        return None
+
+
+def as_data(report: Report) -> dict[str, Any]:
+    names = ("allow_tf32", "workspace_limit", "verify", "deterministic", "algorithm")
+    return {
+        "format": FORMAT,
+        "device": report.card.name,
+        "timed": report.card.timed,
+        "note": report.card.note,
+        "versions": report.versions,
+        "options": {name: getattr(report.options, name) for name in names},
+        "workload": asdict(report.source) if report.source else None,
+        "stopped": report.stopped,
+        "searches": [_finding_data(finding) for finding in report.findings],
+        "pending": [_item_data(item) for item in report.pending],
+    }
+
+
+def _item_data(item: Item) -> dict[str, Any]:
+    return {"problem": arguments_of(item.problem), "count": item.count, "label": item.label}
+
+
+def _finding_data(finding: Finding) -> dict[str, Any]:
+    return _item_data(finding.item) | {
+        "failure": finding.failure,
+        "best": result_data(finding.best),
+        "chosen": finding.chosen,
+        "heuristic": result_data(finding.heuristic),
+        "ran": result_data(finding.ran),
+        "ran_counts": dict(finding.item.ran),
+        "saving_us": finding.saving_us,
+        "copy_us": finding.copy_us,
+        "workspace_cost": _cost_data(finding.workspace_cost),
+        "determinism_cost": _cost_data(finding.determinism_cost),
+        "candidates": [result_data(result) for result in finding.candidates],
+    }
+
+
+def _cost_data(cost: Cost | None) -> dict[str, Any] | None:
+    if cost is None:
+        return None
+    return asdict(cost) | {"within": result_data(cost.within), "beyond": result_data(cost.beyond)}
+
+
+def result_data(result: SearchResult | None) -> dict[str, Any] | None:
+    if result is None:
+        return None
+    # JSON has no NaN.
+    return asdict(result) | {"error": result.error if math.isfinite(result.error or 0) else None}

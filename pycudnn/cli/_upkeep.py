@@ -1,0 +1,116 @@
+"""What the files in a search store are, and how some are deleted without harming the rest."""
+
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pycudnn._search import store
+from pycudnn._search.store import DRAFT_NAME, ENTRY_NAME, Entry, ForeignEntryError
+from pycudnn.errors import ArgumentError
+
+# A younger draft may belong to a writer that is still at work.
+_DRAFT_LIFE_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    path: Path
+    # "good", "hidden" (good, but behind a gap), "damaged", "unreadable", "abandoned", "writing" or "foreign".
+    state: str
+    reason: str = ""
+    text: bytes = b""
+    entry: Entry | None = None
+
+
+@dataclass(frozen=True)
+class Action:
+    # "delete", "renumber", or "keep" for a file that should go but must not.
+    verb: str
+    file: StoredFile
+    reason: str
+    target: Path | None = None
+    failure: str = ""
+
+
+def survey(folder: Path) -> list[StoredFile]:
+    """Every file, with the entries of one key together and in order."""
+    try:
+        names = {path.name for path in folder.iterdir()}
+    except OSError as error:
+        raise ArgumentError(f"the store {str(folder)!r} cannot be listed: {error.strerror}") from None
+    return [_examined(folder / name, names) for name in sorted(names, key=_place)]
+
+
+def _place(name: str) -> tuple[str, int]:
+    """The shelf and the number on it. Any other file is alone on its own."""
+    match = ENTRY_NAME.fullmatch(name)
+    return (match[1], int(match[2])) if match else (name, -1)
+
+
+def _examined(path: Path, names: set[str]) -> StoredFile:
+    stem, number = _place(path.name)
+    try:
+        if not path.is_file() or (number < 0 and not DRAFT_NAME.fullmatch(path.name)):
+            return StoredFile(path, "foreign", "it is not a file of a search store")
+        if number < 0:
+            if time.time() - path.stat().st_mtime < _DRAFT_LIFE_SECONDS:
+                return StoredFile(path, "writing", "it is a draft, less than an hour old")
+            return StoredFile(path, "abandoned", "it is the draft of a writer that was killed", store.read_text(path))
+        text = store.read_text(path)
+    except OSError as error:
+        return StoredFile(path, "unreadable", str(error.strerror))
+    try:
+        entry = store.parse_entry(path, text)
+    except ValueError as error:
+        return StoredFile(path, "foreign" if isinstance(error, ForeignEntryError) else "damaged", str(error), text)
+    if all(f"{stem}.{earlier}.json" in names for earlier in range(number)):
+        return StoredFile(path, "good", "", text, entry)
+    return StoredFile(path, "hidden", "a lower number is missing, and readers stop there", text, entry)
+
+
+def plan_pruning(files: Sequence[StoredFile], unwanted: Callable[[Entry], str | None]) -> list[Action]:
+    """`unwanted` says why a good entry should go, if it should. Those that stay close up, in their order."""
+    shelves = itertools.groupby(files, lambda file: _place(file.path.name)[0])
+    return [action for _, shelf in shelves for action in _plan_shelf(list(shelf), unwanted)]
+
+
+def _plan_shelf(shelf: list[StoredFile], unwanted: Callable[[Entry], str | None]) -> Iterator[Action]:
+    # What cannot be read cannot be moved down either, so nothing may open a gap before it.
+    is_frozen = any(file.state == "unreadable" for file in shelf)
+    taken = set()
+    for file in shelf:
+        is_broken = file.state in ("damaged", "abandoned")
+        reason = file.reason if is_broken else unwanted(file.entry) if file.entry else None
+        stem, number = _place(file.path.name)
+        free = next(each for each in itertools.count() if each not in taken)
+        if reason and is_frozen:
+            yield Action("keep", file, f"{reason}; but a gap could hide an entry that cannot be read")
+        elif reason:
+            yield Action("delete", file, reason)
+            continue
+        elif file.entry and free < number and not is_frozen:
+            yield Action("renumber", file, "to leave no gap", file.path.with_name(f"{stem}.{free}.json"))
+            number = free
+        taken.add(number)
+
+
+def carry_out(action: Action) -> Action:
+    """Returns what was done. A file that another process has changed meanwhile is left alone."""
+    path, text = action.file.path, action.file.text
+    if action.verb == "keep":
+        return action
+    if action.target:
+        # The number that was planned is taken if a search has just used it, or a file could not be deleted.
+        (stem, lowest), own = _place(action.target.name), _place(path.name)[1]
+        targets = (path.with_name(f"{stem}.{number}.json") for number in range(lowest, own))
+        try:
+            action = replace(action, target=next((each for each in targets if store.copy_if_free(text, each)), None))
+        except OSError as error:
+            return replace(action, failure=str(error.strerror))
+        if not action.target:
+            return replace(action, verb="keep", reason="no lower number is free")
+    store.remove_if_unchanged(path, text)
+    return replace(action, failure="it is read-only, or was written again") if os.path.lexists(path) else action
