@@ -6,15 +6,16 @@ import sys
 import pytest
 
 import pycudnn
+from tests.support.command import command, refusal
 
 SMALL = "--input 2x8x6x6 --weight 8x1x3x3 --groups 8"
 
 
 def run(arguments, **environment):
     """The command as it behaves without a GPU, on any machine."""
-    command = [sys.executable, "-m", "pycudnn", "search", *arguments.split()]
+    line = [sys.executable, "-m", "pycudnn", "search", *arguments.split()]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment
-    return subprocess.run(command, capture_output=True, text=True, env=environment)
+    return subprocess.run(line, capture_output=True, text=True, env=environment)
 
 
 def test_without_a_gpu_it_lists_plans_and_says_that_nothing_was_timed():
@@ -58,10 +59,39 @@ def test_a_missing_cudnn_is_reported_as_text():
         (f"{SMALL} --dtype int8", "dtype='int8'"),
         (f"{SMALL} --direction up", "direction='up'"),
         ("--input 2x8x6x6 --weight 8x1x3x3 --groups 3", "groups=3"),
+        ("", "needs a FILE, or both --input and --weight"),
+        ("--input 2x8x6x6", "needs a FILE, or both --input and --weight"),
+        ("absent.csv", "absent.csv"),
+        ("layers.csv --stride 2 --bias", "--stride, --bias cannot be given with the file"),
+        ("layers.csv --direction up", "direction='up'"),
+        ("layers.csv --direction backward", "has no backward pass"),
+        ("layers.csv --html layers.csv", "would overwrite"),
+        ("layers.csv --save out --html ./out", "would overwrite"),
+        ("layers.csv --html absent/report.html", "cannot be written"),
+        ("layers.csv --save .", "must name a regular file"),
+        ("layers.csv --save /dev/null", "must name a regular file"),
+        ("layers.csv --store layers.csv/store", "--store 'layers.csv/store' cannot be made"),
     ],
 )
-def test_a_bad_argument_gives_one_line_and_status_2(arguments, message):
-    finished = run(arguments)
-    (line,) = finished.stderr.splitlines()
-    assert (finished.returncode, finished.stdout) == (2, "")
-    assert message in line
+def test_a_bad_argument_gives_one_line_and_status_2(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (table := tmp_path / "layers.csv").write_text("input,weight\n2x8x6x6,8x8x3x3\n")
+    assert message in refusal("search", *arguments.split())
+    assert list(tmp_path.iterdir()) == [table]
+
+
+@pytest.mark.parametrize("name", ["search", "problems", "diff", "doctor", "store list", "store check", "store prune"])
+def test_every_command_has_json_and_an_example(name):
+    words = " ".join(command(*name.split(), "--help").stdout.split())
+    assert "--json" in words
+    assert f"Example: pycudnn {name}" in words
+
+
+def test_without_a_gpu_a_file_is_planned_and_its_page_is_written(tmp_path):
+    (table := tmp_path / "layers.csv").write_text("model,input,weight\n\u6a21\u578b,2x8x6x6,8x8x3x3\n")
+    finished = run(f"{table} --dtype bf16 --direction forward --html {tmp_path}/page.html", PYTHONIOENCODING="ascii")
+    assert (finished.returncode, finished.stderr) == (0, "")
+    assert "Nothing was timed" in finished.stdout
+    assert "forward 2x8x6x6 * 8x8x3x3 bfloat16 (\\u6a21\\u578b)" in finished.stdout
+    page = (tmp_path / "page.html").read_text()
+    assert ("graph:engine" in page, "Nothing was timed" in page, "<svg" in page) == (True, True, False)

@@ -1,0 +1,73 @@
+"""GPU 0 as the described H100 with a made-up clock. The real cuDNN plans and the real search ranks; nothing runs."""
+
+import zlib
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import pycudnn
+from pycudnn import _search, plan
+from pycudnn._runtime import gpu
+from pycudnn._runtime.device import DescribedDevice, described_h100
+from pycudnn._search import ranking
+
+COPY_US = 4.0
+
+
+class SimulatedGpu(DescribedDevice):
+    index = 0
+
+    def __init__(self):
+        super().__init__(described_h100()._description)
+        # By name: a time, or an exception to raise when it is timed. Other names get a time that never changes.
+        self.times = {}
+        self.wrong = set()
+        self.fault = None
+
+    def is_capturing(self, stream):
+        return False
+
+    def synchronize(self, stream):
+        if self.fault:
+            raise self.fault
+
+    def time_us(self, name, problem):
+        time_us = self.times.get(name, 20 + zlib.crc32(f"{name}{problem}".encode()) % 2000 / 10)
+        time_us = time_us(problem) if callable(time_us) else time_us
+        if isinstance(time_us, pycudnn.CudaError):
+            self.fault = time_us
+        if isinstance(time_us, BaseException) or self.fault:
+            raise self.fault or time_us
+        return time_us
+
+    def timed(self, trials, problem, *_):
+        """Like the real one, it gives a spread only near the best, and is a little slow for the others."""
+        trials = [
+            ranking.tried(each, lambda trial, _: trial.timed(self.time_us(trial.result.name, problem)))
+            for each in trials
+        ]
+        best_us = min((trial.result.time_us for trial in trials if trial.executable), default=0)
+        for index, trial in enumerate(trials):
+            if time_us := trial.result.time_us:
+                trials[index] = trial.timed(time_us, 0.1) if time_us < 1.25 * best_us else trial.timed(time_us + 2)
+        return trials
+
+    def verified(self, trial):
+        if trial.result.name in self.wrong:
+            return trial.rejected("wrong", "3 of 100 checked elements of y are wrong")
+        return trial._replace(result=replace(trial.result, error=1e-3))
+
+
+@contextmanager
+def simulated_gpu():
+    device = SimulatedGpu()
+    pycudnn.clear_caches()
+    with (
+        mock.patch.dict(gpu._gpus, {0: device}),
+        mock.patch.object(plan, "_own_bench", return_value=_search.Bench(device, 0, None)),
+        mock.patch.object(ranking, "timed", device.timed),
+        mock.patch.object(ranking, "Verifier", return_value=device),
+        mock.patch.object(_search, "copy_time", return_value=COPY_US),
+    ):
+        yield device
+    pycudnn.clear_caches()
