@@ -1,7 +1,12 @@
 """GPU convolution for framework authors. Importing this loads no CUDA library and no array library but NumPy."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from pycudnn import cudnn, reference
 from pycudnn._arrays.raw import Array, View
+from pycudnn._double_backward import DoubleGradients, conv_double_backward
 from pycudnn.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -37,6 +42,7 @@ __all__ = [
     "CaptureError",
     "CopyWarning",
     "CudaError",
+    "DoubleGradients",
     "Error",
     "Gradients",
     "NotSupportedError",
@@ -56,8 +62,19 @@ __all__ = [
     "conv_backward_bias",
     "conv_backward_data",
     "conv_backward_filter",
+    "conv_double_backward",
     "conv_transpose",
     "cudnn",
     "reference",
     "search",
 ]
+
+
+# Hidden from type checkers, which would take any misspelt name for a module.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> ModuleType:
+        """`pycudnn.torch` imports torch, so it is loaded on first use."""
+        if name != "torch":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module("pycudnn.torch")

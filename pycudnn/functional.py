@@ -15,16 +15,11 @@ The caller's arrays are only read: their data, strides, shape and offset never c
 from collections.abc import Sequence
 from typing import Any
 
-from pycudnn import _checks, _search
-from pycudnn._cache import Cache
-from pycudnn._calls.binding import common_device
-from pycudnn._calls.call import Call, GpuCall, bench_for
-from pycudnn._calls.dispatch import Site, invoke, require_outputs_for_beta, signature
-from pycudnn._calls.host import HostCall
+from pycudnn import _checks
+from pycudnn._calls.call import Call
+from pycudnn._calls.dispatch import Site, invoke, signature
 from pycudnn._calls.posing import Request, pose
-from pycudnn._calls.repacking import announce_copies, with_repacking
-from pycudnn._runtime.gpu import gpu
-from pycudnn.errors import NotSupportedError
+from pycudnn._calls.preparing import CALLS, prepare
 from pycudnn.options import DEFAULT_OPTIONS, Options, checked_options
 from pycudnn.plan import Gradients, triple_of_outputs
 from pycudnn.problem import Padding, PerAxis
@@ -167,28 +162,11 @@ def conv_backward(
 
 
 def _bind(request: Any, site: Site) -> Call:
-    options, device = site.options, common_device(site.arguments)
-    binding = pose(Request(*request), site)
-    require_outputs_for_beta(tuple(binding.results), site)
-    if device is None:
-        if options.algorithm is not None:
-            raise NotSupportedError(f"algorithm={options.algorithm!r} does not apply to arrays in host memory")
-        return HostCall(binding, site.names, site.kind)
-
-    warning = announce_copies(binding, options.copy)
-    target = gpu(device)
-    stream = site.kind.current_stream(device) if site.stream is None else site.stream
-    choice = _search.choose(binding.problem, options, target, bench_for(site.kind, options, target, stream))
-    executable = with_repacking(choice.executable, binding, target)
-    call = GpuCall(binding, site.names, site.kind, target, executable, warning)
-    # Another algorithm would give other bits.
-    call.yielding_workspace_bytes = 0 if options.deterministic else choice.executable.workspace_bytes
-    return call
+    return prepare(pose(Request(*request), site), site)
 
 
-_calls = Cache[Call](4096, "calls")
-_FORWARD = signature(("x", "w", "bias"), ("y",), _bind, _calls)
-_BACKWARD_DATA = signature(("dy", "w"), ("dx",), _bind, _calls)
-_BACKWARD_FILTER = signature(("x", "dy"), ("dw",), _bind, _calls)
-_BACKWARD_BIAS = signature(("dy",), ("db",), _bind, _calls)
-_BACKWARD = signature(("dy", "x", "w"), ("dx", "dw", "db"), _bind, _calls)
+_FORWARD = signature(("x", "w", "bias"), ("y",), _bind, CALLS)
+_BACKWARD_DATA = signature(("dy", "w"), ("dx",), _bind, CALLS)
+_BACKWARD_FILTER = signature(("x", "dy"), ("dw",), _bind, CALLS)
+_BACKWARD_BIAS = signature(("dy",), ("db",), _bind, CALLS)
+_BACKWARD = signature(("dy", "x", "w"), ("dx", "dw", "db"), _bind, CALLS)

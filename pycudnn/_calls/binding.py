@@ -11,9 +11,12 @@ from pycudnn._arrays.kind import Kind, Operand
 from pycudnn._dtypes import ITEMSIZE
 from pycudnn._steps.elementwise import Strided
 from pycudnn._strides import array_at, byte_span, is_packed, overlaps_itself
-from pycudnn._task import MAX_ALIGNMENT, Tensor, problem_operands
+from pycudnn._task import MAX_ALIGNMENT, Tensor, problem_operands, unused_inputs
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.problem import Problem
+
+# Only our own kernels touch these, one element at a time, so their alignment does not matter.
+BIASES = ("bias", "db", "ddb")
 
 
 class Argument(NamedTuple):
@@ -46,8 +49,18 @@ class Binding:
     # The outputs as the caller gets them, whose layout need not be the one that is computed in.
     results: Mapping[str, Tensor]
 
+    @property
+    def operands(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The inputs and the outputs as they are computed, in the order in which they are passed."""
+        return problem_operands(self.problem)
+
+    @property
+    def unused(self) -> set[str]:
+        """The inputs that are never read."""
+        return unused_inputs(self.problem)
+
     def __post_init__(self) -> None:
-        inputs, outputs = problem_operands(self.problem)
+        inputs, outputs = self.operands
         for name, (label, operand, _) in self.arguments.items():
             expected = (inputs | outputs)[name]
             if operand.dtype != expected.dtype:

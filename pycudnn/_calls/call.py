@@ -15,7 +15,6 @@ from pycudnn._calls.binding import Binding, OverlapGuard
 from pycudnn._runtime.gpu import Gpu
 from pycudnn._search import Bench
 from pycudnn._steps.executable import Executable, Run
-from pycudnn._task import problem_operands
 from pycudnn.errors import CopyWarning, OutOfMemoryError
 from pycudnn.options import Options
 
@@ -31,7 +30,7 @@ class Call(ABC):
     """`names` are those of the arrays that every call brings, None or not, in order."""
 
     def __init__(self, binding: Binding, names: Sequence[str], kind: Kind, device: int | None) -> None:
-        inputs, outputs = problem_operands(binding.problem)
+        inputs, outputs = binding.operands
         self._kind = kind
         # What the algorithm needs, if one that needs less may take its place.
         self.yielding_workspace_bytes = 0

@@ -17,6 +17,7 @@ from pycudnn.errors import ArgumentError, ArgumentTypeError, NotSupportedError
 from pycudnn.options import Options
 
 _log = logging.getLogger("pycudnn")
+_OPTIONAL_INPUTS = ("bias", "ddx", "ddw", "ddb")
 
 
 class Site(NamedTuple):
@@ -29,13 +30,15 @@ class Site(NamedTuple):
     has_beta: bool
     stream: int | None
     options: Options
+    # Only to be looked at: a `Call` outlives them.
+    arrays: Sequence[Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Signature:
     """The arrays that a function or plan takes, and how its calls are bound."""
 
-    # Inputs, then outputs. A bias or an output may be None.
+    # Inputs, then outputs. An optional input or an output may be None.
     names: tuple[str, ...]
     # What the caller knows each as.
     labels: tuple[str, ...]
@@ -114,12 +117,13 @@ def _bind(
         if array is not None
     }
     _require_inputs(function, arrays)
-    return function.bind(request, Site(function.names, arguments, kind, alpha != 1.0, beta != 0.0, stream, options))
+    site = Site(function.names, arguments, kind, alpha != 1.0, beta != 0.0, stream, options, arrays)
+    return function.bind(request, site)
 
 
 def _require_inputs(function: Signature, arrays: list[Any]) -> None:
     for name, array in zip(function.names[: -function.outputs], arrays, strict=False):
-        if array is None and name != "bias":
+        if array is None and name not in _OPTIONAL_INPUTS:
             raise ArgumentTypeError(f"{name}=None must be an array")
 
 

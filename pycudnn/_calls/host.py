@@ -1,6 +1,6 @@
 """Calls on arrays in host memory, which `pycudnn.reference` computes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,17 @@ from pycudnn._calls.call import Call
 from pycudnn._steps.elementwise import Strided
 from pycudnn._strides import array_at
 from pycudnn.options import Options
+from pycudnn.problem import Problem
 
-_Values = NDArray[np.float64]
+Values = NDArray[np.float64]
+# Takes the name of an output, and the inputs by name.
+Evaluate = Callable[[str, Mapping[str, Values]], Values]
 
 
 class HostCall(Call):
-    def __init__(self, binding: Binding, names: Sequence[str], kind: Kind) -> None:
+    def __init__(self, binding: Binding, names: Sequence[str], kind: Kind, compute: Evaluate) -> None:
         super().__init__(binding, names, kind, None)
-        self._problem = binding.problem
+        self._compute = compute
         self._outputs = tuple(binding.results)
         self._forms = {name: (names.index(name), form) for name, form in binding.memory_forms().items()}
 
@@ -46,24 +49,20 @@ class HostCall(Call):
         for slot in self._given:
             self._mark_written((arrays[slot],))
 
-    def _compute(self, output: str, inputs: dict[str, Any]) -> _Values:
-        p = self._problem
-        geometry: dict[str, Any] = {
-            "stride": p.stride,
-            "padding": p.padding,
-            "dilation": p.dilation,
-            "groups": p.groups,
-        }
-        if output == "y" and p.transposed:
-            return reference.conv_transpose(**inputs, output_padding=p.output_padding, **geometry)
-        if output == "y":
-            return reference.conv(**inputs, **geometry)
-        geometry |= {"transposed": p.transposed, "output_padding": p.output_padding}
-        if output == "dx":
-            return reference.conv_backward_data(inputs["dy"], inputs["w"], p.x_shape, **geometry)
-        if output == "dw":
-            return reference.conv_backward_filter(inputs["x"], inputs["dy"], p.w_shape, **geometry)
-        return reference.conv_backward_bias(inputs["dy"])
+
+def evaluate(p: Problem, output: str, inputs: Mapping[str, Any]) -> Values:
+    """One output of a problem, from its inputs by name."""
+    geometry: dict[str, Any] = {"stride": p.stride, "padding": p.padding, "dilation": p.dilation, "groups": p.groups}
+    if output == "y" and p.transposed:
+        return reference.conv_transpose(**inputs, output_padding=p.output_padding, **geometry)
+    if output == "y":
+        return reference.conv(**inputs, **geometry)
+    geometry |= {"transposed": p.transposed, "output_padding": p.output_padding}
+    if output == "dx":
+        return reference.conv_backward_data(inputs["dy"], inputs["w"], p.x_shape, **geometry)
+    if output == "dw":
+        return reference.conv_backward_filter(inputs["x"], inputs["dy"], p.w_shape, **geometry)
+    return reference.conv_backward_bias(inputs["dy"])
 
 
 def _view(address: int, form: Strided) -> NDArray[Any]:
@@ -72,12 +71,12 @@ def _view(address: int, form: Strided) -> NDArray[Any]:
     return np.empty(form.shape, dtype) if 0 in form.shape else array_at(address, form.shape, form.strides, dtype)
 
 
-def _widen(view: NDArray[Any]) -> _Values:
+def _widen(view: NDArray[Any]) -> Values:
     values = (view.astype(np.uint32) << 16).view(np.float32) if view.dtype == np.uint16 else view
     return values.astype(np.float64)
 
 
-def _narrow(values: _Values, view: NDArray[Any]) -> None:
+def _narrow(values: Values, view: NDArray[Any]) -> None:
     if view.dtype != np.uint16:
         view[...] = values
         return

@@ -1,18 +1,20 @@
 """Works out which problem the arrays of a function call pose, and in which layout to compute it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pycudnn import _checks
-from pycudnn._calls.binding import Argument, Binding
+from pycudnn._calls.binding import BIASES, Argument, Binding
 from pycudnn._calls.dispatch import Site
 from pycudnn._strides import is_channels_last
-from pycudnn._task import MAX_ALIGNMENT, lower, problem_operands
+from pycudnn._task import MAX_ALIGNMENT, Tensor, lower, problem_operands, unused_inputs
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import LAYOUTS, Problem
 
-_ACTIVATIONS = ("x", "y", "dx", "dy")
+_ACTIVATION_INPUTS = ("x", "dy", "ddx")
+_ACTIVATION_OUTPUTS = ("y", "dx", "ddy")
+_ACTIVATIONS = _ACTIVATION_INPUTS + _ACTIVATION_OUTPUTS
 
 
 class Request(NamedTuple):
@@ -29,8 +31,37 @@ class Request(NamedTuple):
     extra: Any = None
 
 
-def pose(request: Request, site: Site) -> Binding:
-    arguments, only_contiguous = site.arguments, site.kind.only_contiguous
+class ResultLayouts(NamedTuple):
+    """Whether the results that a call allocates are channels-last."""
+
+    activations: bool
+    dw: bool
+
+    @classmethod
+    def following(cls, site: Site) -> "ResultLayouts":
+        """Activations follow the inputs that are activations; filters never decide."""
+        if site.kind.only_contiguous:
+            return cls(False, False)
+        activations = any(_looks_channels_last(site.arguments.get(name)) for name in _ACTIVATION_INPUTS)
+        return cls(activations, _looks_channels_last(site.arguments.get("w")))
+
+    def applied_to(self, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            name: tensor._replace(channels_last=self.activations if name in _ACTIVATIONS else self.dw)
+            for name, tensor in outputs.items()
+        }
+
+
+def pose(request: Request, site: Site, layouts: ResultLayouts | None = None) -> Binding:
+    problem = checked_problem(request, site)
+    layouts = layouts or ResultLayouts.following(site)
+    problem = laid_out(problem, site, unused_inputs(problem), layouts)
+    return Binding(problem, site.arguments, layouts.applied_to(problem_operands(problem)[1]))
+
+
+def checked_problem(request: Request, site: Site) -> Problem:
+    """The problem, with its layouts and alignment still to be settled."""
+    arguments = site.arguments
     shapes = {name: argument.operand.shape for name, argument in arguments.items()}
     for name in ("x", "w", "dy"):
         if name in shapes and not 3 <= len(shapes[name]) <= 5:
@@ -44,25 +75,10 @@ def pose(request: Request, site: Site) -> Binding:
         need = _checks.triple_of_flags("need", request.extra)
     dtypes = {name: argument.operand.dtype for name, argument in arguments.items()}
     dtype = next(iter(dtypes.values()))
-
-    # Results follow the inputs that are activations; filters never decide.
-    results_last = not only_contiguous and any(_looks_channels_last(arguments.get(name)) for name in ("x", "dy"))
-    dw_last = not only_contiguous and _looks_channels_last(arguments.get("w"))
-    unused = {name for name, needed in (("x", need[1]), ("w", need[0])) if not needed}
-    used = {name: argument for name, argument in arguments.items() if name not in unused}
-    channels_last = _cheapest_layout(used, results_last)
-    w_last = _filter_layout(used, dw_last, channels_last)
-    in_place = (
-        argument.alignment
-        for name, argument in used.items()
-        if name not in ("bias", "db") and argument.is_packed(channels_last if name in _ACTIVATIONS else w_last)
-    )
-    problem = Problem(
+    return Problem(
         shapes.get("x", request.extra),
         shapes.get("w", request.extra),
         dtype=dtype,
-        layout=LAYOUTS[channels_last],
-        w_layout=LAYOUTS[w_last],
         direction=direction,
         need=need,
         stride=request.stride,
@@ -77,14 +93,23 @@ def pose(request: Request, site: Site) -> Binding:
         dw_dtype=_widened(dtypes, "dw"),
         db_dtype=_widened(dtypes, "db"),
     )
+
+
+def laid_out(problem: Problem, site: Site, unused: Collection[str], layouts: ResultLayouts) -> Problem:
+    """The problem in the layouts, and with the alignment, that need the fewest copies."""
+    used = {name: argument for name, argument in site.arguments.items() if name not in unused}
+    channels_last = _cheapest_layout(used, layouts.activations)
+    w_last = _filter_layout(used, layouts.dw, channels_last)
+    problem = replace(problem, layout=LAYOUTS[channels_last], w_layout=LAYOUTS[w_last])
     # Our kernels take any alignment. For cuDNN, an operand that is misaligned is repacked, and only that one.
-    if lower(problem).is_depthwise or need == (False, False, True):
-        problem = replace(problem, alignment=min(in_place, default=MAX_ALIGNMENT))
-    results = {
-        name: tensor._replace(channels_last=results_last if name in _ACTIVATIONS else dw_last)
-        for name, tensor in problem_operands(problem)[1].items()
-    }
-    return Binding(problem, arguments, results)
+    if not lower(problem).is_depthwise and problem.need != (False, False, True):
+        return problem
+    in_place = (
+        argument.alignment
+        for name, argument in used.items()
+        if name not in BIASES and argument.is_packed(channels_last if name in _ACTIVATIONS else w_last)
+    )
+    return replace(problem, alignment=min(in_place, default=MAX_ALIGNMENT))
 
 
 def _looks_channels_last(argument: Argument | None) -> bool:
@@ -94,15 +119,15 @@ def _looks_channels_last(argument: Argument | None) -> bool:
 def _cheapest_layout(arguments: Mapping[str, Argument], results_last: bool) -> bool:
     """The results' layout, unless the other needs fewer copies: `out` may be in it, or the input ambiguous."""
     activations = [argument for name, argument in arguments.items() if name in _ACTIVATIONS]
-    if not arguments.keys() & {"y", "dx"}:
+    if not arguments.keys() & _ACTIVATION_OUTPUTS:
         return results_last
     return min((results_last, not results_last), key=lambda last: sum(not a.is_packed(last) for a in activations))
 
 
 def _filter_layout(arguments: Mapping[str, Argument], dw_last: bool, channels_last: bool) -> bool:
     """The layout that the filter already has. One that must be repacked anyway goes to the activations'."""
-    given = arguments.get("w") or arguments.get("dw")
-    if given is None:
+    given = arguments.get("w") or arguments.get("ddw") or arguments.get("dw")
+    if given is None or ("dw" not in arguments and dw_last == channels_last):
         return dw_last
     return next((last for last in (channels_last, not channels_last) if given.is_packed(last)), channels_last)
 

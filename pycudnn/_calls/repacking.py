@@ -2,12 +2,12 @@
 
 import logging
 
-from pycudnn._calls.binding import Binding
+from pycudnn._calls.binding import BIASES, Binding
 from pycudnn._runtime.device import Device
 from pycudnn._steps.elementwise import Strided, through_workspace
 from pycudnn._steps.executable import Executable
 from pycudnn._strides import is_packed
-from pycudnn._task import MAX_ALIGNMENT, problem_operands, unused_inputs
+from pycudnn._task import MAX_ALIGNMENT
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import LAYOUTS
 
@@ -15,9 +15,9 @@ from pycudnn.problem import LAYOUTS
 def mismatches(binding: Binding) -> dict[str, str]:
     """The operands that do not lie in memory as the problem says, each with what is wrong."""
     problem, found = binding.problem, {}
-    inputs, outputs = problem_operands(problem)
+    inputs, outputs = binding.operands
     for name, (shape, strides, _) in binding.memory_forms().items():
-        if name in unused_inputs(problem):
+        if name in binding.unused:
             continue
         argument, channels_last = binding.arguments.get(name), (inputs | outputs)[name].channels_last
         label = argument.label if argument else name
@@ -25,7 +25,7 @@ def mismatches(binding: Binding) -> dict[str, str]:
             found[name] = (
                 f"{label} has shape={shape} and strides={strides}, which is not packed {LAYOUTS[channels_last]}"
             )
-        elif argument and name not in ("bias", "db") and argument.alignment < min(problem.alignment, MAX_ALIGNMENT):
+        elif argument and name not in BIASES and argument.alignment < min(problem.alignment, MAX_ALIGNMENT):
             found[name] = (
                 f"{label} is aligned to {argument.alignment} bytes, not {min(problem.alignment, MAX_ALIGNMENT)}"
             )
@@ -43,7 +43,7 @@ def announce_copies(binding: Binding, policy: str) -> str | None:
 
 
 def with_repacking(executable: Executable, binding: Binding, device: Device) -> Executable:
-    inputs, outputs = problem_operands(binding.problem)
+    inputs, outputs = binding.operands
     strided, mismatched = binding.memory_forms(), mismatches(binding)
     changes = {
         slot: (strided[name], Strided.of(tensor))
