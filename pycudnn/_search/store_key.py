@@ -18,7 +18,7 @@ from pycudnn.problem import LAYOUTS, PASSES, Problem, arguments_of
 def store_key(problem: Problem, options: Options, device: Device) -> dict[str, Any]:
     # Fields that a direction ignores are levelled, so that the functions and hand-made problems meet.
     described = arguments_of(problem) | {
-        "w_layout": LAYOUTS[problem._w_channels_last if problem.w_shape[1] > 1 and max(problem.w_shape[2:]) > 1 else 0],
+        "w_layout": LAYOUTS[problem._w_channels_last and w_layout_matters(problem)],
         "need": problem.need if problem.direction == "backward" else None,
         "bias": problem.bias and problem.direction == "forward",
         "alignment": min(problem.alignment, MAX_ALIGNMENT),
@@ -33,6 +33,10 @@ def store_key(problem: Problem, options: Options, device: Device) -> dict[str, A
         "gpu": gpu_model(device),
         **versions(),
     }
+
+
+def w_layout_matters(problem: Problem) -> bool:
+    return problem.w_shape[1] > 1 and max(problem.w_shape[2:]) > 1
 
 
 def gpu_model(device: Device) -> list[Any]:

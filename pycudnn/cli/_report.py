@@ -10,6 +10,7 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column
 
 import pycudnn
 from pycudnn import Options, SearchResult
@@ -72,8 +73,10 @@ def run(items: Sequence[Item], options: Options, card: Card, source: Source | No
 @contextmanager
 def _progress(total: int, may_log: bool) -> Iterator[Callable[[int, str], None]]:
     if sys.stderr.isatty():
-        columns = (MofNCompleteColumn(), BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}"))
-        with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2) as bar:
+        # In a narrow terminal it is the description that gets cut.
+        description = TextColumn("{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True))
+        columns = (MofNCompleteColumn(), BarColumn(12), TimeElapsedColumn(), description)
+        with Progress(*columns, console=Console(stderr=True), transient=True, expand=True) as bar:
             task = bar.add_task("", total=total)
             yield lambda done, text: bar.update(task, completed=done, description=text, refresh=True)
         return

@@ -36,7 +36,7 @@ def _problem_flag(*names: str, about: str, default: str | None = None) -> Any:
 def search(
     file: Annotated[
         str | None,
-        Argument(help="A cuDNN log, PyTorch trace, MIOpenDriver lines, table or JSON; - is stdin.", metavar="[FILE]"),
+        Argument(help="A cuDNN log, PyTorch trace, MIOpenDriver lines, table or JSON; - is stdin.", metavar="FILE"),
     ] = None,
     x_shape: Annotated[str | None, _problem_flag("--input", about="NxCx... with one to three spatial axes.")] = None,
     w_shape: Annotated[

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ from typer import Argument, Exit, Option
 from pycudnn._runtime import driver
 from pycudnn._runtime.gpu import gpu
 from pycudnn._search.store import Entry
-from pycudnn._search.store_key import gpu_model, versions
+from pycudnn._search.store_key import gpu_model, versions, w_layout_matters
 from pycudnn._workloads import describe, problem_from_fields
 from pycudnn.cli import _upkeep, _wording
 from pycudnn.cli._report import result_data
@@ -23,7 +24,7 @@ PRUNE_EXAMPLE = "pycudnn store prune tuning --other-versions --dry-run"
 _FORMAT = 1
 _FAULTS = ("hidden", "damaged", "unreadable")
 
-_Folder = Annotated[str | None, Argument(help="The store. Default: $PYCUDNN_STORE.", metavar="[DIR]")]
+_Folder = Annotated[str | None, Argument(help="The store. Default: $PYCUDNN_STORE.", metavar="DIR")]
 
 
 def list_entries(folder: _Folder = None, as_json: JsonFlag = False) -> None:
@@ -141,14 +142,15 @@ def _row(entry: Entry) -> tuple[str, ...]:
     try:
         # A key has None for what its direction ignores.
         fields = {name: value for name, value in entry.key["problem"].items() if value is not None}
-        problem = describe(problem_from_fields(fields))
+        problem = problem_from_fields(fields)
+        title = describe(problem if w_layout_matters(problem) else replace(problem, w_layout=None))
     except (ArgumentError, AttributeError, KeyError):
-        problem = f"{entry.path.name}, whose problem this pycudnn does not know"
+        title = f"{entry.path.name}, whose problem this pycudnn does not know"
     options = [name for name in ("deterministic", "allow_tf32") if entry.key.get(name)] + ["verified"] * entry.verified
     if isinstance(pins := entry.key.get("algorithm"), list):
         options += dict.fromkeys(f"only {pin}" for pin in pins if pin)
     time_us, winner = (entry.results[0].time_us, entry.results[0].name) if entry.results else (None, "")
-    return _wording.duration(time_us), _wording.size(entry.workspace_limit), problem, ", ".join(options), winner
+    return _wording.duration(time_us), _wording.size(entry.workspace_limit), title, ", ".join(options), winner
 
 
 def _entry_data(entry: Entry) -> dict[str, Any]:

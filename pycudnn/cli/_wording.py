@@ -139,6 +139,8 @@ def remarks(finding: Finding) -> Iterator[tuple[str, str]]:
     best = finding.best
     if finding.failure:
         yield "failed", finding.failure
+    elif not finding.candidates:
+        yield "nothing applies", "no candidate for this pass has the name that --algorithm gives"
     if finding.ran:
         others = len(finding.item.ran) - 1
         yield "ran", _against(finding.ran, best) + (f"; the file shows {others} more before it" if others else "")

@@ -90,6 +90,10 @@ def test_a_deterministic_search_needs_no_store_and_times_what_it_excludes(gpu):
     assert list(Path().iterdir()) == []
 
 
+def test_a_pin_that_names_nothing_is_said_to(gpu):
+    assert "no candidate for this pass has the name" in search(*ONE, "--algorithm", "graph:absent").stdout
+
+
 def test_the_store_is_filled_and_does_not_pass_for_the_heuristic(gpu, monkeypatch):
     search(*ONE, "--store", "tuning")
     monkeypatch.setenv("PYCUDNN_STORE", "tuning")
