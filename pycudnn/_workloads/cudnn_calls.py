@@ -96,10 +96,10 @@ def _operation(operation: Node) -> tuple[Problem, tuple[str, ...]]:
 
 
 def _engine_name(engine: Node) -> str:
-    choices = engine.child("knobDesc").children
-    if unknown := [choice.key for choice in choices if choice.key not in _KNOB_NUMBERS]:
+    choices = engine.child("knobDesc")
+    if unknown := [choice.key for choice in choices.children if choice.key not in _KNOB_NUMBERS]:
         raise ArgumentError(f"knob {unknown[0]} is unknown")
-    knobs = sorted((_KNOB_NUMBERS[choice.key], choice.integer()) for choice in choices)
+    knobs = sorted((_KNOB_NUMBERS[choice.key], choices.child(choice.key).integer()) for choice in choices.children)
     if (index := engine.child("engine_id").integer()) < 0:
         raise ArgumentError(f"engine_id is {index}")
     return f"graph:engine{index}" + "".join(f",k{kind}={value}" for kind, value in knobs)

@@ -1,16 +1,18 @@
 """A cuDNN API log: which of its calls were executions."""
 
+import hashlib
 import re
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import partial
 
+from pycudnn._cache import Cache
 from pycudnn._workloads import cudnn_records
 from pycudnn._workloads.cudnn_calls import BACKEND_CALL, FIXED_CALLS, Call, backend_call, fixed_call
 from pycudnn._workloads.cudnn_records import Fragment, Record
 from pycudnn._workloads.source import Block
-from pycudnn._workloads.workload import Tally
+from pycudnn._workloads.workload import MOST_PROBLEMS, Tally, printable
 from pycudnn.errors import ArgumentError
 
 _LAUNCH = "cudnnBackendExecuteInternal"
@@ -18,7 +20,6 @@ _STATUS = re.compile(r"i! +status: type=cudnnStatus_t; val=(\w+)")
 _COMPLAINT = re.compile(r"(?:Error|Warning): (CUDNN_STATUS_(?!SUCCESS).{1,200})")
 # A call's verdict follows it on its own thread. This many calls of other threads may come between.
 _MOST_UNSETTLED = 1024
-_LONGEST_CACHED = 8192
 
 
 @dataclass
@@ -34,12 +35,15 @@ class _Attempt:
 def read(text: Iterable[Block], tally: Tally) -> None:
     unsettled: deque[_Attempt] = deque()
     latest: dict[str, _Attempt] = {}
+    # A training run repeats its calls, and parsing one costs far more than finding it.
+    parsed: Cache[Call] = Cache(MOST_PROBLEMS)
     for record in cudnn_records.records(text):
         if isinstance(record, Fragment):
             tally.note(record.line, record.cause, vital=True)
         elif _is_call(record):
             arguments = cudnn_records.arguments(record)
-            call = (_cached_call if len(arguments) <= _LONGEST_CACHED else _call)(record.function, arguments)
+            key = record.function, hashlib.sha256(arguments.encode()).digest()
+            call = parsed.get_or_build(key, partial(_call, record.function, arguments))
             latest[record.thread] = _Attempt(record.line, record.function, record.thread, call)
             unsettled.append(latest[record.thread])
             if len(unsettled) > _MOST_UNSETTLED:
@@ -71,10 +75,7 @@ def _call(function: str, arguments: str) -> Call:
         record = cudnn_records.parse(arguments)
         return backend_call(record) if function == BACKEND_CALL else fixed_call(function, record)
     except ArgumentError as error:
-        return Call(notes=(f"a call of {function} is not counted: {error}",))
-
-
-_cached_call = lru_cache(2048)(_call)
+        return Call(notes=(printable(f"a call of {function} is not counted: {error}"),))
 
 
 def _judge(attempt: _Attempt, record: Record) -> None:

@@ -18,14 +18,14 @@ _REPORT_FORMAT = 1
 # Other output may start with a bracket too: "[rank0]: ..." or a line of metrics.
 _START = re.compile(r"\s*(\[\s*(\[\s*){0,3}([{\[]|\]\s*$)|\{)")
 _KINDS = {"traceEvents": TRACE, "deviceProperties": TRACE, "ph": TRACE, "searches": REPORT, "x_shape": PROBLEMS}
-_TELLING_KEY = re.compile(rf'"({"|".join(_KINDS)})"\s*:')
+TELLING_KEY = re.compile(rf'"({"|".join(_KINDS)})"\s*:')
 
 
 def kind_of(head: str) -> str | None:
     """None if the text is not JSON of a known kind."""
     if not (start := _START.match(head)):
         return None
-    if key := _TELLING_KEY.search(head):
+    if key := TELLING_KEY.search(head):
         return _KINDS[key[1]]
     return PROBLEMS if start[1] != "{" else None
 

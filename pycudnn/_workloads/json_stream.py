@@ -23,9 +23,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
+def _number(text: str) -> float:
+    """Data frames write whole numbers as 3.0."""
+    return int(number) if (number := float(text)).is_integer() and abs(number) < 2**53 else number
+
+
 # Profilers write names as they find them, control characters included.
 _RECORDED = json.JSONDecoder(strict=False)
-_WRITTEN = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
+_WRITTEN = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats, parse_float=_number)
 
 
 class JsonStream:

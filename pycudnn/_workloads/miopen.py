@@ -10,7 +10,10 @@ from pycudnn._workloads.workload import Tally
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import LAYOUTS, PASSES, Problem
 
-COMMAND = re.compile(r"""MIOpenDriver(?:\.exe)?["']?\s+(\w+)(?=\s+[-\\]|\s*$)""", re.MULTILINE)
+# Lists of commands often leave the program out, and scripts put a variable in its place.
+_COMMAND = re.compile(r"""(?:MIOpenDriver(?:\.exe)?["']?\s+|(?:^\s*|\$[{}\w"]+\s+)(?=conv\w{0,9}\s+-))(\w+)""")
+# Stricter, and starting with plain text so that gigabytes of other output are passed over quickly.
+_SIGNS = (re.compile(r"""MIOpenDriver(\.exe)?["']?\s+\w+\s+[-\\]"""), re.compile(r"conv(?<![^\n]conv)\w{0,9} -"))
 _DTYPES = {"conv": "float32", "convfp16": "float16", "convbfp16": "bfloat16"}
 _SHELL_SYNTAX = re.compile(r"\s#|\s[0-9]?>|[|;&]")
 _LONGEST_COMMAND = 1 << 14
@@ -59,11 +62,15 @@ _IRRELEVANT = re.compile(
 _ONLY_VALUE = {"--pad_val": "0", "-r": "0", "--tensor_vect": "0", "-Z": "0", "--vector_length": "1", "-L": "1"}
 
 
+def occurs_in(text: str) -> bool:
+    return any(sign.search(text) for sign in _SIGNS)
+
+
 def read(text: Iterable[source.Block], tally: Tally) -> None:
     previous: list[str] = []
     try:
         for number, line in _commands(text):
-            for command in COMMAND.finditer(line):
+            for command in _COMMAND.finditer(line):
                 prefix, base = line[: command.start()], command[1]
                 words = _words(line[command.end() :])
                 is_logged = "Command [" in prefix or "MIOpen(" in prefix
@@ -82,10 +89,10 @@ def read(text: Iterable[source.Block], tally: Tally) -> None:
 
 
 def _commands(text: Iterable[source.Block]) -> Iterator[tuple[int, str]]:
-    """The lines that mention the driver, with those that continue them after a backslash."""
+    """The lines that hold a command, with those that continue them after a backslash."""
     first, command = 0, ""
     for number, line in source.lines(text):
-        if command or "MIOpenDriver" in line:
+        if command or (("MIOpenDriver" in line or "conv" in line) and _COMMAND.search(line)):
             first, command = first if command else number, command + line
             if len(command) > _LONGEST_COMMAND:
                 raise ArgumentError(f"line {first}: the command is longer than {_LONGEST_COMMAND:,} characters")
@@ -108,7 +115,7 @@ def _looks_cut_off(words: list[str], previous: list[str], is_logged: bool) -> bo
     if is_logged:
         return "-t" not in words[:-1]  # MIOpen writes it last.
     flags, usual = " ".join(words[::2]), " ".join(previous[::2])
-    return len(words) < len(previous) and usual.startswith(flags)
+    return len(words) % 2 == 1 or (len(words) < len(previous) and usual.startswith(flags))
 
 
 def _add(line: int, base: str, words: list[str], is_logged: bool, tally: Tally) -> None:

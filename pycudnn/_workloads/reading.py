@@ -25,13 +25,13 @@ class _Log(NamedTuple):
     """A kind of file whose lines may stand anywhere among other output."""
 
     kind: str
-    occurs_in: Callable[[str], object]
+    occurs_in: Callable[[str], bool]
     read: Callable[[Iterable[Block], Tally], None]
 
 
 _LOGS = (
     _Log(_CUDNN_LOG, lambda text: cudnn_records.OPENING in text, cudnn_log.read),
-    _Log("MIOpenDriver commands", miopen.COMMAND.search, miopen.read),
+    _Log("MIOpenDriver commands", miopen.occurs_in, miopen.read),
 )
 
 
@@ -75,6 +75,8 @@ def _read(pieces: Iterator[str], constants: dict[str, str], tally: Tally) -> str
         raise ArgumentError("it is a binary file, or UTF-16 without a byte order mark; save it as UTF-8 text")
     if kind := _read_log(source.blocks(pieces), tally):
         return kind
+    if json_files.TELLING_KEY.search(head):
+        raise ArgumentError("other text stands before the JSON; remove it")
     raise ArgumentError(_UNKNOWN if head.strip() else "it is empty")
 
 

@@ -76,9 +76,11 @@ def _whole(number: str) -> int:
 
 
 def integer(name: str, text: str) -> int:
-    if not re.fullmatch(_NUMBER, _plain(text)):
-        raise ArgumentError(f"{name} {text!r} must be a whole number in plain digits, such as 1024")
-    return _whole(_plain(text))
+    if re.fullmatch(_NUMBER, plain := _plain(text)):
+        return _whole(plain)
+    if re.fullmatch(r"[0-9](\.[0-9]{1,15})?e\+?0?[0-9]", plain) and float(plain).is_integer():
+        return int(float(plain))
+    raise ArgumentError(f"{name} {text!r} must be a whole number in plain digits, such as 1024")
 
 
 def shape(name: str, text: str) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import csv
 import difflib
+import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from pycudnn.problem import PASSES
 HEADER_WITHIN_LINES = 100
 _DELIMITERS = ",;\t|"
 _LONGEST_HEADER = 10_000
+_SHAPE = re.compile(r"[0-9]x[0-9]{1,20}x[0-9]|[(\[][0-9]{1,20}, ?[0-9]{1,20},")
 
 _CELL_READERS: dict[str, Callable[[str, str], Any]] = {
     "input": spelling.shape,
@@ -77,6 +79,9 @@ def read(text: Iterable[source.Block], header: Header, constants: dict[str, str]
         if both := constants.keys() & header.columns:
             raise ArgumentError(f"the table has its own {min(both)} column, so no other {min(both)} can be given")
     for line, cells in _rows(text, header, tally):
+        if _is_remark(cells, header):
+            tally.note(line, "a row without shapes is not counted")
+            continue
         with at_line(line):
             row = _named_cells(cells, header) | constants
             _add_row(row, tally)
@@ -99,10 +104,12 @@ def _check_columns(header: Header, tally: Tally) -> None:
 def _rows(text: Iterable[source.Block], header: Header, tally: Tally) -> Iterator[tuple[int, list[str]]]:
     def below_header() -> Iterator[str]:
         for number, line in source.lines(text):
-            if number < header.line and _has_shapes(line, header):
-                tally.note(number, "a row above the header is not counted")
-            # A comment may hold an odd quote, so csv must not see it. Its line must still be counted.
-            yield "\n" if number <= header.line or line.lstrip().startswith("#") else line
+            is_data = number > header.line and not line.lstrip().startswith(("#", "```"))
+            if not is_data and _SHAPE.search(line):
+                where = "above the header" if number < header.line else "that is commented out"
+                tally.note(number, f"a row {where} is not counted")
+            # A title may hold an odd quote, so csv must not see it. Its line must still be counted.
+            yield line if is_data else "\n"
 
     reader = csv.reader(below_header(), delimiter=header.delimiter, skipinitialspace=True)
     line = 1
@@ -119,12 +126,10 @@ def _rows(text: Iterable[source.Block], header: Header, tally: Tally) -> Iterato
         raise ArgumentError(f"line {line}: {error}") from None
 
 
-def _has_shapes(line: str, header: Header) -> bool:
-    cells = next(csv.reader([line[:_LONGEST_HEADER]], delimiter=header.delimiter, skipinitialspace=True))
-    try:
-        return len(spelling.shape("input", cells[header.columns.index("input")])) > 2
-    except (ArgumentError, IndexError):
-        return False
+def _is_remark(cells: list[str], header: Header) -> bool:
+    """A total, a footer or a section's title."""
+    shapes = (cell for name, cell in zip(header.columns, cells, strict=False) if name in ("input", "weight"))
+    return not any(shapes) and not any(map(_SHAPE.search, cells))
 
 
 def _named_cells(cells: list[str], header: Header) -> dict[str, str]:

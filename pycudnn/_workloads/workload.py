@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.problem import Problem
 
-MOST_PROBLEMS = 50_000
+MOST_PROBLEMS = 20_000
+_MOST_ALGORITHMS = 200_000
 _MOST_NOTES = 20
 _LONGEST_MESSAGE = 300
 _LONGEST_LABEL = 80
@@ -67,7 +68,7 @@ class Tally:
     def __init__(self) -> None:
         self._calls: dict[Problem, _Calls] = {}
         self._causes: dict[str, tuple[int | None, int]] = {}  # The first line, and how often.
-        self._other_notes = 0
+        self._other_notes = self._algorithms = 0
 
     def add(self, problem: Problem, count: int = 1, ran: Mapping[str, int] | None = None, label: str = "") -> None:
         calls = self._calls.get(problem)
@@ -77,9 +78,12 @@ class Tally:
             calls = self._calls[problem] = _Calls()
         calls.count += count
         for name, times in (ran or {}).items():
+            self._algorithms += name not in calls.ran
             calls.ran[name] = calls.ran.pop(name, 0) + times
+        if self._algorithms > _MOST_ALGORITHMS:
+            raise ArgumentError(f"its problems have more than {_MOST_ALGORITHMS:,} algorithms in all; split the file")
         if label and sum(map(len, calls.labels)) <= _LONGEST_LABEL:
-            calls.labels[label] = None
+            calls.labels[printable(label, _LONGEST_LABEL)] = None
 
     def note(self, line: int | None, cause: str, *, vital: bool = False) -> None:
         """A vital note, such as that the file is cut off, is kept even when there are too many others."""

@@ -1,0 +1,288 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import pycudnn
+from pycudnn import _workloads
+from pycudnn.problem import PASSES, arguments_of
+from tests.host.workloads import TRACE, counts, net_passes, read, recording, refusal
+
+LAYER = pycudnn.Problem((128, 96, 56, 56), (96, 1, 7, 7), dtype="bfloat16", padding=3, groups=96)
+HEADER = "count,input,weight,padding,groups,dtype\n"
+ROW = "2,128x96x56x56,96x1x7x7,3x3,96,bfloat16\n"
+
+
+def passes(problem, count=1, directions=PASSES):
+    return {replace(problem, direction=direction): count for direction in directions}
+
+
+TABLES = {
+    "plain": HEADER + ROW,
+    "semicolons": (HEADER + ROW).replace(",", ";"),
+    "tabs": (HEADER + ROW).replace(",", "\t"),
+    "title and blanks": 'Layers, "final; v2\n\n' + HEADER + "\n,,,,,\n# note\n" + ROW + "\n",
+    "other order and case": "DType, Groups, Pad, W Shape, X Shape, Calls\nbf16, 96, 3, 96X1X7X7, 128 x 96 x 56 x 56, 2",
+    "tuples": HEADER + '2.0,"(128, 96, 56, 56)","torch.Size([96, 1, 7, 7])","((3, 3), (3, 3))",96,torch.bfloat16\n',
+    "tuples without quotes": HEADER + "2,(128, 96, 56, 56),[96,1,7,7],same,96,BF16\n",
+    "markdown": "```\n" + f"|{HEADER[:-1]}|\n|:-|--|--|--|--|-:|\n|{ROW[:-1]}|\n".replace(",", " | ") + "```\n",
+    "index column": f",{HEADER}0,{ROW}",
+    "two tables joined": (HEADER + "1" + ROW[1:]) * 2,
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_tables_as_people_save_them(name):
+    workload = read(TABLES[name])
+    assert (workload.kind, counts(workload), workload.notes) == ("table", passes(LAYER, 2), ())
+
+
+def test_the_benchmarks_table_loses_no_row():
+    path = Path(__file__).parents[2] / "tools" / "layers.csv"
+    workload = _workloads.read(str(path), dtype="bf16", layout="NHWC")
+    calls = sum(int(line.split(",")[1]) for line in path.read_text().splitlines()[1:])
+    assert sum(item.count for item in workload.items) == 3 * calls
+    assert {(item.problem.dtype, item.problem.layout) for item in workload.items} == {("bfloat16", "channels_last")}
+    assert workload.items[0].label == "resnet50, resnext50_32x4d"
+    assert workload.notes == ()
+
+
+def test_a_row_may_give_every_field():
+    table = "input;weight;stride;padding;output padding;transposed;bias;direction;layout;dtype\n"
+    (item,) = read(table + "2x4x9;4x3x5;2;1:2;1;yes;TRUE;wgrad;NLC;half").items
+    geometry = {"stride": 2, "padding": [(1, 2)], "output_padding": 1, "transposed": True, "bias": True}
+    expected = pycudnn.Problem((2, 4, 9), (4, 3, 5), dtype="float16", layout="channels_last", **geometry)
+    assert item.problem == replace(expected, direction="backward_filter")
+
+
+def test_what_a_table_leaves_out_or_open_is_noted():
+    notes = read("1x2x3,4x2x1\ninput,weight,time\n1x2x3,4x2x1,5\n#1x2x4,4x2x1,6\n,,5\n").notes
+    assert notes == (
+        "line 1: a row above the header is not counted",
+        "line 2: column 'time' is unknown and was ignored",
+        "line 4: a row that is commented out is not counted",
+        "line 5: a row without shapes is not counted",
+        "no dtype is given, so float32 is assumed",
+    )
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (HEADER + ROW + ROW.replace(",96,", ",95,"), "line 3: groups=95 does not divide"),
+        (HEADER + ROW.replace("bfloat16", "int8"), "line 2: dtype='int8' must be one of"),
+        (HEADER + ROW.replace("2,", "1.000,", 1), "line 2: count '1.000' must be a whole number"),
+        (HEADER + ROW.replace("2,", "0,", 1), "line 2: count=0 must be at least 1"),
+        (HEADER + ROW.replace("3x3", "__import__('os')"), "line 2: padding \"__import__('os')\" must look like"),
+        (HEADER + ROW[:-13], "line 2: the row has 4 cells, but the header has 6"),
+        (HEADER + ROW.replace("3x3", "3,3"), "line 2: the row has 7 cells"),
+        (HEADER + ROW.replace("96x1x7x7", ""), "line 2: the weight cell is empty"),
+        (HEADER.replace("padding", "paddin") + ROW, "line 1: column 'paddin' is unknown; rename it, to 'padding'"),
+        (HEADER.replace("groups", "pad") + ROW, "line 1: more than one column gives the padding"),
+        ("input;weight\n8x1,024x7;4x1,024x1\n", "line 2: input '8x1,024x7' is ambiguous"),
+        ('input,weight,model\n1x2x3,4x2x1,"a\n1x2x4,4x2x1,b\n', "line 2: a quote is left open"),
+        (HEADER, "no convolution was found in this table"),
+    ],
+)
+def test_a_bad_table_is_refused_with_line_and_cause(table, message):
+    assert message in refusal(table)
+
+
+def test_a_dtype_that_would_be_ignored_is_refused():
+    assert "has its own dtype column" in refusal(HEADER + ROW, dtype="fp16")
+    assert "not a table" in refusal(recording(TRACE), dtype="fp16")
+
+
+COMMAND = "./bin/MIOpenDriver convbfp16 -n 128 -c 96 -H 56 -W 56 -k 96 -y 7 -x 7 -p 3 -q 3 -g 96 -F 1 -t 1\n"
+LOGGED = "MIOpen(HIP): Command [LogCmdConvolution] " + COMMAND
+COMMANDS = {
+    "typed": COMMAND,
+    "logged": "starting\n" + LOGGED + "done\n",
+    "windows": COMMAND.replace("./bin/MIOpenDriver", '"C:\\Program Files\\MIOpenDriver.exe"'),
+    "without the program": COMMAND.removeprefix("./bin/MIOpenDriver "),
+    "script": "#!/bin/sh\n" + COMMAND.replace("-t 1", "-t 1 2>&1 | tee out # -n 1").replace(" -k", " \\\n  -k"),
+    "long flags": "MIOpenDriver convbfp16 --batchsize=128 --in_channels 96 --in_h 56 --in_w 56 --out_channels 96 "
+    "--fil_h 7 --fil_w 7 --pad_mode same --group_count 96 --forw 1 --conv_stride_d 0 --dilation_d 0 --out_layout NCHW",
+}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_miopen_commands_as_people_keep_them(name):
+    workload = read(COMMANDS[name])
+    assert (workload.kind, counts(workload), workload.notes) == ("MIOpenDriver commands", {LAYER: 1}, ())
+
+
+@pytest.mark.parametrize(
+    ("flags", "shapes", "fields"),
+    [
+        ("", ((100, 3, 32, 32), (32, 3, 3, 3)), {}),
+        (
+            "-H 9 -W 11 -y 1 -x 5 -p 0 -q 2 -u 1 -v 2 -l 3 -j 1 -b 1 -I NHWC -O NHWC",
+            ((100, 3, 9, 11), (32, 3, 1, 5)),
+            {"padding": (0, 2), "stride": (1, 2), "dilation": (3, 1), "bias": True}
+            | {"layout": "channels_last", "w_layout": "contiguous"},
+        ),
+        (
+            "-m trans -c 8 -k 6 -g 2 -u 2 -v 2 -Y 1",
+            ((100, 8, 32, 32), (8, 3, 3, 3)),
+            {"transposed": True, "groups": 2, "stride": 2, "output_padding": (1, 0)},
+        ),
+        (
+            "--spatial_dim 3 --in_d 5 --fil_d 2 --pad_d 1",
+            ((100, 3, 5, 32, 32), (32, 3, 2, 3, 3)),
+            {"padding": (1, 0, 0)},
+        ),
+        ("-z same -y 4 -x 5", ((100, 3, 32, 32), (32, 3, 4, 5)), {"padding": (1, 2)}),
+    ],
+)
+def test_miopen_flags(flags, shapes, fields):
+    assert counts(read(f"MIOpenDriver conv -F 0 {flags}\n")) == passes(
+        pycudnn.Problem(*shapes, dtype="float32", **fields)
+    )
+
+
+def test_the_miopen_mask_chooses_passes():
+    assert counts(read(COMMAND.replace("-F 1", "-F 6") * 2)) == passes(LAYER, 2, PASSES[1:])
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (COMMAND.replace("convbfp16", "convint8"), "convint8 is not counted"),
+        ("MIOpenDriver bnorm -n 8\n", "bnorm is not counted"),
+        ("# " + COMMAND, "commented out"),
+        (LOGGED.replace("-g 96", "-g 5"), "5 groups do not divide"),
+        (LOGGED[:-16], "cut off"),
+        (COMMAND[: COMMAND.index(" -p")], "cut off"),
+    ],
+)
+def test_a_miopen_command_that_is_not_counted_is_noted(line, cause):
+    workload = read(COMMAND + line)
+    assert counts(workload) == {LAYER: 1}
+    assert workload.notes[0].startswith("line 2: ")
+    assert cause in workload.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("-h 7", "'-h 7' is not a flag"),
+        ("-r 1", "'-r 1' is not a flag"),
+        ("--batchsize 4", "--batchsize is given twice"),
+        ("-u $S", "--conv_stride_h '$S' must be a whole number"),
+        ("-I CHWN", "--in_layout 'CHWN' is not supported"),
+        ("-u", "'-u' is not a flag with a value"),
+    ],
+)
+def test_a_typed_miopen_command_with_a_fault_is_refused(extra, message):
+    assert f"line 2: {message}" in refusal(f"{COMMAND}{COMMAND[:-1]} {extra}\n")
+
+
+def test_the_recorded_trace_gives_the_eleven_passes():
+    trace = json.loads(recording(TRACE))
+    for text in (recording(TRACE), json.dumps(trace), json.dumps(trace["traceEvents"])):
+        workload = read(text)
+        assert (workload.kind, workload.notes) == ("PyTorch trace", ())
+        assert counts(workload) == dict.fromkeys(net_passes(as_cudnn_sees_them=False), 1)
+
+
+def test_a_trace_from_the_installed_pytorch(tmp_path):
+    torch = pytest.importorskip("torch")
+    functional = torch.nn.functional
+    x, w = torch.ones(2, 4, 9, requires_grad=True), torch.ones(6, 2, 3)
+    image, depthwise = torch.ones(1, 4, 5, 5), torch.ones(4, 1, 3, 3).to(memory_format=torch.channels_last)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        for _ in range(2):
+            functional.conv1d(x, w, stride=2, groups=2).sum().backward()
+        result = functional.conv2d(image, depthwise, torch.ones(4), padding=[1], groups=4)
+        torch._convolution(x, w, None, [1], [0], [1], False, [0], 2, False, False, True, True)
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    assert result.is_contiguous(memory_format=torch.channels_last)
+    line = pycudnn.Problem(x.shape, w.shape, dtype="float32", groups=2)
+    fields = {"dtype": "float32", "layout": "channels_last", "padding": 1, "groups": 4, "bias": True}
+    expected = passes(replace(line, stride=2), 2, PASSES[:2]) | {line: 1}
+    expected[pycudnn.Problem(image.shape, depthwise.shape, **fields)] = 1
+    assert counts(_workloads.read(str(tmp_path / "trace.json"))) == expected
+
+
+def test_what_a_trace_leaves_out_is_noted():
+    text = recording(TRACE)
+    workload = read(
+        text.replace("aten::conv_transpose2d", "aten::cudnn_convolution_relu").replace("c10::Half", "int", 40)
+    )
+    assert len(workload.items) < 11
+    assert any("dtype='int'" in note for note in workload.notes)
+    assert any("aten::cudnn_convolution_relu is not supported" in note for note in workload.notes)
+    assert "profile with record_shapes=True" in refusal(text.replace("Input Dims", "Other"))
+
+
+def test_a_cut_trace_gives_the_events_that_are_whole():
+    text = recording(TRACE)
+    cut = text[: text.index('"aten::convolution"') + 30]
+    workload = read(cut)
+    assert [item.problem.direction == "forward" for item in workload.items] == [False] * 7
+    assert workload.notes == (
+        f"line {cut.count(chr(10)) + 1}: the JSON is cut off; the events before that are counted",
+    )
+
+
+def test_a_trace_longer_than_the_buffer_is_read_on_one_line():
+    events = json.loads(recording(TRACE))["traceEvents"]
+    workload = read(json.dumps({"traceEvents": events * 800}))
+    assert counts(workload) == dict.fromkeys(net_passes(as_cudnn_sees_them=False), 800)
+
+
+ENTRY = json.dumps(arguments_of(LAYER) | {"count": 2})
+
+
+@pytest.mark.parametrize("text", [f"[{ENTRY}, {ENTRY}]", f"{ENTRY}\n{ENTRY}\n", f"[{ENTRY},]\n[{ENTRY}]"])
+def test_lists_of_problems_add_up(text):
+    assert counts(read(text.replace('"groups": 96', '"groups": 96.0'))) == {LAYER: 4}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f"[\n{ENTRY},\n{ENTRY.replace('groups', 'gruops')}]", "line 3: a problem has no field 'gruops'; is 'groups'"),
+        (f"[{ENTRY.replace('alignment', 'groups')}]", "line 1: 'groups' is given twice"),
+        (f"[{ENTRY.replace(': 2}', ': true}')}]", "count=True must be an integer"),
+        ('[{"x_shape": [1, 2, 3]}]', "lacks w_shape and dtype"),
+        (f"[{ENTRY},\n7]", "line 2: a problem must be an object"),
+        (f"[{ENTRY}\n{ENTRY}]", "line 2: this is not valid JSON"),
+        (f"[{ENTRY},\n{ENTRY[:40]}", "line 2: the JSON is cut off"),
+        (f"// layers\n[{ENTRY}]", "other text stands before the JSON"),
+        ('{"format": 2, "searches": []}', "the report has format 2"),
+        ("[]", "no convolution was found"),
+    ],
+    ids=lambda value: value[-24:],
+)
+def test_bad_json_is_refused_with_line_and_cause(text, message):
+    assert message in refusal(text)
+
+
+def test_a_search_report_gives_back_its_workload():
+    searched = {"problem": arguments_of(LAYER), "count": 3, "label": "stem", "ran_counts": {"graph:engine5": 3}}
+    unreached = replace(LAYER, direction="backward_data")
+    report = {"format": 1, "searches": [searched], "pending": [{"problem": arguments_of(unreached)}]}
+    expected = (_workloads.Item(LAYER, 3, {"graph:engine5": 3}, "stem"), _workloads.Item(unreached, 1))
+    assert read(json.dumps(report)).items == expected
+
+
+def test_problems_that_differ_are_described_differently():
+    changes = [
+        {"direction": "backward"},
+        {"direction": "backward", "need": (True, False, False)},
+        {"padding": ((3, 2), 3)},
+        {"stride": (1, 2)},
+        {"dilation": (1, 2)},
+        {"transposed": True},
+        {"layout": "channels_last"},
+        {"w_layout": "channels_last"},
+        {"alignment": 2},
+        {"dw_dtype": "float32"},
+        *({name: True} for name in ("bias", "accumulate", "scaled")),
+    ]
+    lines = {_workloads.describe(replace(LAYER, **change)) for change in [{}, *changes]}
+    assert len(lines) == len(changes) + 1
+    assert "forward 128x96x56x56 * 96x1x7x7 pad 3 groups 96 bfloat16" in lines
