@@ -17,7 +17,7 @@ from pycudnn._arrays.kind import Kind, NewArray, Operand
 from pycudnn._arrays.numpy_kind import NumpyKind, element_strides
 from pycudnn._arrays.raw import Array, JaxKind, RawKind, View
 from pycudnn._dtypes import dtype_name
-from pycudnn._runtime.gpu import device_at, gpu
+from pycudnn._runtime.gpu import Gpu, device_at, gpu
 from pycudnn._strides import packed_strides
 from pycudnn._task import Tensor
 from pycudnn.errors import ArgumentError, ArgumentTypeError
@@ -113,6 +113,15 @@ def borrowing(arrays: Mapping[str, Any], stream: int | None) -> Iterator[tuple[d
     yield borrowed, stream
     for device, other in others:
         gpu(device).order(stream, other)
+    for index in {each.operand.device for each in borrowed.values() if each.home is _JAX} - {None}:
+        _wait_on_behalf_of_jax(gpu(index), stream)
+
+
+def _wait_on_behalf_of_jax(target: Gpu, stream: int) -> None:
+    """JAX has no public stream to order. It may read a result, or reuse a dropped input's memory, at once."""
+    with target.current():
+        if not target.is_capturing(stream):
+            target.synchronize(stream)
 
 
 def _borrow_without_stream(name: str, array: Any) -> Borrowed | None:

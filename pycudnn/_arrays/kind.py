@@ -78,6 +78,6 @@ class Kind(ABC):
         """Returns what tells the library that the contents of some arrays changed."""
         return lambda arrays: None
 
-    def finish(self, result: Any, device: int | None, stream: int) -> Any:
+    def finish(self, result: Any) -> Any:
         """Turns what `allocator` made into what the caller gets."""
         return result

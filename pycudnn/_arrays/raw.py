@@ -143,9 +143,7 @@ class JaxKind(RawKind):
     name = "JAX"
     only_contiguous = True
 
-    def finish(self, result: Any, device: int | None, stream: int) -> Any:
+    def finish(self, result: Any) -> Any:
         import jax
 
-        if device is not None:
-            gpu(device).synchronize(stream)
         return jax.dlpack.from_dlpack(result)

@@ -149,7 +149,7 @@ def _invoke_any(
         loans = [borrowed.get(label) for label in function.labels]
         results = invoke(function, request, loans, alpha, beta, stream, options, workspace, borrowed_kind(first.home))
     return [
-        given if given is not None or result is None else first.home.finish(result, first.operand.device, stream)
+        given if given is not None or result is None else first.home.finish(result)
         for given, result in zip(arrays, results, strict=True)
     ]
 
