@@ -1,0 +1,19 @@
+"""pycudnn for PyTorch: `enable()` for an unmodified model, and differentiable functions with torch's signatures."""
+
+from pycudnn.torch import grad
+from pycudnn.torch._functional import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from pycudnn.torch._override import disable, enable
+from pycudnn.torch._state import stats
+
+__all__ = [
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "disable",
+    "enable",
+    "grad",
+    "stats",
+]

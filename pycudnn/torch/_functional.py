@@ -1,0 +1,163 @@
+"""The convolutions of `torch.nn.functional`, on pycudnn's operators.
+
+Anything out of the ordinary goes to torch's function of the same name, which computes it or raises its own error.
+"""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from pycudnn.problem import PerAxis
+from pycudnn.torch._kernels import Tensor
+from pycudnn.torch._operators import are_plain, count_for_torch, operators_for
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv1d`, computed by pycudnn."""
+    return _conv(1, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv2d`, computed by pycudnn."""
+    return _conv(2, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv3d`, computed by pycudnn."""
+    return _conv(3, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose1d`, computed by pycudnn."""
+    return _conv_transpose(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose2d`, computed by pycudnn."""
+    return _conv_transpose(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose3d`, computed by pycudnn."""
+    return _conv_transpose(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def _conv(rank: int, x: Any, w: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: Any) -> Tensor:
+    name = padding if isinstance(padding, str) else None
+    per_axis = _per_axis(rank, stride, padding if name is None else 0, dilation)
+    if per_axis and (operands := _operands(rank, x, w, bias, groups)):
+        strides, pads, dilations = per_axis
+        if name is None or name == "valid":
+            return _convolve(rank, *operands, strides, pads, dilations, False, [0] * rank, groups)
+        if name == "same" and strides == [1] * rank and min(dilations) > 0:
+            padded, pads = _padded_to_keep_size(operands[0], w.shape[2:], dilations)
+            return _convolve(rank, padded, *operands[1:], strides, pads, dilations, False, [0] * rank, groups)
+    count_for_torch(x)
+    return getattr(functional, f"conv{rank}d")(x, w, bias, stride, padding, dilation, groups)
+
+
+def _conv_transpose(
+    rank: int, x: Any, w: Any, bias: Any, stride: Any, padding: Any, output_padding: Any, groups: Any, dilation: Any
+) -> Tensor:
+    per_axis = _per_axis(rank, stride, padding, dilation, output_padding)
+    if per_axis and (operands := _operands(rank, x, w, bias, groups)):
+        return _convolve(rank, *operands, *per_axis[:3], True, per_axis[3], groups)
+    count_for_torch(x)
+    return getattr(functional, f"conv_transpose{rank}d")(x, w, bias, stride, padding, output_padding, groups, dilation)
+
+
+def _convolve(rank: int, x: Tensor, *rest: Any) -> Tensor:
+    forward = operators_for(x, *rest[:2]).forward
+    if x.dim() == rank + 2:
+        return forward(x, *rest)
+    return forward(x.unsqueeze(0), *rest).squeeze(0)
+
+
+def _per_axis(rank: int, *arguments: Any) -> list[list[int]] | None:
+    """Each with one integer per axis, or None if any is something else."""
+    expanded = []
+    for argument in arguments:
+        values = list(argument) if isinstance(argument, (tuple, list)) else [argument]
+        if len(values) not in (1, rank) or not all(map(_is_integer, values)):
+            return None
+        expanded.append(values * (rank // len(values)))
+    return expanded
+
+
+def _is_integer(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+
+
+def _operands(rank: int, x: Any, w: Any, bias: Any, groups: Any) -> list[Tensor | None] | None:
+    """(x, w, bias) as autocast would pass them on, or None if they are not an ordinary call's."""
+    tensors = [x, w] if bias is None else [x, w, bias]
+    if not (are_plain(*tensors) and _is_integer(groups) and w.dim() == rank + 2 and x.dim() in (rank + 1, rank + 2)):
+        return None
+    if torch.is_autocast_enabled(device_type := x.device.type):
+        dtype = torch.get_autocast_dtype(device_type)
+        tensors = [each if each.dtype == torch.float64 else each.to(dtype) for each in tensors]
+    if any(each.dtype != tensors[0].dtype for each in tensors):
+        return None
+    return [*tensors, None][:3]
+
+
+def _padded_to_keep_size(x: Tensor, taps: Sequence[int], dilations: Sequence[int]) -> tuple[Tensor, list[int]]:
+    """The operator pads both ends alike, so an odd one out is added to x."""
+    totals = [dilation * (size - 1) for size, dilation in zip(taps, dilations, strict=True)]
+    if any(total % 2 for total in totals):
+        x = functional.pad(x, [amount for total in reversed(totals) for amount in (0, total % 2)])
+    return x, [total // 2 for total in totals]

@@ -1,0 +1,104 @@
+"""The functions of `torch.nn.grad`, computed by pycudnn. Operands may have any strides."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pycudnn.problem import PerAxis
+from pycudnn.torch._kernels import Tensor
+from pycudnn.torch._operators import are_plain, count_for_torch, operators_for
+from pycudnn.torch._second_derivative import ATEN
+
+__all__ = ["conv1d_input", "conv1d_weight", "conv2d_input", "conv2d_weight", "conv3d_input", "conv3d_weight"]
+
+
+def conv1d_input(
+    input_size: Sequence[int],
+    weight: Tensor,
+    grad_output: Tensor,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """The gradient of `conv1d` with respect to its input."""
+    return _gradient(0, grad_output, _shaped(grad_output, input_size), weight, (stride, padding, dilation), groups)
+
+
+def conv1d_weight(
+    input: Tensor,
+    weight_size: Sequence[int],
+    grad_output: Tensor,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """The gradient of `conv1d` with respect to its weight."""
+    return _gradient(1, grad_output, input, _shaped(grad_output, weight_size), (stride, padding, dilation), groups)
+
+
+def conv2d_input(
+    input_size: Sequence[int],
+    weight: Tensor,
+    grad_output: Tensor,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """The gradient of `conv2d` with respect to its input."""
+    return _gradient(0, grad_output, _shaped(grad_output, input_size), weight, (stride, padding, dilation), groups)
+
+
+def conv2d_weight(
+    input: Tensor,
+    weight_size: Sequence[int],
+    grad_output: Tensor,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """The gradient of `conv2d` with respect to its weight."""
+    return _gradient(1, grad_output, input, _shaped(grad_output, weight_size), (stride, padding, dilation), groups)
+
+
+def conv3d_input(
+    input_size: Sequence[int],
+    weight: Tensor,
+    grad_output: Tensor,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """The gradient of `conv3d` with respect to its input."""
+    return _gradient(0, grad_output, _shaped(grad_output, input_size), weight, (stride, padding, dilation), groups)
+
+
+def conv3d_weight(
+    input: Tensor,
+    weight_size: Sequence[int],
+    grad_output: Tensor,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """The gradient of `conv3d` with respect to its weight."""
+    return _gradient(1, grad_output, input, _shaped(grad_output, weight_size), (stride, padding, dilation), groups)
+
+
+def _shaped(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """A stand-in for the tensor that a gradient is for, of which only the shape is read."""
+    return like.new_empty(()).expand(shape)
+
+
+def _gradient(which: int, dy: Tensor, x: Tensor, w: Tensor, per_axis: Sequence[Any], groups: int) -> Tensor:
+    lists = [list(each) if isinstance(each, Iterable) else [each] for each in per_axis]
+    if are_plain(dy, x, w):
+        backward = operators_for(dy, x, w).backward
+    else:
+        backward = ATEN.backward
+        count_for_torch(dy)
+    return backward(dy, x, w, None, *lists, False, [0], groups, [which == 0, which == 1, False])[which]

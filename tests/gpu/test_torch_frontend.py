@@ -1,0 +1,92 @@
+"""`pycudnn.torch` on CUDA tensors."""
+
+import pytest
+
+pytest.importorskip("torch")
+
+import pycudnn.torch
+from tests.support.frontend.common import (
+    counting,
+    only_pycudnn,
+    output_and_gradients,
+    serving,
+    small_batch,
+    small_model,
+)
+from tests.support.frontend.derivatives import TestDerivatives, route
+from tests.support.frontend.functions import TestFunctions
+from tests.support.frontend.models import TestModels
+from tests.support.frontend.opinfo import TestOpInfo, worker
+
+__all__ = ["TestDerivatives", "TestFunctions", "TestModels", "TestOpInfo", "route", "worker"]
+
+
+@pytest.fixture
+def device(torch):
+    with serving("cuda") as name:
+        yield name
+
+
+@pytest.fixture
+def compiler():
+    from torch._inductor import config
+
+    with config.patch(compile_threads=1):
+        yield "inductor"
+
+
+def test_cpu_tensors_are_left_alone(device):
+    with pycudnn.torch.enable(), counting() as counts:
+        small_model("cpu")(small_batch("cpu"))
+    assert counts == {"pycudnn": 0, "torch": 0}
+
+
+def test_a_training_step_in_a_cuda_graph(torch, device):
+    model, x = small_model(device), small_batch(device)
+    pycudnn.torch.enable()
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        output_and_gradients(model, model, x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side), only_pycudnn():
+        results = output_and_gradients(model, model, x)
+    pycudnn.torch.disable()
+    pycudnn.clear_caches()
+    x.neg_()
+    graph.replay()
+    torch.testing.assert_close(results, output_and_gradients(model, model, x))
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_miss_during_capture_goes_to_torch_unless_options_were_given(torch, device):
+    model, x = small_model(device).requires_grad_(False), small_batch(device)
+    expected = model(x)
+    pycudnn.clear_caches()
+    with pycudnn.torch.enable():
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), counting() as counts:
+            y = model(x)
+        assert counts == {"pycudnn": 0, "torch": 2}
+        graph.replay()
+        torch.testing.assert_close(y, expected)
+        with only_pycudnn():
+            model(x)
+    with (
+        pycudnn.torch.enable(pycudnn.Options(deterministic=True)),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+        pytest.raises(pycudnn.CaptureError),
+    ):
+        model(x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_compilers_own_cuda_graphs(torch, device, compiler):
+    model, x = small_model(device), small_batch(device)
+    expected = output_and_gradients(model, model, x)
+    torch.compiler.reset()
+    pycudnn.clear_caches()
+    compiled = torch.compile(model, backend=compiler, mode="reduce-overhead")
+    with pycudnn.torch.enable(), only_pycudnn():
+        for _ in range(4):  # A warm-up, the capture, and replays.
+            torch.compiler.cudagraph_mark_step_begin()
+            torch.testing.assert_close(output_and_gradients(compiled, model, x), expected)
+    torch.compiler.reset()
