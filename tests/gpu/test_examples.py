@@ -1,0 +1,34 @@
+"""Every example runs as a program. Each checks its own results."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+# The libraries that each needs, and its arguments.
+EXAMPLES = {
+    "cupy_autograd": (["cupy"], []),
+    "nhwc_hwio": (["cupy"], []),
+    "raw_pointers_in_a_graph": ([], []),
+    "tiled_gradients": (["torch"], []),
+    "timm_model": (["torch", "timm"], ["--model", "convnext_atto", "--batch", "4"]),
+}
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_example(script, request):
+    libraries, arguments = EXAMPLES[script.stem]
+    if "torch" in libraries:
+        request.getfixturevalue("torch")
+    if missing := [library for library in libraries if find_spec(library) is None]:
+        pytest.skip(f"needs {' and '.join(missing)}")
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(
+        [sys.executable, script, *arguments], env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout
