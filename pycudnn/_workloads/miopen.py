@@ -11,9 +11,12 @@ from pycudnn.errors import ArgumentError
 from pycudnn.problem import LAYOUTS, PASSES, Problem
 
 # Lists of commands often leave the program out, and scripts put a variable in its place.
-_COMMAND = re.compile(r"""(?:MIOpenDriver(?:\.exe)?["']?\s+|(?:^\s*|\$[{}\w"]+\s+)(?=conv\w{0,9}\s+-))(\w+)""")
+_COMMAND = re.compile(r"""(?:MIOpenDriver(?:\.exe)?["']?\s+|(?:^\s*|\$[{}\w"]+\s+)(?=conv\w{0,9}\s+--?\w))(\w+)""")
 # Stricter, and starting with plain text so that gigabytes of other output are passed over quickly.
-_SIGNS = (re.compile(r"""MIOpenDriver(\.exe)?["']?\s+\w+\s+[-\\]"""), re.compile(r"conv(?<![^\n]conv)\w{0,9} -"))
+_SIGNS = (
+    re.compile(r"""MIOpenDriver(\.exe)?["']?\s+\w+\s+[-\\]"""),
+    re.compile(r"conv(?<![^\n]conv)\w{0,9} --?\w+[ =]\w"),
+)
 _DTYPES = {"conv": "float32", "convfp16": "float16", "convbfp16": "bfloat16"}
 _SHELL_SYNTAX = re.compile(r"\s#|\s[0-9]?>|[|;&]")
 _LONGEST_COMMAND = 1 << 14

@@ -14,7 +14,7 @@ from pycudnn.errors import ArgumentError
 from pycudnn.problem import LAYOUTS
 
 _HEAD = 1 << 18
-_CUDNN_LOG = "cuDNN log"
+_CUDNN_LOG, _TABLE = "cuDNN log", "table"
 _UNKNOWN = (
     "it is not a cuDNN log, a PyTorch trace, MIOpenDriver commands, pycudnn's own JSON, "
     f"or a table that names the columns input and weight in its first {table.HEADER_WITHIN_LINES} lines"
@@ -65,7 +65,7 @@ def _read(pieces: Iterator[str], constants: dict[str, str], tally: Tally) -> str
     json_kind = None if is_log else json_files.kind_of(head)
     if not (is_log or json_kind) and (header := table.find_header(head)):
         table.read(source.blocks(pieces), header, constants, tally)
-        return "table"
+        return _TABLE
     if constants:
         raise ArgumentError(f"it is not a table, so it takes no {' or '.join(constants)}")
     if json_kind:
@@ -100,6 +100,8 @@ def _noting_other_logs(blocks: Iterable[Block], chosen: _Log, tally: Tally) -> I
 
 
 def _why_none(workload: Workload) -> str:
+    if workload.kind == _TABLE:
+        return ": no row below the header has shapes"
     if workload.notes:
         return f": {workload.notes[0]}"
     return "; calls are logged only with CUDNN_LOGLEVEL_DBG=3" if workload.kind == _CUDNN_LOG else ""

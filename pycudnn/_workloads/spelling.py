@@ -1,7 +1,6 @@
 """Shapes, geometry and names as people type them, in a table or on a command line."""
 
 import re
-import unicodedata
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -53,7 +52,7 @@ def word(text: str) -> str:
 
 
 def _plain(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).lower().strip()
+    return text.lower().strip()
 
 
 def _entries(name: str, text: str, pattern: str, example: str) -> list[str]:

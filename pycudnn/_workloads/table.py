@@ -78,15 +78,15 @@ def read(text: Iterable[source.Block], header: Header, constants: dict[str, str]
         _check_columns(header, tally)
         if both := constants.keys() & header.columns:
             raise ArgumentError(f"the table has its own {min(both)} column, so no other {min(both)} can be given")
+    if "dtype" not in (*header.columns, *constants):
+        constants = constants | {"dtype": "float32"}
+        tally.note(header.line, "there is no dtype column, so float32 is assumed", vital=True)
     for line, cells in _rows(text, header, tally):
         if _is_remark(cells, header):
             tally.note(line, "a row without shapes is not counted")
             continue
         with at_line(line):
-            row = _named_cells(cells, header) | constants
-            _add_row(row, tally)
-        if "dtype" not in row:
-            tally.note(line if "dtype" in header.columns else None, "no dtype is given, so float32 is assumed")
+            _add_row(_named_cells(cells, header) | constants, tally)
 
 
 def _check_columns(header: Header, tally: Tally) -> None:
@@ -155,13 +155,13 @@ def _rejoined(cells: list[str], delimiter: str) -> list[str]:
 
 def _add_row(row: dict[str, str], tally: Tally) -> None:
     values = {name: _CELL_READERS[name](name, cell) for name, cell in row.items() if name in _CELL_READERS}
-    for column, name in (("input", "x_shape"), ("weight", "w_shape")):
-        if column not in values:
-            raise ArgumentError(f"the {column} cell is empty")
-        values[name] = values.pop(column)
+    for name in ("input", "weight", "dtype"):
+        if name not in values:
+            raise ArgumentError(f"the {name} cell is empty")
+    values["x_shape"], values["w_shape"] = values.pop("input"), values.pop("weight")
     if "padding" in row:
         values["padding"] = spelling.padding("padding", row["padding"], len(values["x_shape"]) - 2)
     count = _checks.integer("count", values.pop("count", 1), low=1)
     label = " ".join(row[name] for name in _LABELS if name in row)
     for direction in spelling.directions(row["direction"]) if "direction" in row else PASSES:
-        tally.add(problem_from_fields({"dtype": "float32", **values, "direction": direction}), count, label=label)
+        tally.add(problem_from_fields(values | {"direction": direction}), count, label=label)

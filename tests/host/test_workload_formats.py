@@ -27,6 +27,7 @@ TABLES = {
     "tuples": HEADER + '2.0,"(128, 96, 56, 56)","torch.Size([96, 1, 7, 7])","((3, 3), (3, 3))",96,torch.bfloat16\n',
     "tuples without quotes": HEADER + "2,(128, 96, 56, 56),[96,1,7,7],same,96,BF16\n",
     "markdown": "```\n" + f"|{HEADER[:-1]}|\n|:-|--|--|--|--|-:|\n|{ROW[:-1]}|\n".replace(",", " | ") + "```\n",
+    "a layer named like a command": f"layer,{HEADER}conv1 - stem,{ROW}",
     "index column": f",{HEADER}0,{ROW}",
     "two tables joined": (HEADER + "1" + ROW[1:]) * 2,
 }
@@ -61,9 +62,9 @@ def test_what_a_table_leaves_out_or_open_is_noted():
     assert notes == (
         "line 1: a row above the header is not counted",
         "line 2: column 'time' is unknown and was ignored",
+        "line 2: there is no dtype column, so float32 is assumed",
         "line 4: a row that is commented out is not counted",
         "line 5: a row without shapes is not counted",
-        "no dtype is given, so float32 is assumed",
     )
 
 
@@ -75,9 +76,11 @@ def test_what_a_table_leaves_out_or_open_is_noted():
         (HEADER + ROW.replace("2,", "1.000,", 1), "line 2: count '1.000' must be a whole number"),
         (HEADER + ROW.replace("2,", "0,", 1), "line 2: count=0 must be at least 1"),
         (HEADER + ROW.replace("3x3", "__import__('os')"), "line 2: padding \"__import__('os')\" must look like"),
+        (HEADER + ROW.replace("56x56", "56\N{SUPERSCRIPT TWO}"), "must look like 128x96x56x56"),
         (HEADER + ROW[:-13], "line 2: the row has 4 cells, but the header has 6"),
         (HEADER + ROW.replace("3x3", "3,3"), "line 2: the row has 7 cells"),
         (HEADER + ROW.replace("96x1x7x7", ""), "line 2: the weight cell is empty"),
+        (HEADER + ROW.replace("bfloat16", ""), "line 2: the dtype cell is empty"),
         (HEADER.replace("padding", "paddin") + ROW, "line 1: column 'paddin' is unknown; rename it, to 'padding'"),
         (HEADER.replace("groups", "pad") + ROW, "line 1: more than one column gives the padding"),
         ("input;weight\n8x1,024x7;4x1,024x1\n", "line 2: input '8x1,024x7' is ambiguous"),

@@ -88,11 +88,12 @@ def test_the_installed_cudnn_logs_a_plan_that_reads_back_as_its_problem_and_cand
     log = tmp_path / "cudnn.log"
     environment = os.environ | {"CUDNN_LOGLEVEL_DBG": "3", "CUDNN_LOGDEST_DBG": str(log)}
     program = [sys.executable, "-c", LOGGING_PROGRAM.format(problem=problem)]
-    names = subprocess.run(program, env=environment, capture_output=True, text=True, check=True).stdout.split()
+    finished = subprocess.run(program, env=environment, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
     (item,) = _workloads.read(str(log)).items
     assert item.problem == problem
     assert len(item.ran) == 1
-    assert set(item.ran) <= set(names)
+    assert set(item.ran) <= set(finished.stdout.split())
 
 
 @pytest.mark.parametrize(
