@@ -31,6 +31,8 @@ class Options:
         copy: what happens when an operand must be repacked: "allow", "warn" or "error".
         allocator: `allocator(nbytes, device, stream)` returns scratch memory as an array or an address.
         time_budget: seconds after which a search for one problem settles for the best so far.
+        allow_banded: admits the tensor-core kernels for large depthwise filters, in which a NaN or Inf spreads
+            further along its row than the filter reaches.
     """
 
     search: str = "heuristic"
@@ -43,6 +45,7 @@ class Options:
     copy: str = "allow"
     allocator: Callable[[int, int, int], Any] | None = None
     time_budget: float | None = None
+    allow_banded: bool = True
     _store: Path | None = field(init=False, repr=False, compare=False)
     _key: str = field(init=False, repr=False, compare=False)
 
@@ -54,6 +57,7 @@ class Options:
         vars(self).update(
             deterministic=_checks.flag("deterministic", self.deterministic),
             allow_tf32=_checks.flag("allow_tf32", self.allow_tf32),
+            allow_banded=_checks.flag("allow_banded", self.allow_banded),
             verify=_checks.flag("verify", self.verify),
             workspace_limit=_checks.integer("workspace_limit", self.workspace_limit),
             algorithm=_checked_algorithm(self.algorithm),
@@ -75,8 +79,8 @@ class Options:
             )
         # Options are part of every call's cache key, so the key is worked out once. It is text because
         # a string remembers its hash.
-        choice = (self.search, self.deterministic, self.allow_tf32, self.workspace_limit, self.algorithm)
-        vars(self)["_key"] = repr((choice, self._store, self.verify, self.time_budget, self.copy))
+        choice = (self.search, self.deterministic, self.allow_tf32, self.allow_banded, self.workspace_limit)
+        vars(self)["_key"] = repr((choice, self.algorithm, self._store, self.verify, self.time_budget, self.copy))
 
     def __hash__(self) -> int:
         return hash(self._key)

@@ -106,6 +106,8 @@ def _objection(candidate: Candidate, options: Options) -> Objection | None:
         return candidate.objection
     if candidate.needs_tf32 and not options.allow_tf32:
         return Objection("precision", f"{candidate.needs_tf32}; allow_tf32=False")
+    if candidate.banded and not options.allow_banded:
+        return Objection("precision", "spreads a NaN or Inf beyond the filter's reach; allow_banded=False")
     if options.deterministic and not candidate.deterministic:
         return Objection("nondeterministic", "its result varies from run to run; deterministic=True")
     return None

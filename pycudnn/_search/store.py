@@ -56,8 +56,7 @@ class Entry(NamedTuple):
         """Not if it is unverified where that is asked for, has nothing that fits, or passed over what now would."""
         passed_over = (each.workspace_bytes for each in self.results if each.status == "workspace")
         now_fits = any(self.workspace_limit < nbytes <= options.workspace_limit for nbytes in passed_over)
-        # A usable result with a reason was left unbuilt, so nobody knows whether it fits.
-        fits = any(within_limit(each, options).status == "ok" and not each.reason for each in self.results)
+        fits = any(within_limit(each, options).status == "ok" for each in self.results)
         return fits and not now_fits and (self.verified or not options.verify)
 
 

@@ -29,6 +29,8 @@ def store_key(problem: Problem, options: Options, device: Device) -> dict[str, A
         "algorithm": [options._pin(direction) for direction in directions],
         "deterministic": options.deterministic,
         "allow_tf32": options.allow_tf32,
+        # Only where it is off, so that entries without the field keep their keys.
+        **({} if options.allow_banded else {"allow_banded": False}),
         "NVIDIA_TF32_OVERRIDE": os.environ.get("NVIDIA_TF32_OVERRIDE"),
         "gpu": gpu_model(device),
         **versions(),

@@ -35,10 +35,6 @@ class Time(NamedTuple):
     spread_us: float | None
 
 
-def is_near(time_us: float, best_us: float) -> bool:
-    return time_us <= best_us * _FINALIST_FACTOR + _FINALIST_MARGIN_US
-
-
 def timed(trials: Sequence[Trial], problem: Problem, bench: Bench, out_of_time: Callable[[], bool]) -> list[Trial]:
     """Each usable candidate runs once; those near the best are then measured properly, the most promising first."""
     trials = list(trials)
@@ -57,7 +53,8 @@ def timed(trials: Sequence[Trial], problem: Problem, bench: Bench, out_of_time: 
         stopwatch = Stopwatch.of(problem, bench)
         measure(untimed, stopwatch.roughly)
         rough = times()
-        finalists = (index for index in untimed if index in rough and is_near(rough[index], min(rough.values())))
+        cutoff = min(rough.values(), default=0.0) * _FINALIST_FACTOR + _FINALIST_MARGIN_US
+        finalists = (index for index in untimed if index in rough and rough[index] <= cutoff)
         measure(sorted(finalists, key=rough.__getitem__), stopwatch.precisely)
     return trials
 

@@ -47,7 +47,7 @@ class Finding:
 
     @property
     def best(self) -> SearchResult | None:
-        return next(filter(is_usable, self.candidates), None)
+        return next(iter(self.usable), None)
 
     @property
     def best_us(self) -> float | None:
@@ -71,8 +71,7 @@ class Finding:
 
 
 def is_usable(result: SearchResult) -> bool:
-    """A candidate that the search left unbuilt is "ok" too, but has a reason."""
-    return result.status == "ok" and not result.reason
+    return result.status == "ok"
 
 
 def investigate(item: Item, options: Options, card: Card) -> Finding:
@@ -153,8 +152,7 @@ class _Inquiry:
         """A candidate with its status under the options, timed as carefully as the winner if it can run at all."""
         if name not in self._measured:
             listed = next((each for each in self._finding.candidates if each.name == name), None)
-            is_known = listed and (listed.status != "ok" or is_usable(listed))
-            result = listed if listed and is_known else self._pinned(name, self._options)
+            result = listed or self._pinned(name, self._options)
             self._measured[name] = result = self._timed_alone(result) if self._is_timed else result
             if listed or (is_usable(result) and self._options.algorithm is None):
                 self._enter(result)

@@ -189,10 +189,9 @@ def passed_over(finding: Finding) -> list[tuple[str, list[str], str]]:
     by_reason = defaultdict(list)
     for result in finding.candidates:
         if not is_usable(result):
-            status = "not built" if result.status == "ok" else result.status
             # Each has a size of its own in its reason.
             is_too_big = result.status == "workspace" and "workspace_limit=" in result.reason
-            by_reason[status, "" if is_too_big else result.reason].append(result)
+            by_reason[result.status, "" if is_too_big else result.reason].append(result)
     return [
         (status, [each.name.removesuffix(":none") for each in results], reason or _needs(results))
         for (status, reason), results in by_reason.items()

@@ -17,7 +17,7 @@ import pycudnn
 from pycudnn import Options, Problem, _families
 from pycudnn._families.candidate import Candidate
 from pycudnn._runtime.device import DescribedDevice, described_h100
-from pycudnn._search import Bench, choose, ranking, search, store_key
+from pycudnn._search import Bench, choose, contest, search, store_key
 from pycudnn._search.store import Shelf
 from pycudnn._steps.executable import Executable
 
@@ -46,7 +46,7 @@ def world(monkeypatch, tmp_path):
         return choose(problem, options, device or described_h100(), BENCH).result.name
 
     monkeypatch.setattr(_families, "_HEURISTIC_ORDER", [("graph", propose)])
-    monkeypatch.setattr(ranking, "timed", timed)
+    monkeypatch.setattr(contest, "timed", timed)
     state.pick = pick
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -78,7 +78,7 @@ def test_a_lower_workspace_limit_needs_no_new_search_and_a_higher_one_does(world
 
 
 def test_an_unverified_result_does_not_serve_verification(world, monkeypatch):
-    monkeypatch.setattr(ranking, "Verifier", lambda *_: SimpleNamespace(verified=lambda trial: trial))
+    monkeypatch.setattr(contest, "Verifier", lambda *_: SimpleNamespace(verified=lambda trial: trial))
     for verify in (False, True, True, False):
         world.pick(verify=verify)
     assert world.searches == 2
@@ -176,14 +176,6 @@ def test_an_entry_keeps_the_spread_the_build_time_and_the_error(tmp_path):
     result = pycudnn.SearchResult("graph:a", "graph", 5.0, 0, True, "ok", "", 0.25, 1.5, 1e-3)
     Shelf(tmp_path, {}).add([result], Options())
     assert Shelf(tmp_path, {}).find(Options()).results == (result,)
-
-
-def test_a_candidate_that_was_left_unbuilt_does_not_serve_a_lower_limit(tmp_path):
-    timed = pycudnn.SearchResult("graph:a", "graph", 5.0, 1000, True, "ok", "")
-    unbuilt = pycudnn.SearchResult("graph:b", "graph", None, 0, True, "ok", "not built")
-    Shelf(tmp_path, {}).add([timed, unbuilt], Options())
-    assert Shelf(tmp_path, {}).find(Options(workspace_limit=1000))
-    assert Shelf(tmp_path, {}).find(Options(workspace_limit=999)) is None
 
 
 def _write_entries(folder, writer, count, report):

@@ -9,7 +9,7 @@ import pycudnn
 from pycudnn import _search, plan
 from pycudnn._runtime import gpu
 from pycudnn._runtime.device import DescribedDevice, described_h100
-from pycudnn._search import ranking
+from pycudnn._search import contest
 
 COPY_US = 4.0
 
@@ -43,7 +43,7 @@ class SimulatedGpu(DescribedDevice):
     def timed(self, trials, problem, *_):
         """Like the real one, it gives a spread only near the best, and is a little slow for the others."""
         trials = [
-            ranking.tried(each, lambda trial, _: trial.timed(self.time_us(trial.result.name, problem)))
+            contest.tried(each, lambda trial, _: trial.timed(self.time_us(trial.result.name, problem)))
             for each in trials
         ]
         best_us = min((trial.result.time_us for trial in trials if trial.executable), default=0)
@@ -65,8 +65,9 @@ def simulated_gpu():
     with (
         mock.patch.dict(gpu._gpus, {0: device}),
         mock.patch.object(plan, "_own_bench", return_value=_search.Bench(device, 0, None)),
-        mock.patch.object(ranking, "timed", device.timed),
-        mock.patch.object(ranking, "Verifier", return_value=device),
+        mock.patch.object(contest, "timed", device.timed),
+        mock.patch.object(contest, "Verifier", return_value=device),
+        mock.patch.object(contest, "copy_time", return_value=COPY_US),
         mock.patch.object(_search, "copy_time", return_value=COPY_US),
     ):
         yield device

@@ -1,0 +1,131 @@
+"""`Contest`: builds, verifies and times the candidates of one problem."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from itertools import islice
+
+from pycudnn._families import Candidate
+from pycudnn._runtime.device import Device
+from pycudnn._search.bench import Bench
+from pycudnn._search.result import Trial, attempt, tried
+from pycudnn._search.timing import copy_time, timed
+from pycudnn._search.verification import Verifier
+from pycudnn.options import Options
+from pycudnn.problem import Problem
+
+# No kernel takes less, even in a CUDA graph.
+_LAUNCH_US = 1.0
+_FEW_LAUNCHES = 8
+_MOST_THREADS = 16
+# Within this factor and margin of a copy, too little is left to gain for a second of compiling.
+_NEAR_FACTOR = 1.25
+_NEAR_MARGIN_US = 3.0
+
+
+class Contest:
+    """Without a bench, or with an empty batch, nothing is run."""
+
+    def __init__(self, problem: Problem, options: Options, device: Device, bench: Bench | None) -> None:
+        self._problem, self._options, self._device = problem, options, device
+        self._bench = bench if problem.x_shape[0] else None
+        self._deadline = time.monotonic() + (math.inf if options.time_budget is None else options.time_budget)
+
+    def attempt(self, candidate: Candidate) -> Trial:
+        return attempt(candidate, self._options, self._device)
+
+    def verified(self, trial: Trial) -> Trial:
+        """Where the options or the candidate call for that."""
+        if not (self._bench and self._is_unverified(trial)):
+            return trial
+        return tried(trial, lambda trial, _: self._verifier.verified(trial))
+
+    def all_ranked(self, candidates: Iterable[Candidate]) -> list[Trial]:
+        return self._ranked(self._built(candidates, self.verified))
+
+    def contenders_ranked(self, candidates: Iterator[Candidate], with_runners_up: bool) -> list[Trial]:
+        """Leaves out the slow work that cannot change the winner by much, and with it the candidates it is for."""
+        trials: list[Trial] = []
+        rest = list(islice(candidates, 1))
+        # Trying anything beside a depthwise kernel of ours takes as long again as compiling it.
+        if rest and rest[0].family == "depthwise" and not with_runners_up:
+            trials = self._joined([], [rest.pop()])
+            if self._is_near_a_copy(trials):
+                return trials
+        rest += candidates
+        trials = self._joined(trials, [each for each in rest if not _is_costly(each)])
+        best_us = _best_us(trials)
+        costly = [each for each in rest if _is_costly(each) and each.launches * _LAUNCH_US < best_us]
+        if any(each.slow_to_build for each in costly) and self._is_near_a_copy(trials):
+            costly = [each for each in costly if not each.slow_to_build]
+        return self._joined(trials, costly)
+
+    def _joined(self, trials: list[Trial], newcomers: Sequence[Candidate]) -> list[Trial]:
+        if not newcomers or (self._out_of_time() and _best_us(trials) < math.inf):
+            return trials
+        built = self._built(newcomers, self.verified if self._options.verify else lambda trial: trial)
+        return self._trusted(self._ranked([*trials, *built]))
+
+    def _is_near_a_copy(self, ranked: Sequence[Trial]) -> bool:
+        if _best_us(ranked) == math.inf:
+            return False
+        return _best_us(ranked) <= _NEAR_FACTOR * self._copy_us + min(_NEAR_MARGIN_US, self._copy_us / 4)
+
+    def _built(self, candidates: Iterable[Candidate], check: Callable[[Trial], Trial]) -> list[Trial]:
+        """Once the time budget is spent, only as many more are tried as it takes to have one that works."""
+        trials: list[Trial] = []
+        # NVRTC and cuDNN compile without the GIL.
+        pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+        try:
+            for future in [pool.submit(self.attempt, candidate) for candidate in candidates]:
+                if self._out_of_time() and any(trial.executable for trial in trials):
+                    break
+                trials.append(check(future.result()))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return trials
+
+    def _ranked(self, trials: list[Trial]) -> list[Trial]:
+        vars(self).pop("_verifier", None)  # Its operands make room for the timer's.
+        if self._bench and self._options.search == "exhaustive":
+            trials = timed(trials, self._problem, self._bench, self._out_of_time)
+        return sorted(trials, key=_rank)
+
+    def _trusted(self, ranked: Sequence[Trial]) -> list[Trial]:
+        """Verifies the suspects that lead, and drops the others."""
+        kept: list[Trial] = []
+        for trial in ranked:
+            if not (trial.executable and self._is_unverified(trial) and any(each.executable for each in kept)):
+                kept.append(self.verified(trial))
+        return sorted(kept, key=_rank)
+
+    def _is_unverified(self, trial: Trial) -> bool:
+        return (self._options.verify or trial.is_suspect) and trial.result.error is None
+
+    def _out_of_time(self) -> bool:
+        return time.monotonic() > self._deadline
+
+    @cached_property
+    def _copy_us(self) -> float:
+        assert self._bench is not None
+        return copy_time(self._problem, self._bench)
+
+    @cached_property
+    def _verifier(self) -> Verifier:
+        assert self._bench is not None
+        return Verifier(self._problem, self._bench)
+
+
+def _best_us(ranked: Sequence[Trial]) -> float:
+    return _rank(ranked[0])[1] if ranked else math.inf
+
+
+def _is_costly(candidate: Candidate) -> bool:
+    return candidate.slow_to_build or candidate.launches > _FEW_LAUNCHES
+
+
+def _rank(trial: Trial) -> tuple[bool, float]:
+    return trial.executable is None, trial.result.time_us or math.inf
