@@ -27,7 +27,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import pycudnn
 from pycudnn._families import graph
 from pycudnn._families.depthwise.choice import ranked_tilings
-from pycudnn._families.depthwise.tiled import compiled
+from pycudnn._families.depthwise.launch import without_spills
 from pycudnn._runtime import nvrtc
 from pycudnn._runtime.device import described_h100
 from pycudnn._runtime.gpu import gpu
@@ -44,7 +44,7 @@ def precompile(problem: pycudnn.Problem, options: pycudnn.Options, with_cudnn: b
     if task.is_depthwise and not (problem.transposed and problem.direction == "backward"):
         for tiling in ranked_tilings(task, described_h100().limits)[: 1 if options.search == "heuristic" else None]:
             with suppress(pycudnn.NotSupportedError):
-                compiled(tiling, task.bias, described_h100())
+                without_spills(tiling, task.bias, described_h100())
     if with_cudnn and problem.direction != "backward":
         with gpu().current():
             for candidate in graph.propose(task, gpu()):

@@ -14,7 +14,7 @@ __all__ = ["Candidate", "propose", "unlisted"]
 
 # Only the first has kernels that make two gradients at once.
 _HEURISTIC_ORDER: tuple[tuple[str, reshaped.Proposer], ...] = (
-    ("depthwise", depthwise.propose_tiled),
+    ("depthwise", depthwise.propose_specialised),
     ("graph", partial(reshaped.in_batch_slices, graph.propose)),
     ("graph", partial(reshaped.space_to_depth, graph.propose)),
     ("graph", graph.propose),

@@ -9,7 +9,7 @@ from pycudnn._families import rewrites
 from pycudnn._families.depthwise import general
 from pycudnn._task import lower
 from pycudnn.problem import DIRECTIONS
-from tests.support.checks import check_family, check_random_tiling
+from tests.support.checks import check_family, check_random_banding, check_random_tiling
 from tests.support.harness import check_executable, oracle_for
 from tests.support.problems import random_problem
 from tests.support.storage import check_any_strides
@@ -18,6 +18,11 @@ from tests.support.storage import check_any_strides
 @pytest.mark.seeds(128)
 def test_any_tiling(gpu, memory, seed):
     check_random_tiling(seed, gpu, memory)
+
+
+@pytest.mark.seeds(96)
+def test_any_banding(gpu, memory, seed):
+    check_random_banding(seed, gpu, memory)
 
 
 @pytest.mark.seeds(24)

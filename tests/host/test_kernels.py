@@ -8,7 +8,7 @@ import pytest
 import pycudnn
 from pycudnn._steps.elementwise import Strided, copy
 from pycudnn._steps.executable import Executable
-from tests.support.checks import check_family, check_random_tiling
+from tests.support.checks import check_family, check_random_banding, check_random_tiling
 from tests.support.harness import check_executable, oracle_for
 from tests.support.host_device import host_device
 from tests.support.problems import random_problem
@@ -18,6 +18,10 @@ def _random_tiling(seed):
     check_random_tiling(seed, host_device())
 
 
+def _random_banding(seed):
+    check_random_banding(seed, host_device())
+
+
 def _family(problem, seed, family):
     return check_family(problem, seed, family, host_device(), most=1)
 
@@ -25,6 +29,11 @@ def _family(problem, seed, family):
 @pytest.mark.seeds(64)
 def test_any_tiling_is_right(sanitized, seed):
     sanitized(_random_tiling, seed)
+
+
+@pytest.mark.seeds(24)
+def test_any_banding_is_right(sanitized, seed):
+    sanitized(_random_banding, seed)
 
 
 @pytest.mark.seeds(24)

@@ -11,7 +11,7 @@ import pycudnn
 from pycudnn import Options, Problem
 from pycudnn._families import errata
 from pycudnn._families.depthwise.choice import ranked_tilings
-from pycudnn._families.depthwise.tiled import compiled
+from pycudnn._families.depthwise.launch import without_spills
 from pycudnn._runtime.device import DescribedDevice, described_h100
 from pycudnn._search import choose
 from pycudnn._task import lower
@@ -52,7 +52,7 @@ def test_every_benchmark_layer_has_its_family(dtype, layout, direction):
 def test_the_default_tiling_compiles_without_spills(seed, arch):
     device = DescribedDevice(described_h100()._description.replace('"deviceVer": 900', f'"deviceVer": {arch}0'))
     task = lower(random_problem(2 * seed + arch % 2, True, DIRECTIONS[:3], transposed=False, output_padding=0))
-    kernel = compiled(ranked_tilings(task, device.limits)[0], task.bias, device)
+    kernel = without_spills(ranked_tilings(task, device.limits)[0], task.bias, device)
     assert (device.limits.arch, kernel.local_bytes) == (arch, 0)
 
 

@@ -1,13 +1,16 @@
 """Checks that run alike on the host and on a GPU."""
 
+import random
 import re
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from pycudnn import NotSupportedError
 from pycudnn._arrays.raw import RawKind
 from pycudnn._calls.call import bench_for
-from pycudnn._families.depthwise import tiled
+from pycudnn._families.depthwise import banded, tiled
+from pycudnn._families.depthwise.banded_space import bandings, can_be_banded
 from pycudnn._search import choose
 from pycudnn._search.candidates import candidates
 from pycudnn._search.result import attempt
@@ -16,7 +19,7 @@ from pycudnn._task import lower
 from pycudnn.options import Options
 from pycudnn.problem import DIRECTIONS
 from tests.support.harness import check_executable, oracle_for
-from tests.support.problems import random_problem, random_tiling
+from tests.support.problems import large_filter_problem, random_problem, random_tiling
 
 
 def check_family(problem, seed, family, device, memory=None, most=None):
@@ -69,3 +72,16 @@ def check_random_tiling(seed, device, memory=None):
                 executable = tiled.build(task, tiling, device)
                 break
     check_executable(executable, f"depthwise:{tiling.name}", oracle_for(problem, seed // 32), device, memory)
+
+
+def check_random_banding(seed, device, memory=None):
+    """One banding, drawn from the whole space, of one random problem with a large filter."""
+    problem = large_filter_problem(seed)
+    task = lower(problem)
+    assert can_be_banded(task, device.limits)
+    drawn = list(bandings(replace(task, batch=(1, 6, 32, 128)[seed % 7 % 4]), device.limits))
+    for banding in random.Random(seed).sample(drawn, len(drawn)):
+        with suppress(NotSupportedError):  # It spills registers.
+            executable = banded.build(task, banding, device)
+            break
+    check_executable(executable, f"depthwise:{banding.name}", oracle_for(problem, seed // 12), device, memory)

@@ -82,3 +82,30 @@ def grouped_problem(seed, **overrides):
     """One with several groups, and not depthwise."""
     problems = (random_problem(seed + 24 * step, depthwise=False, **overrides) for step in range(100))
     return next(each for each in problems if each.groups not in (1, each.x_shape[1], each.y_shape[1]))
+
+
+def large_filter_problem(seed):
+    """One that the banded kernel takes. The seed's remainders go through directions, layouts and dtypes in turn."""
+    rng = random.Random(seed)
+    direction, layout, dtype = PASSES[seed % 3], LAYOUTS[seed // 3 % 2], ("bfloat16", "float16")[seed // 6 % 2]
+    taps = [rng.choice((7, 7, 7, 8, 9, 13, rng.randint(7, 31))) for _ in range(2)]
+    padding = [rng.choice((k // 2, k // 2, 0, (rng.randrange(k), rng.randrange(k + 3)))) for k in taps]
+    sizes = [rng.choice((rng.randint(1, 20), 2 * rng.randint(1, 20), 8 * rng.randint(1, 9))) for _ in taps]
+    groups = rng.choice((2, 6, 8, 12, 24, 40, 72) if layout == "channels_last" else (1, 3, 4, 9))
+    try:
+        return pycudnn.Problem(
+            (rng.randint(1, max(1000 // (sizes[0] * sizes[1]), 2) % 21 + 1), groups, *sizes),
+            (groups, 1, *taps),
+            dtype=dtype,
+            layout=layout,
+            direction=direction,
+            padding=padding,
+            groups=groups,
+            transposed=direction != "backward_filter" and rng.random() < 0.2,
+            bias=rng.random() < 0.5,
+            accumulate=rng.random() < 0.3,
+            alignment=rng.choice((16, 16, 16, 8, 4, 4 if layout == "channels_last" else 2)),
+            dw_dtype=rng.choice((None, "float32")),
+        )
+    except pycudnn.ArgumentError:
+        return large_filter_problem(seed + 12_000)  # The filter is larger than the input.

@@ -1,20 +1,40 @@
 """The `depthwise` family: our own kernels, for groups with a single channel on one side."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from pycudnn._families.candidate import Candidate
-from pycudnn._families.depthwise import general, tiled
-from pycudnn._families.depthwise.choice import ranked_tilings
-from pycudnn._runtime.device import Device
+from pycudnn._families.depthwise import banded, choice, general, tiled
+from pycudnn._runtime.device import Device, Limits
 from pycudnn._task import Task
 from pycudnn.errors import NotSupportedError
 
 
-def propose_tiled(task: Task, device: Device) -> Iterator[Candidate]:
+def propose_specialised(task: Task, device: Device) -> Iterator[Candidate]:
+    """The tiled and the banded kernel, the one that is predicted to be faster first."""
     _require_depthwise(task)
-    for tiling in ranked_tilings(task, device.limits):
-        yield Candidate(f"depthwise:{tiling.name}", partial(tiled.build, task, tiling, device))
+    limits = device.limits
+    # A fused kernel on the CUDA cores is no match for two passes on the tensor cores.
+    if task.direction == "backward" and bands_win(replace(task, direction="backward_data", bias=False), limits):
+        return
+    tilings = [
+        Candidate(f"depthwise:{tiling.name}", partial(tiled.build, task, tiling, device))
+        for tiling in choice.ranked_tilings(task, limits)
+    ]
+    bandings = [
+        Candidate(f"depthwise:{banding.name}", partial(banded.build, task, banding, device), banded=True)
+        for banding in banded.ranked_bandings(task, limits)
+    ]
+    yield from bandings + tilings if bands_win(task, limits) else tilings + bandings
+
+
+def bands_win(task: Task, limits: Limits) -> bool:
+    if not (bandings := banded.ranked_bandings(task, limits)):
+        return False
+    typical, tilings = bandings[0].task, choice.ranked_tilings(task, limits)
+    cycles = banded.predicted_cycles(bandings[0], typical, limits)
+    return not tilings or cycles < choice.predicted_cycles(tilings[0], typical, limits)
 
 
 def propose_general(task: Task, device: Device) -> Iterator[Candidate]:

@@ -10,7 +10,7 @@ struct Copy { void* to; const void* from; int group; };
 
 struct Thread {
     ucontext_t context;
-    bool finished;
+    bool finished, waits_for_warp;
     int groups, pending;
     Copy* copies;
 };
@@ -27,6 +27,11 @@ static void require(bool condition, const char* message) {
 
 static unsigned char* shared_memory() { return shared; }
 static void __syncthreads() { swapcontext(&threads[threadIdx.x].context, &scheduler); }
+static void wait_for_warp() {
+    threads[threadIdx.x].waits_for_warp = true;
+    __syncthreads();
+    threads[threadIdx.x].waits_for_warp = false;
+}
 static void commit_copies() { ++threads[threadIdx.x].groups; }
 
 static void start_copy(void* to, const void* from) {
@@ -55,6 +60,20 @@ static void run_thread() {
     threads[threadIdx.x].finished = true;
 }
 
+// Runs a warp up to the block's next barrier, through any of its own.
+static void run_warp(unsigned first, bool backwards) {
+    const unsigned lanes = blockDim.x - first < 32 ? blockDim.x - first : 32;
+    for (unsigned waiting = lanes; waiting > 0;) {
+        waiting = 0;
+        for (unsigned lane = 0; lane < lanes; ++lane) {
+            threadIdx.x = first + (backwards ? lanes - 1 - lane : lane);
+            swapcontext(&scheduler, &threads[threadIdx.x].context);
+            waiting += threads[threadIdx.x].waits_for_warp;
+        }
+        require(waiting == 0 || waiting == 32, "only some lanes reached an operation of their warp");
+    }
+}
+
 static void run_block(char* stacks) {
     for (unsigned t = 0; t < blockDim.x; ++t) {
         Thread& thread = threads[t];
@@ -66,11 +85,9 @@ static void run_block(char* stacks) {
         thread.groups = 0;
     }
     for (unsigned finished = 0; finished == 0;) {
-        for (unsigned t = 0; t < blockDim.x; ++t) {
-            threadIdx.x = blockIdx.x % 2 ? blockDim.x - 1 - t : t;
-            swapcontext(&scheduler, &threads[threadIdx.x].context);
-            finished += threads[threadIdx.x].finished;
-        }
+        const unsigned warps = (blockDim.x + 31) / 32, backwards = blockIdx.x % 2;
+        for (unsigned warp = 0; warp < warps; ++warp) run_warp(32 * (backwards ? warps - 1 - warp : warp), backwards);
+        for (unsigned t = 0; t < blockDim.x; ++t) finished += threads[t].finished;
         require(finished == 0 || finished == blockDim.x, "only some threads reached a barrier");
     }
 }

@@ -9,6 +9,7 @@ struct Dimension { unsigned x; };
 static Dimension threadIdx, blockIdx, blockDim, gridDim;
 
 static void __syncthreads();
+static void wait_for_warp();
 static unsigned char* shared_memory();
 
 inline void wait_for_previous_kernel() {}

@@ -1,0 +1,46 @@
+"""Chooses among the bandings of a task, and launches depthwise_banded.cu."""
+
+from pycudnn._cache import Cache
+from pycudnn._families.depthwise import banded_cost
+from pycudnn._families.depthwise.banded_space import bandings, can_be_banded
+from pycudnn._families.depthwise.banding import Banding
+from pycudnn._families.depthwise.launch import walking_executable, without_spills
+from pycudnn._families.depthwise.space import size_class
+from pycudnn._runtime.device import Device, Kernel, LaunchShape, Limits
+from pycudnn._steps.executable import Executable
+from pycudnn._task import Task
+
+_RANKED = 4
+
+_rankings = Cache[tuple[Banding, ...]](1024, "bandings")
+
+
+def ranked_bandings(task: Task, limits: Limits) -> tuple[Banding, ...]:
+    """The best few; none if the banded kernel cannot take the task."""
+    if not can_be_banded(task, limits):
+        return ()
+    typical = size_class(task)
+
+    def rank() -> tuple[Banding, ...]:
+        return tuple(
+            sorted(bandings(typical, limits), key=lambda each: predicted_cycles(each, typical, limits))[:_RANKED]
+        )
+
+    return _rankings.get_or_build((typical, limits), rank)
+
+
+def predicted_cycles(banding: Banding, task: Task, limits: Limits) -> float:
+    return banded_cost.best_grid(banding, task, limits, banding.resident_blocks(limits))[0]
+
+
+def build(task: Task, banding: Banding, device: Device, partitions: int | None = None) -> Executable:
+    """`partitions` overrides the rule that sizes the grid, for tuning that rule."""
+    kernel = without_spills(banding, task.bias, device)
+    partitions = partitions or usual_partitions(task, banding, kernel, device)
+    shape = LaunchShape(partitions * banding.channel_blocks, banding.threads, banding.shared_bytes)
+    return walking_executable(task, kernel, shape, partitions, (), device)
+
+
+def usual_partitions(task: Task, banding: Banding, kernel: Kernel, device: Device) -> int:
+    resident = device.limits.resident_blocks(banding.threads, kernel.registers, banding.shared_bytes)
+    return banded_cost.best_grid(banding, task, device.limits, max(resident, 1))[1]

@@ -1,0 +1,74 @@
+"""The bandings worth considering for a task. They follow from its sizes and the device's limits alone."""
+
+import itertools
+from collections.abc import Iterator
+
+from pycudnn._dtypes import ITEMSIZE
+from pycudnn._families.depthwise.banding import OCTET, STRIPS, Banding, as_forward
+from pycudnn._runtime.device import Limits
+from pycudnn._strides import ceil_div
+from pycudnn._task import Task
+
+_FIRST_ARCH = 80
+# Below these the CUDA cores keep up with memory, and keep a NaN within its receptive field.
+_TAPS = range(7, 32)
+_STRIP_ROWS = range(1, 9)
+# (channels, warps) of a block, contiguous and channels-last. There, fewer than 32 channels slow memory down.
+_BLOCKS = (((2, 2), (4, 4), (8, 8)), ((8, 8), (16, 8), (16, 16), (32, 8), (32, 16), (64, 16)))
+_MOST_OCTETS = 8
+_MOST_REGISTERS = 248
+# Past this the unrolled code takes seconds to compile.
+_MOST_PRODUCTS = 2000
+# The kernel keeps item numbers, and offsets within a box, in 32 bits.
+_MOST_COUNT = 2**30
+
+
+def can_be_banded(task: Task, limits: Limits) -> bool:
+    sample = max(task.x.size, task.y.size) // task.batch
+    return (
+        limits.arch >= _FIRST_ARCH
+        and task.direction != "backward"
+        and ITEMSIZE[task.dtype] == 2
+        and task.x_channels == task.y_channels == task.groups
+        and len(task.axes) == 2
+        and all(axis.stride == axis.dilation == 1 and axis.taps in _TAPS for axis in task.axes)
+        and all(axis.before < axis.taps for axis in task.axes)
+        # Channels move in pairs at least.
+        and not (task.channels_last and (task.groups % 2 or task.alignment < 4))
+        and max(2 * sample, task.batch * sample // task.groups, task.w.size) < _MOST_COUNT
+    )
+
+
+def bandings(task: Task, limits: Limits) -> Iterator[Banding]:
+    rows, columns = as_forward(task)
+    all_octets = ceil_div(columns.y_size, OCTET)
+    widths = {_even_share(all_octets, most) for most in (2, 4, _MOST_OCTETS)}
+    for strip, octets in itertools.product(_STRIP_ROWS[: rows.y_size], sorted(widths)):
+        strips = _even_share(ceil_div(rows.y_size, strip), STRIPS)
+        most_images = min(STRIPS // strips, task.batch)
+        # Only a box that spans the row can do without the columns before it.
+        least_shift = columns.before * (octets < all_octets)
+        shifted = (
+            Banding(task, *_BLOCKS[task.channels_last][0], most_images, strips, strip, octets, shift)
+            for shift in range(least_shift, least_shift + OCTET)
+        )
+        shift = min(shifted, key=_cost_of_shift).shift
+        # A box that is not quite full can share a small layer out more evenly.
+        image_counts = {_even_share(task.batch, most) for most in range(most_images, 2 * most_images // 3, -1)}
+        for block, images in itertools.product(_BLOCKS[task.channels_last], sorted(image_counts)):
+            banding = Banding(task, *block, images, strips, strip, octets, shift)
+            is_small = (
+                banding.registers <= _MOST_REGISTERS and banding.work[0] * banding.warp_channels <= _MOST_PRODUCTS
+            )
+            if is_small and banding.resident_blocks(limits):
+                yield banding
+
+
+def _even_share(count: int, most: int) -> int:
+    return ceil_div(count, ceil_div(count, most))
+
+
+def _cost_of_shift(banding: Banding) -> float:
+    """A shift can spare a diagonal, but may add an octet to the window or narrow its accesses."""
+    window = banding.window
+    return sum(banding.octets_met) + window.octets * (1.5 + 3 / window.vector) + len(banding.diagonals) / 2

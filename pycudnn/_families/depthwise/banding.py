@@ -1,0 +1,224 @@
+"""`Banding`: one specialisation of depthwise_banded.cu, and all that follows from it."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from pycudnn._runtime.device import WARP, Limits
+from pycudnn._runtime.source import C_TYPES, Source
+from pycudnn._strides import ceil_div, round_up
+from pycudnn._task import Axis, Task
+
+# A matrix product takes one row from each of this many strips, and columns by the octet.
+STRIPS = 16
+OCTET = 8
+_ROW_BYTES = 16
+_BANK_BYTES = 128
+
+
+class Planes(NamedTuple):
+    """The template arguments of planes.cuh, but for the place in shared memory."""
+
+    height: int
+    width: int
+    rows: int
+    octets: int
+    vector: int
+    pitch: int
+
+    @property
+    def plane_bytes(self) -> int:
+        return self.octets * self.pitch * _ROW_BYTES
+
+
+def as_forward(task: Task) -> tuple[Axis, ...]:
+    """The axes with the window as x and the tile as y. A data gradient is the forward pass of the flipped filter."""
+    if task.direction != "backward_data":
+        return task.axes
+    return tuple(Axis(a.y_size, a.x_size, a.taps, before=a.taps - 1 - a.before) for a in task.axes)
+
+
+@dataclass(frozen=True)
+class Banding:
+    # Its batch stands for a class of sizes, and is not compiled in.
+    task: Task
+    block_channels: int
+    warps: int
+    # A box is `images` times `strips` strips, each of `strip` rows and `octets` octets.
+    images: int
+    strips: int
+    strip: int
+    octets: int
+    # How many columns before the tile's box the window's begins.
+    shift: int
+
+    @property
+    def name(self) -> str:
+        box = f"{self.block_channels}x{self.images}x{self.strips * self.strip}x{OCTET * self.octets}"
+        return f"banded,box={box},strip={self.strip},shift={self.shift},warps={self.warps}"
+
+    @cached_property
+    def axes(self) -> tuple[Axis, ...]:
+        return as_forward(self.task)
+
+    @property
+    def reduces(self) -> bool:
+        return self.task.direction == "backward_filter"
+
+    @property
+    def accumulates(self) -> bool:
+        return self.task.accumulate and not self.reduces
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.warps
+
+    @property
+    def channel_blocks(self) -> int:
+        return ceil_div(self.task.groups, self.block_channels)
+
+    @cached_property
+    def boxes(self) -> tuple[int, int]:
+        """Per image, down and across."""
+        rows, columns = self.axes
+        return ceil_div(rows.y_size, self.strips * self.strip), ceil_div(columns.y_size, OCTET * self.octets)
+
+    def items(self, task: Task) -> int:
+        return ceil_div(task.batch, self.images) * math.prod(self.boxes)
+
+    @cached_property
+    def tile(self) -> Planes:
+        rows, columns = self.axes
+        return self._planes(rows.y_size, columns.y_size, self.strips * self.strip, self.octets, 0)
+
+    @cached_property
+    def window(self) -> Planes:
+        (rows, columns), height = self.axes, self.tile.rows
+        # Past the padding, all boxes need as many rows as the one before or fewer.
+        tops = range(0, min(rows.y_size, max(rows.before, 0) + height), height)
+        needed = max(
+            min(min(top + height, rows.y_size) + rows.taps - 1 - rows.before, rows.x_size) - max(top - rows.before, 0)
+            for top in tops
+        )
+        reach = min(OCTET * self.octets, columns.y_size) + columns.taps - 1 - columns.before
+        octets = ceil_div(self.shift + min(reach, columns.x_size + (self.boxes[1] > 1) * reach), OCTET)
+        return self._planes(rows.x_size, columns.x_size, max(needed, 1), max(octets, 1), self.shift)
+
+    def _planes(self, height: int, width: int, rows: int, octets: int, shift: int) -> Planes:
+        task = self.task
+        # The swizzle exchanges rows within aligned groups.
+        stacked = round_up(self.images * rows, math.gcd(self.strip, 8))
+        if task.channels_last:
+            vector = math.gcd(task.alignment // 2, task.groups, self.block_channels)
+            return Planes(height, width, rows, octets, vector, stacked)
+        # With this remainder, the rows and octets that a warp moves at once lie in different banks.
+        remainder = octets if octets % 2 else 8 // math.gcd(octets, 8)
+        pitch = stacked + (remainder - stacked) % 8 * (octets > 1)
+        return Planes(height, width, rows, octets, math.gcd(task.alignment // 2, width, shift), pitch)
+
+    @cached_property
+    def diagonals(self) -> range:
+        """By how many octets the window may be ahead of the tile that it contributes to."""
+        columns = self.axes[1]
+        lead = self.shift - columns.before
+        first = max(lead // OCTET, 1 - self.octets)
+        last = min(ceil_div(lead + columns.taps - 1, OCTET), self.window.octets - 1)
+        return range(first, max(last, first) + 1)
+
+    @cached_property
+    def octets_met(self) -> tuple[int, ...]:
+        """For each octet of the tile, how many of the window's contribute to it."""
+        window = range(self.window.octets)
+        return tuple(sum(octet + ahead in window for ahead in self.diagonals) for octet in range(self.octets))
+
+    @cached_property
+    def work(self) -> tuple[int, int]:
+        """Per channel and item: the matrix products, and the loads of the window's rows."""
+        rows = self.axes[0]
+        # The first and last step that meet more than padding.
+        first, last = rows.before - (self.boxes[0] * self.strips - 1) * self.strip, rows.before + rows.x_size - 1
+        pairs = [range(max(first, row) // 2, min(last, row + rows.taps - 1) // 2 + 1) for row in range(self.strip)]
+        return sum(map(len, pairs)) * sum(self.octets_met), len(set().union(*pairs)) * self.window.octets
+
+    @property
+    def warp_channels(self) -> int:
+        return self.block_channels // self.warps
+
+    def turns(self, planes: Planes) -> int:
+        """How many pieces of a box a thread moves."""
+        stacked = self.images * planes.rows
+        if not self.task.channels_last:
+            return ceil_div(OCTET * planes.octets // planes.vector * stacked, self.threads)
+        spots = self.threads // (4 * self.block_channels // planes.vector)
+        rows = min(spots, 1 << (stacked - 1).bit_length())
+        return ceil_div(stacked, rows) * ceil_div(planes.octets, spots // rows)
+
+    def accesses(self, planes: Planes) -> int:
+        return self.turns(planes) * (2 if self.task.channels_last else self.block_channels)
+
+    @cached_property
+    def registers(self) -> int:
+        """An estimate: what is on its way, the sums and factors of one step, and a margin for addresses."""
+        rows, diagonals = self.axes[0], len(self.diagonals)
+        live_rows = min(self.strip, rows.taps)
+        window, tile = (self.accesses(each) * ceil_div(each.vector, 2) for each in (self.window, self.tile))
+        if self.reduces:
+            sums = 4 * (live_rows + 1) * diagonals + rows.taps * self.warp_channels
+            return 36 + window + tile + sums + 2 * self.strip * self.octets
+        # Channels-last, part of the last output is still waiting when the next window begins to arrive.
+        output = tile * self.accumulates + (3 * tile // 4 if self.task.channels_last else 10)
+        return 32 + window + output + 4 * self.strip * self.octets + 2 * live_rows * diagonals
+
+    @property
+    def band_words(self) -> int:
+        """The size of one channel's filter in shared memory."""
+        return 0 if self.reduces else self.axes[0].taps * (OCTET * len(self.diagonals) + 6)
+
+    @cached_property
+    def _offsets(self) -> tuple[int, int, int, int]:
+        """Shared memory holds zeros, the window, the tile and the bands. These are where each ends."""
+        skew = _BANK_BYTES * self.task.channels_last * ceil_div(self.block_channels // self.tile.vector, 8)
+        zeros = round_up(max(self.window.plane_bytes, self.tile.plane_bytes), _BANK_BYTES) + _BANK_BYTES
+        window = zeros + round_up(self.block_channels * self.window.plane_bytes + skew, _BANK_BYTES)
+        tile = window + self.block_channels * self.tile.plane_bytes + skew
+        return zeros, window, tile, tile + 4 * self.block_channels * self.band_words
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._offsets[-1]
+
+    def resident_blocks(self, limits: Limits) -> int:
+        return limits.resident_blocks(self.threads, self.registers, self.shared_bytes)
+
+    def source(self, resident_blocks: int, bias: bool) -> Source:
+        """The compiler may use all the registers that `resident_blocks` leave to a thread."""
+        task, (rows, columns), (window_at, tile_at, bands_at, _) = self.task, self.axes, self._offsets
+        return Source.of(
+            "depthwise_banded",
+            T=C_TYPES[task.dtype],
+            FLIPPED=task.direction == "backward_data",
+            REDUCES=self.reduces,
+            BIAS=bias,
+            ACCUMULATE=self.accumulates,
+            CHANNELS_LAST=task.channels_last,
+            CHANNELS=task.groups,
+            BLOCK_CHANNELS=self.block_channels,
+            WARPS=self.warps,
+            FILTER_ROWS=rows.taps,
+            FILTER_COLUMNS=columns.taps,
+            PAD_ROWS=rows.before,
+            PAD_COLUMNS=columns.before,
+            IMAGES=self.images,
+            STRIP=self.strip,
+            SHIFT=self.shift,
+            ROW_BOXES=self.boxes[0],
+            COLUMN_BOXES=self.boxes[1],
+            FIRST_DIAGONAL=self.diagonals.start,
+            DIAGONALS=len(self.diagonals),
+            ZERO_BYTES=window_at,
+            WINDOW_PLANES=(*self.window, window_at),
+            TILE_PLANES=(*self.tile, tile_at),
+            BANDS_AT=bands_at,
+            RESIDENT_BLOCKS=resident_blocks,
+        )

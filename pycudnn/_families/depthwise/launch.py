@@ -1,0 +1,60 @@
+"""What the tiled and the banded kernel share: their arguments, and the fold behind them."""
+
+from collections.abc import Sequence
+from struct import pack
+from typing import Protocol
+
+from pycudnn._runtime.device import Device, Kernel, LaunchShape, Limits
+from pycudnn._runtime.source import Source
+from pycudnn._steps.executable import Executable
+from pycudnn._steps.reduction import fold
+from pycudnn._task import Task
+from pycudnn.errors import NotSupportedError
+
+# The operands that the kernels call window, given, weights, bias and output.
+_ROLES = {
+    "forward": ("x", None, "w", "bias", "y"),
+    "backward_data": ("dy", None, "w", "bias", "dx"),
+    "backward_filter": ("x", "dy", None, None, None),
+    "backward": ("dy", "x", "w", None, "dx"),
+}
+
+
+class Specialisation(Protocol):
+    def resident_blocks(self, limits: Limits) -> int: ...
+
+    def source(self, resident_blocks: int, bias: bool) -> Source: ...
+
+
+def without_spills(specialisation: Specialisation, bias: bool, device: Device) -> Kernel:
+    """The register estimate can be too low. Then the kernel is compiled again, for fewer resident blocks."""
+    planned = specialisation.resident_blocks(device.limits)
+    for resident in dict.fromkeys((planned, max(2 * planned // 3, 1), 1)):
+        if not (kernel := device.kernel(specialisation.source(resident, bias))).local_bytes:
+            return kernel
+    raise NotSupportedError(f"it spills {kernel.local_bytes} bytes of registers")
+
+
+def walking_executable(
+    task: Task, kernel: Kernel, shape: LaunchShape, partitions: int, sizes: Sequence[int], device: Device
+) -> Executable:
+    """The kernel, and the fold of its partitions' sums. `sizes` are its run-time sizes besides the batch."""
+    launch = kernel.launcher(shape, "6P2d", pack(f"{2 + len(sizes)}i", task.batch, partitions, *sizes))
+    # A kernel never follows the pointer of a role that its pass lacks, so any operand will do there.
+    operands, roles = task.operands, _ROLES[task.direction]
+    window, given, weights, bias, output = (operands.index(role) if role in operands else 0 for role in roles)
+
+    def run(at: Sequence[int], workspace: int, stream: int, alpha: float, beta: float) -> None:
+        launch(stream, (at[window], at[given], at[weights], at[bias], at[output], workspace, alpha, beta))
+
+    if "dw" not in operands:
+        return Executable(run)
+
+    dw_at = operands.index("dw")
+    finish = fold([task.tensor(operand) for operand in operands[dw_at:]], partitions, device)
+
+    def run_and_fold(pointers: Sequence[int], workspace: int, stream: int, alpha: float, beta: float) -> None:
+        run(pointers, workspace, stream, alpha, beta)
+        finish.launch(stream, (workspace, pointers[dw_at], pointers[-1], alpha, beta))
+
+    return Executable(run_and_fold, finish.partial_bytes)

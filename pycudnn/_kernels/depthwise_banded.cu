@@ -1,0 +1,357 @@
+// Large 16-bit depthwise filters on the tensor cores: 2-D, unstrided and undilated.
+//
+// One filter row turns an input row into an output row through a banded (Toeplitz) matrix. Cut into 8x8 matrices,
+// it is the same all along each *diagonal*, and a lane holds a diagonal in one word. The other side of the product is
+// 16 rows at a time, one from each of 16 *strips* of STRIP rows, which may belong to different images. An input row is
+// read once and meets every row of its strip that it contributes to.
+//
+// The filter gradient is the transpose: per filter row, the products of all input and output columns, summed over the
+// rows (a Gram matrix). A tap's gradient is the sum along one of its diagonals.
+//
+// A block keeps BLOCK_CHANNELS channels for its whole life, shared out among its warps, and walks its partition of the
+// *items*, each one box of the batch. While it computes one, the next is on its way into registers.
+//
+//   pass             FLIPPED  REDUCES  window  tile
+//   forward          no       no       x       y
+//   data gradient    yes      no       dy      dx
+//   filter gradient  no       yes      x       dy
+//
+// _families/depthwise/banding.py defines the macros and lays out shared memory.
+#include <planes.cuh>
+
+using Window = Planes<WINDOW_PLANES>;
+using Tile = Planes<TILE_PLANES>;
+
+constexpr int TAPS = FILTER_ROWS * FILTER_COLUMNS, STRIPS = Tile::ROWS / STRIP, STEPS = STRIP + FILTER_ROWS - 1;
+constexpr int CHANNEL_BLOCKS = ceil_div(CHANNELS, BLOCK_CHANNELS);
+constexpr int WARP_CHANNELS = BLOCK_CHANNELS / WARPS;
+
+// Window octet j + FIRST_DIAGONAL + d meets tile octet j on diagonal d. There, window column k and tile column n
+// are linked by the tap 8 d + k - n + FIRST_TAP.
+constexpr int FIRST_TAP = 8 * FIRST_DIAGONAL + PAD_COLUMNS - SHIFT;
+
+static_assert(IMAGES * STRIPS <= 16 && STRIPS * STRIP == Tile::ROWS, "a box is at most 16 whole strips");
+
+struct Arguments {
+    const T* window;
+    const T* given;
+    const T* weights;
+    const T* bias;
+    T* output;
+    float* partials;  // [partitions][CHANNELS][TAPS]
+    double alpha, beta;
+    int batch, partitions;
+};
+
+struct Item {
+    Corner tile, window;
+    int batch;
+
+    INLINE Item(unsigned index, int channel, int batch) : batch(batch) {
+        const int column = index % COLUMN_BOXES * (8 * Tile::OCTETS), row = index / COLUMN_BOXES % ROW_BOXES * Tile::ROWS;
+        const int image = index / (COLUMN_BOXES * ROW_BOXES) * IMAGES;
+        tile = {image, channel, row, column};
+        window = {image, channel, clamp(row - PAD_ROWS, 0, Window::HEIGHT - Window::ROWS), column - SHIFT};
+    }
+};
+
+INLINE int lane() { return threadIdx.x % WARP; }
+
+// The compiler would keep the address of every step's rows from item to item. With many steps, that spills.
+INLINE int lane_for_rows() { return STEPS > 14 ? opaque(lane()) % unsigned(WARP) : lane(); }
+
+template <int VALUE_> struct Constant { static constexpr int VALUE = VALUE_; };
+
+// Calls `body` with 0, BY, 2 BY and so on below END. `#pragma unroll` gives up on loops this large.
+template <int END, int BY, int AT = 0, class Body>
+INLINE void unrolled(Body body) {
+    body(Constant<AT>{});
+    if constexpr (AT + BY < END) unrolled<END, BY, AT + BY>(body);
+}
+
+// At step s, strip t reads the row t * STRIP + s - PAD_ROWS. Some steps meet nothing but padding.
+constexpr bool meets_window(int step) {
+    return step + (ROW_BOXES * STRIPS - 1) * STRIP >= PAD_ROWS && step < PAD_ROWS + Window::HEIGHT;
+}
+
+// Whether that step contributes to that row of a strip.
+constexpr bool contributes(int step, int row) { return meets_window(step) && step >= row && step < row + FILTER_ROWS; }
+
+// The tile octet that a window octet meets on a diagonal, or -1.
+constexpr int tile_octet(int window_octet, int diagonal) {
+    const int octet = window_octet - FIRST_DIAGONAL - diagonal;
+    return octet >= 0 && octet < Tile::OCTETS ? octet : -1;
+}
+
+INLINE const unsigned char* window_row(const Item& item, int channel, int strip, int step) {
+    const int image = strip / STRIPS, row = strip % STRIPS * STRIP + step + item.tile.row - PAD_ROWS - item.window.row;
+    const bool present = image < IMAGES && unsigned(row) < unsigned(Window::ROWS);
+    return Window::row_address(channel, image * Window::ROWS + row, present);
+}
+
+// A channel's filter in shared memory. Word i of a row has its taps i + FIRST_TAP - 7 and the next, or zeros, so a
+// lane's share of any diagonal is one word.
+struct Bands {
+    static constexpr int ROW_WORDS = 8 * DIAGONALS + 6, WORDS = FILTER_ROWS * ROW_WORDS;
+
+    unsigned *words, *own_words;
+
+    INLINE Bands(int channel)
+        : words(reinterpret_cast<unsigned*>(shared_memory() + BANDS_AT) + channel * WORDS),
+          own_words(words + opaque(lane() % 4 * 2 - lane() / 4 + 7)) {}
+
+    INLINE void fill(const T* filter) const {
+        constexpr int ALONG = FLIPPED ? -1 : 1;
+#pragma unroll
+        for (int first = 0; first < ROW_WORDS; first += WARP) {
+            const int word = first + lane(), tap = word + FIRST_TAP - 7;
+            const T* taps = filter + (FLIPPED ? TAPS - 1 - tap : tap);
+            unsigned pairs[FILTER_ROWS];
+#pragma unroll
+            for (int row = 0; row < FILTER_ROWS; ++row) {
+                const auto bits = [&](int next) {
+                    return unsigned(tap + next) < FILTER_COLUMNS ? taps[ALONG * (row * FILTER_COLUMNS + next)].bits : 0u;
+                };
+                pairs[row] = low_halves(bits(0), bits(1));
+            }
+            if (word >= ROW_WORDS) continue;
+#pragma unroll
+            for (int row = 0; row < FILTER_ROWS; ++row) words[row * ROW_WORDS + word] = pairs[row];
+        }
+    }
+
+    INLINE unsigned diagonal(int filter_row, int d) const {
+        return own_words[filter_row * ROW_WORDS + 8 * d];
+    }
+};
+
+INLINE void write_row(int channel, int row, const float (&sums)[Tile::OCTETS][4], float alpha, float bias, float beta) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        const int strip = 8 * half + lane() / 4;
+        if (strip >= IMAGES * STRIPS) continue;
+        unsigned char* first = shared_memory() + Tile::plane(channel) + Tile::row_offset(strip * STRIP + row);
+#pragma unroll
+        for (int j = 0; j < Tile::OCTETS; ++j) {
+            T* pair = reinterpret_cast<T*>(first + j * Tile::OCTET_BYTES) + lane() % 4 * 2;
+            float values[2] = {};
+            if (ACCUMULATE) load<2>(pair, values, beta != 0);
+#pragma unroll
+            for (int e = 0; e < 2; ++e) {
+                const float scaled = BIAS ? alpha * sums[j][2 * half + e] + alpha * bias : alpha * sums[j][2 * half + e];
+                values[e] = ACCUMULATE ? scaled + beta * values[e] : scaled;
+            }
+            store<2>(pair, values);
+        }
+    }
+}
+
+// A product is 16 deep: an octet of the rows of two steps.
+template <class Meanwhile>
+INLINE void convolve(const Item& item, int channel, const Arguments& args, float bias, Meanwhile meanwhile) {
+    float sums[STRIP][Tile::OCTETS][4] = {};
+    const Bands filter(channel);
+    const int l = lane_for_rows();
+    unrolled<STEPS, 2>([&](auto constant) {
+        constexpr int step = decltype(constant)::VALUE;
+        meanwhile();
+        if (!meets_window(step) && !meets_window(step + 1)) return;
+        const unsigned char* rows = window_row(item, channel, l % 16, step + l / 16);
+        unsigned bands[STRIP][DIAGONALS][2];
+#pragma unroll
+        for (int i = 0; i < STRIP * DIAGONALS * 2; ++i) {
+            const int row = i / 2 / DIAGONALS, d = i / 2 % DIAGONALS, own_step = step + i % 2;
+            if (contributes(own_step, row)) bands[row][d][i % 2] = filter.diagonal(own_step - row, d);
+        }
+#pragma unroll
+        for (int o = 0; o < Window::OCTETS; ++o) {
+            unsigned a[4];
+            load_matrices<4, false>(rows + o * Window::OCTET_BYTES, a);
+#pragma unroll
+            for (int i = 0; i < STRIP * DIAGONALS; ++i) {
+                const int row = i / DIAGONALS, d = i % DIAGONALS, j = tile_octet(o, d);
+                const bool first = j >= 0 && contributes(step, row), second = j >= 0 && contributes(step + 1, row);
+                if (first && second) multiply_add(T{}, sums[row][j], a, bands[row][d]);
+                else if (first) multiply_add(T{}, sums[row][j], {a[0], a[1]}, {bands[row][d][0]});
+                else if (second) multiply_add(T{}, sums[row][j], {a[2], a[3]}, {bands[row][d][1]});
+            }
+        }
+    });
+#pragma unroll
+    for (int row = 0; row < STRIP; ++row) write_row(channel, row, sums[row], float(args.alpha), bias, float(args.beta));
+}
+
+// A channel's filter gradient, spread over its warp: in each filter row, lane l has a share of the
+// column l / 4 of the octet l % OCTETS.
+struct FilterGradient {
+    static constexpr int OCTETS = FILTER_COLUMNS <= 8 ? 1 : FILTER_COLUMNS <= 16 ? 2 : 4;
+    float totals[FILTER_ROWS] = {};
+
+    // A product is 16 high: an octet of the rows of two steps. So gram[r] has the filter rows r - 1 and r.
+    template <class Meanwhile>
+    INLINE void add(const Item& item, int channel, Meanwhile meanwhile) {
+        unsigned given[STRIP][Tile::OCTETS][2];
+#pragma unroll
+        for (int row = 0; row < STRIP; ++row) {
+            const int strip = lane() % 16;
+            const unsigned char* rows = Tile::row_address(channel, strip * STRIP + row, strip < IMAGES * STRIPS);
+#pragma unroll
+            for (int j = 0; j < Tile::OCTETS; ++j) load_matrices<2, true>(rows + j * Tile::OCTET_BYTES, given[row][j]);
+        }
+        float gram[FILTER_ROWS + 1][DIAGONALS][4] = {};
+        const int l = lane_for_rows();
+        unrolled<STEPS, 2>([&](auto constant) {
+            constexpr int step = decltype(constant)::VALUE;
+            meanwhile();
+            // Left to itself, the assembler puts off the diagonals' sums until their terms no longer fit the registers.
+            if (step == 0 || FILTER_ROWS > 9) end_stretch(item.batch);
+            const unsigned char* rows = window_row(item, channel, l / 16 * 8 + l % 8, step + l / 8 % 2);
+#pragma unroll
+            for (int o = 0; o < Window::OCTETS; ++o) {
+                if (!meets_window(step) && !meets_window(step + 1)) continue;
+                unsigned a[4];
+                load_matrices<4, true>(rows + o * Window::OCTET_BYTES, a);
+#pragma unroll
+                for (int i = 0; i < STRIP * DIAGONALS; ++i) {
+                    const int row = i / DIAGONALS, d = i % DIAGONALS, j = tile_octet(o, d);
+                    if (j >= 0 && (contributes(step, row) || contributes(step + 1, row)))
+                        multiply_add(T{}, gram[step + 1 - row][d], a, given[row][j]);
+                }
+            }
+#pragma unroll
+            for (int i = 1; i <= 2; ++i) {
+                const int done = step + i - STRIP;
+                if (done >= 0 && done < FILTER_ROWS) add_diagonals(done, gram[done], gram[done + 1]);
+            }
+        });
+    }
+
+    // In each of its two tile columns, a lane holds one element per octet of taps. That goes to the lane of the same
+    // columns whose row is the tap's. Then the lanes of a row trade octets until each is left with one.
+    INLINE void add_diagonals(int filter_row, const float (&lower)[DIAGONALS][4], const float (&upper)[DIAGONALS][4]) {
+        const int k = lane() / 4, first_column = lane() % 4 * 2;
+        float shares[OCTETS] = {};
+#pragma unroll
+        for (int octet = 0; 8 * octet < FILTER_COLUMNS; ++octet) {
+#pragma unroll
+            for (int e = 0; e < 2; ++e) {
+                const int n = first_column + e, lead = (k - n + FIRST_TAP) >> 3;
+                float own = 0;
+#pragma unroll
+                for (int maybe = floor_div(FIRST_TAP - 7, 8); maybe <= floor_div(FIRST_TAP + 7, 8); ++maybe) {
+                    const int d = octet - maybe;
+                    if (d >= 0 && d < DIAGONALS) own = lead == maybe ? lower[d][2 + e] + upper[d][e] : own;
+                }
+                const float share = value_of_lane(own, ((k + n - FIRST_TAP) & 7) * 4 + lane() % 4);
+                shares[octet] = e ? shares[octet] + share : share;
+            }
+        }
+#pragma unroll
+        for (int half = OCTETS / 2; half > 0; half /= 2) {
+            const bool is_upper = lane() & half;
+#pragma unroll
+            for (int i = 0; i < OCTETS / 2; ++i) {
+                if (i >= half) continue;
+                const float low = shares[i], high = shares[i + half];
+                shares[i] = (is_upper ? high : low) + value_of_lane(is_upper ? low : high, lane() ^ half);
+            }
+        }
+        totals[filter_row] += shares[0];
+    }
+
+    INLINE void write(float* taps) {
+        const int column = lane() % OCTETS * 8 + lane() / 4;
+#pragma unroll
+        for (int row = 0; row < FILTER_ROWS; ++row) {
+#pragma unroll
+            for (int other = OCTETS; other < 4; other *= 2) totals[row] += value_of_lane(totals[row], lane() ^ other);
+            if (lane() % 4 < OCTETS && column < FILTER_COLUMNS) taps[row * FILTER_COLUMNS + column] = totals[row];
+        }
+    }
+};
+
+// Channels-last, a multiprocessor holds one large block, so no other fills its pauses, and global accesses that queue up
+// hold back those to shared memory. So the last item's output and the next one's inputs are moved a little at a time,
+// at the MOMENTS before the first steps.
+constexpr bool SPREADS = CHANNELS_LAST;
+constexpr int MOMENTS = SPREADS ? ceil_div(2 * WARP_CHANNELS * ceil_div(STEPS, 2), 3) : 1;
+
+// What is in registers on its way between the tensors and shared memory. With no `moment`, all of it moves at once.
+struct Traffic {
+    static constexpr bool READS_TILE = REDUCES || ACCUMULATE;
+    static constexpr int TURNS = Window::TURNS + (READS_TILE ? Tile::TURNS : 0);
+    Window::InFlight window;
+    Tile::InFlight given, output;
+
+    INLINE void fetch(const Item& item, const Arguments& args, int moment = -1) {
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn) {
+            if (moment >= 0 && turn * MOMENTS / TURNS != moment) continue;
+            if (turn < Window::TURNS) Window::fetch(window, turn, args.window, item.window, item.batch);
+            else Tile::fetch(given, turn - Window::TURNS, REDUCES ? args.given : args.output, item.tile, item.batch);
+        }
+    }
+
+    INLINE void place() const {
+        Window::place(window);
+        if (READS_TILE) Tile::place(given);
+    }
+
+    INLINE void send(const Item& item, const Arguments& args, int moment = -1) const {
+#pragma unroll
+        for (int turn = 0; turn < Tile::TURNS; ++turn)
+            if (moment < 0 || turn * MOMENTS / Tile::TURNS == moment)
+                Tile::send(output, turn, args.output, item.tile, item.batch);
+    }
+};
+
+KERNEL(THREADS, RESIDENT_BLOCKS) depthwise_banded(const Arguments args) {
+    for (int at = threadIdx.x; at < ZERO_BYTES / 4; at += THREADS) reinterpret_cast<unsigned*>(shared_memory())[at] = 0;
+    wait_for_previous_kernel();
+    if (REDUCES) admit_next_kernel();  // the fold
+    const int first_channel = blockIdx.x % CHANNEL_BLOCKS * BLOCK_CHANNELS, partition = blockIdx.x / CHANNEL_BLOCKS;
+    const int own = threadIdx.x / WARP * WARP_CHANNELS;
+    const int items = ceil_div(args.batch, IMAGES) * (ROW_BOXES * COLUMN_BOXES);
+    const auto item = [&](int index) { return Item(index, first_channel, args.batch); };
+
+    Traffic traffic;
+    traffic.fetch(item(partition), args);
+    float biases[WARP_CHANNELS];
+#pragma unroll
+    for (int c = 0; c < WARP_CHANNELS; ++c) {
+        const int channel = smaller(first_channel + own + c, CHANNELS - 1);
+        biases[c] = BIAS ? widen(args.bias[channel]) : 0;
+        if (!REDUCES) Bands(own + c).fill(args.weights + channel * TAPS);
+    }
+
+    FilterGradient gradients[WARP_CHANNELS];
+    int index = partition;
+#pragma unroll 1
+    do {
+        traffic.place();
+        __syncthreads();
+        int moment = 0;
+        const auto meanwhile = [&] {
+            if (!REDUCES && SPREADS && index != partition) traffic.send(item(index - args.partitions), args, moment);
+            if (index + args.partitions < items) traffic.fetch(item(index + args.partitions), args, moment);
+            ++moment;
+        };
+        unrolled<WARP_CHANNELS, 1>([&](auto constant) {
+            constexpr int c = decltype(constant)::VALUE;
+            if constexpr (REDUCES) gradients[c].add(item(index), own + c, meanwhile);
+            else convolve(item(index), own + c, args, biases[c], meanwhile);
+        });
+        __syncthreads();
+        if (!REDUCES) Tile::take(traffic.output);
+        if (!REDUCES && !SPREADS) traffic.send(item(index), args);
+        index += args.partitions;
+    } while (index < items);
+    if (!REDUCES && SPREADS) traffic.send(item(index - args.partitions), args);
+
+#pragma unroll
+    for (int c = 0; c < WARP_CHANNELS; ++c) {
+        const int channel = first_channel + own + c;
+        if (REDUCES && channel < CHANNELS)
+            gradients[c].write(args.partials + (Offset(partition) * CHANNELS + channel) * TAPS);
+    }
+}

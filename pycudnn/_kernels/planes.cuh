@@ -1,0 +1,158 @@
+// A box of a 16-bit tensor in shared memory, one *plane* per channel whatever the tensor's layout.
+//
+// A plane is cut into *octets* of eight columns. An octet holds the rows of all the box's images one after
+// another, 16 bytes each, which is the form that load_matrices reads. No padding rows are kept.
+//
+// Macros: T, CHANNELS_LAST, CHANNELS, BLOCK_CHANNELS, WARPS, IMAGES and STRIP.
+#pragma once
+#include <warp.cuh>
+
+constexpr int WARP = 32, THREADS = WARP * WARPS;
+
+constexpr int power_of_two_above(int count) { return count > 1 ? 2 * power_of_two_above(ceil_div(count, 2)) : 1; }
+
+// Where a box begins in its tensor. Its columns may begin before the tensor's.
+struct Corner {
+    int image, channel, row, column;
+};
+
+// HEIGHT and WIDTH are the tensor's. One access to it takes VECTOR channels if it is channels-last, else columns.
+// PITCH is the rows from one octet to the next, and AT where the planes begin in shared memory.
+template <int HEIGHT_, int WIDTH, int ROWS_, int OCTETS_, int VECTOR, int PITCH, int AT>
+struct Planes {
+    static constexpr int HEIGHT = HEIGHT_, ROWS = ROWS_, OCTETS = OCTETS_;
+    static constexpr int OCTET_BYTES = 16 * PITCH, PLANE_BYTES = OCTETS * OCTET_BYTES;
+
+    // A thread moves one *piece* per turn: two columns of VECTOR channels, or VECTOR columns of all the block's
+    // channels. Channels-last, threads are laid over vectors, pairs of columns, rows and octets, each a power of two,
+    // so that a thread's pieces are constant distances apart.
+    static constexpr int VECTORS = CHANNELS_LAST ? BLOCK_CHANNELS / VECTOR : 8 * OCTETS / VECTOR, STACKED = IMAGES * ROWS;
+    static constexpr int SPOTS = larger(THREADS / (4 * VECTORS), 1);
+    static constexpr int TURN_ROWS = smaller(SPOTS, power_of_two_above(STACKED)), TURN_OCTETS = SPOTS / TURN_ROWS;
+    static constexpr int OCTET_TURNS = ceil_div(OCTETS, TURN_OCTETS);
+    static constexpr int TURNS = CHANNELS_LAST ? ceil_div(STACKED, TURN_ROWS) * OCTET_TURNS : ceil_div(VECTORS * STACKED, THREADS);
+    static constexpr int ACCESSES = CHANNELS_LAST ? 2 : BLOCK_CHANNELS;
+    static constexpr int ACCESS_STRIDE = CHANNELS_LAST ? CHANNELS : HEIGHT * WIDTH;
+
+    using Vector = Pack<T, VECTOR>;
+    using InFlight = Vector[TURNS][ACCESSES];
+
+    // Channels-last vectors that are moved side by side are skewed into different banks.
+    static INLINE int plane(int channel) {
+        return AT + channel * PLANE_BYTES + (CHANNELS_LAST ? channel / VECTOR * larger(128 / VECTORS, 16) : 0);
+    }
+
+    // A warp reads every STRIP-th row at once. If STRIP is even, those would share banks, so rows are swizzled.
+    static INLINE int row_offset(int row) { return 16 * (row ^ (row >> 3 & (smaller(STRIP & -STRIP, 8) - 1))); }
+
+    struct Piece {
+        int in_tensor, in_shared;
+        bool exists, in_rows;
+        int channel, column;
+
+        // Whether the tensor has what that access is for.
+        INLINE bool has(int access) const {
+            const int c = channel + (CHANNELS_LAST ? 0 : access), w = column + (CHANNELS_LAST ? access : 0);
+            return in_rows && (CHANNELS % BLOCK_CHANNELS == 0 || c < CHANNELS) && unsigned(w) < unsigned(WIDTH);
+        }
+    };
+
+    static INLINE Piece piece(int turn, Corner corner, int batch) {
+        const unsigned index = threadIdx.x + (CHANNELS_LAST ? 0 : turn * THREADS), vector = index % VECTORS;
+        const unsigned rest = index / VECTORS;
+        const int stacked = CHANNELS_LAST ? turn / OCTET_TURNS * TURN_ROWS + rest / 4 % TURN_ROWS : rest;
+        const int octet = CHANNELS_LAST ? turn % OCTET_TURNS * TURN_OCTETS + rest / 4 / TURN_ROWS % TURN_OCTETS : vector * VECTOR / 8;
+        const int in_octet = CHANNELS_LAST ? rest % 4 * 2 : vector * VECTOR % 8, column = 8 * octet + in_octet;
+        const int channel = CHANNELS_LAST ? vector * VECTOR : 0;
+        const int image = IMAGES > 1 ? unsigned(stacked) / ROWS : 0, row = stacked - image * ROWS;
+        const bool exists = stacked < STACKED && octet < OCTETS;
+        return {CHANNELS_LAST ? ((image * HEIGHT + row) * WIDTH + column) * CHANNELS + channel
+                              : (image * CHANNELS * HEIGHT + row) * WIDTH + column,
+                plane(channel) + octet * OCTET_BYTES + row_offset(stacked) + 2 * in_octet,
+                exists,
+                exists && corner.image + image < batch && corner.row + row < HEIGHT,
+                corner.channel + channel,
+                corner.column + column};
+    }
+
+    static INLINE Offset origin(Corner at) {
+        return CHANNELS_LAST ? ((Offset(at.image) * HEIGHT + at.row) * WIDTH + at.column) * CHANNELS + at.channel
+                             : ((Offset(at.image) * CHANNELS + at.channel) * HEIGHT + at.row) * WIDTH + at.column;
+    }
+
+    // From the tensor to registers, without waiting for the data. What the tensor lacks becomes zero.
+    static INLINE void fetch(InFlight& vectors, int turn, const T* tensor, Corner corner, int batch) {
+        const Piece at = piece(turn, corner, batch);
+        const T* first = tensor + origin(corner) + at.in_tensor;
+#pragma unroll
+        for (int a = 0; a < ACCESSES; ++a) {
+            vectors[turn][a] = {};
+            if (at.has(a)) vectors[turn][a] = *reinterpret_cast<const Vector*>(first + a * ACCESS_STRIDE);
+        }
+    }
+
+    // From registers to the planes.
+    static INLINE void place(const InFlight& vectors) {
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn) {
+            const Piece at = piece(turn, {}, 0);
+            const Vector* from = vectors[turn];
+            if (!at.exists) continue;
+#if CHANNELS_LAST
+#pragma unroll
+            for (int i = 0; i < Vector::WORDS; ++i) {
+                in_plane<unsigned>(at, 2 * i) = low_halves(from[0].words[i], from[1].words[i]);
+                in_plane<unsigned>(at, 2 * i + 1) = high_halves(from[0].words[i], from[1].words[i]);
+            }
+#else
+#pragma unroll
+            for (int a = 0; a < ACCESSES; ++a) in_plane<Vector>(at, a) = from[a];
+#endif
+        }
+    }
+
+    // From the planes to registers. A thread has the same pieces as in `place`.
+    static INLINE void take(InFlight& vectors) {
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn) {
+            const Piece at = piece(turn, {}, 0);
+            Vector* to = vectors[turn];
+#if CHANNELS_LAST
+#pragma unroll
+            for (int i = 0; i < Vector::WORDS; ++i) {
+                const unsigned even = at.exists ? in_plane<unsigned>(at, 2 * i) : 0;
+                const unsigned odd = at.exists ? in_plane<unsigned>(at, 2 * i + 1) : 0;
+                to[0].words[i] = low_halves(even, odd);
+                to[1].words[i] = high_halves(even, odd);
+            }
+#else
+#pragma unroll
+            for (int a = 0; a < ACCESSES; ++a) {
+                to[a] = {};
+                if (at.exists) to[a] = in_plane<Vector>(at, a);
+            }
+#endif
+        }
+    }
+
+    // From registers to the tensor.
+    static INLINE void send(const InFlight& vectors, int turn, T* tensor, Corner corner, int batch) {
+        const Piece at = piece(turn, corner, batch);
+        T* first = tensor + origin(corner) + at.in_tensor;
+#pragma unroll
+        for (int a = 0; a < ACCESSES; ++a)
+            if (at.has(a)) *reinterpret_cast<Vector*>(first + a * ACCESS_STRIDE) = vectors[turn][a];
+    }
+
+    template <class Value>
+    static INLINE Value& in_plane(const Piece& at, int channel) {
+        return *reinterpret_cast<Value*>(shared_memory() + at.in_shared + channel * PLANE_BYTES);
+    }
+
+    // Where load_matrices finds a row in the first octet. One that is not `present` comes from the zeros at the start
+    // of shared memory, in the banks that it would have.
+    static INLINE const unsigned char* row_address(int channel, int row, bool present) {
+        const int own = plane(channel) + row_offset(row);
+        return shared_memory() + (present ? own : own & 127);
+    }
+};
