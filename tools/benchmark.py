@@ -3,6 +3,7 @@
     python tools/benchmark.py --kind mainstream
     python tools/benchmark.py --kind dense grouped --search exhaustive
     python tools/benchmark.py --layer w96x1x7x7 --format bf16-last --no-torch
+    python tools/benchmark.py --kind depthwise --format bf16-last bf16 --chart docs/depthwise.svg
     python tools/benchmark.py --host
     python tools/benchmark.py --first-calls --model mobilenetv2 --format bf16-last --search exhaustive
 
@@ -15,7 +16,7 @@ import statistics
 import sys
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from itertools import repeat
 from multiprocessing import get_context
 from pathlib import Path
@@ -25,9 +26,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import pycudnn
-from pycudnn._families import graph
-from pycudnn._families.depthwise.choice import ranked_tilings
-from pycudnn._families.depthwise.launch import without_spills
+from pycudnn._families import depthwise, graph
 from pycudnn._runtime import nvrtc
 from pycudnn._runtime.device import described_h100
 from pycudnn._runtime.gpu import gpu
@@ -42,9 +41,9 @@ def precompile(problem: pycudnn.Problem, options: pycudnn.Options, with_cudnn: b
     """Warms the disk caches: ours, and NVRTC's own, which serves cuDNN's run-time engines for torch too."""
     task = lower(problem)
     if task.is_depthwise and not (problem.transposed and problem.direction == "backward"):
-        for tiling in ranked_tilings(task, described_h100().limits)[: 1 if options.search == "heuristic" else None]:
-            with suppress(pycudnn.NotSupportedError):
-                without_spills(tiling, task.bias, described_h100())
+        candidates = list(depthwise.propose_specialised(task, described_h100()))
+        for candidate in candidates[: 1 if options.search == "heuristic" else None]:
+            attempt(candidate, options, described_h100())
     if with_cudnn and problem.direction != "backward":
         with gpu().current():
             for candidate in graph.propose(task, gpu()):
@@ -121,10 +120,13 @@ def main() -> None:
     parser.add_argument("--no-torch", action="store_true", help="leave out PyTorch, whose own search is slow")
     parser.add_argument("--host", action="store_true", help="measure host time per call instead")
     parser.add_argument("--first-calls", action="store_true", help="measure first calls with cold caches instead")
+    parser.add_argument("--chart", type=Path, help="draw pycudnn, PyTorch and the copy into this SVG; needs Matplotlib")
     parser.add_argument("--list", action="store_true", help="print the cases and measure nothing; needs no GPU")
     parser.add_argument("--output", type=Path, help="append each case to this file as a line of JSON")
     arguments = parser.parse_args()
     cases = layers.chosen_cases(parser, arguments)
+    if arguments.chart and arguments.no_torch:
+        parser.error("--chart shows PyTorch too, so it cannot go with --no-torch")
     if arguments.list:
         print(*cases, sep="\n")
         return
@@ -141,7 +143,8 @@ def main() -> None:
 
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
-    print(f"{card}, torch {torch.__version__}, cuDNN {pycudnn.cudnn.version()}, NVRTC {nvrtc.version()}")
+    cudnn, compiler = (".".join(map(str, version)) for version in (pycudnn.cudnn.version(), nvrtc.version()))
+    print(setting := f"{card}, torch {torch.__version__}, cuDNN {cudnn}, NVRTC {compiler}")
     if arguments.host:
         overheads.report_host_times()
     elif arguments.first_calls:
@@ -151,6 +154,10 @@ def main() -> None:
         summarize(rows)
         if wrong := sum(not row["error"] <= 1 for row in rows):
             sys.exit(f"{wrong} cases gave wrong values")
+        if arguments.chart:
+            from tools import chart
+
+            chart.draw(rows, setting, arguments.chart)
 
 
 if __name__ == "__main__":

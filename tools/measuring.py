@@ -136,13 +136,13 @@ def worst_error(problem: pycudnn.Problem, operands: Operands, tf32: bool) -> flo
         rounding = max(rounding, 2.0**-9)
     worst = 0.0
     for name in problem_operands(problem)[1]:
-        expected = _in_float64(problem, name, operands)
+        expected = in_float64(problem, name, operands)
         allowed = rounding * expected.abs() + spread * expected.square().mean().sqrt()
         worst = max(worst, ((operands[name] - expected).abs() / allowed).nan_to_num(math.inf).max().item())
     return worst
 
 
-def _in_float64(problem: pycudnn.Problem, output: str, operands: Operands) -> Any:
+def in_float64(problem: pycudnn.Problem, output: str, operands: Operands) -> Any:
     """`pycudnn.reference`'s sum over taps, on the GPU, where it takes milliseconds for a whole layer."""
     if output == "db":
         return operands["dy"].sum([0, *range(2, len(problem.y_shape))], dtype=torch.float64)

@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from pycudnn import testing
+from pycudnn.cli import _parsing
 from pycudnn.errors import ArgumentError
 
 EXAMPLE = "pycudnn check-strides torch.nn.functional:conv2d --backend torch"
@@ -19,6 +20,7 @@ def check_strides(
     function: Annotated[str, Argument(help="module:function; the working directory is searched too.")],
     direction: Annotated[str, Option(help="forward, backward_data or backward_filter.")] = "forward",
     backend: Annotated[str, Option(help="numpy, torch or cupy.")] = "numpy",
+    dtype: Annotated[str, Option(help="Of the operands. Only torch has bfloat16.")] = "float32",
     check_layout: Annotated[bool, Option("--check-layout", help="Require pycudnn's result layouts.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print every case as JSON.")] = False,
 ) -> None:
@@ -28,7 +30,9 @@ def check_strides(
         fn = pkgutil.resolve_name(function)
     except (ImportError, AttributeError, ValueError) as error:
         raise ArgumentError(f"{function!r} does not name a module:function: {error}") from None
-    report = testing.check_strides(fn, direction=direction, backend=backend, check_layout=check_layout)
+    report = testing.check_strides(
+        fn, direction=direction, backend=backend, check_layout=check_layout, dtype=_parsing.dtype(dtype)
+    )
     cases = [
         {"name": each.case.name, "status": each.status, "detail": each.detail, "script": each.script}
         for each in report.cases

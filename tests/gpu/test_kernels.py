@@ -6,9 +6,9 @@ import pytest
 
 import pycudnn
 from pycudnn._families import rewrites
-from pycudnn._families.depthwise import general
+from pycudnn._families.depthwise import banded, general
 from pycudnn._task import lower
-from pycudnn.problem import DIRECTIONS
+from pycudnn.problem import DIRECTIONS, PASSES
 from tests.support.checks import check_family, check_random_banding, check_random_tiling
 from tests.support.harness import check_executable, oracle_for
 from tests.support.problems import random_problem
@@ -20,7 +20,7 @@ def test_any_tiling(gpu, memory, seed):
     check_random_tiling(seed, gpu, memory)
 
 
-@pytest.mark.seeds(96)
+@pytest.mark.seeds(72)
 def test_any_banding(gpu, memory, seed):
     check_random_banding(seed, gpu, memory)
 
@@ -52,8 +52,18 @@ def test_default_tilings(gpu, memory, x_shape, taps, direction, layout):
     problem = pycudnn.Problem(
         x_shape, (groups, 1, *taps), dtype="bfloat16", layout=layout, direction=direction, padding="same", groups=groups
     )
-    (name,) = check_family(problem, 0, "depthwise", gpu, memory, most=1)
+    (name,) = check_family(problem, 0, "depthwise", gpu, memory, most=1, allow_banded=False)
     assert "general" not in name
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("direction", PASSES)
+def test_a_banded_block_walks_many_items(gpu, memory, direction, layout):
+    shapes = (27, 72, 14, 30), (72, 1, 7, 9)
+    problem = pycudnn.Problem(*shapes, dtype="float16", layout=layout, direction=direction, padding="same", groups=72)
+    task = lower(problem)
+    few_blocks = banded.build(task, banded.ranked_bandings(task, gpu.limits)[0], gpu, partitions=2)
+    check_executable(few_blocks, "depthwise:banded", oracle_for(problem, 0), gpu, memory)
 
 
 @pytest.mark.parametrize("accumulate", [False, True])

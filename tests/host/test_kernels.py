@@ -23,7 +23,7 @@ def _random_banding(seed):
 
 
 def _family(problem, seed, family):
-    return check_family(problem, seed, family, host_device(), most=1)
+    return check_family(problem, seed, family, host_device(), most=1, allow_banded=False)
 
 
 @pytest.mark.seeds(64)

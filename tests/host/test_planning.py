@@ -1,6 +1,7 @@
 """What real cuDNN plans and NVRTC compiles for a described H100."""
 
 import itertools
+import json
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,6 +11,7 @@ import pytest
 import pycudnn
 from pycudnn import Options, Problem
 from pycudnn._families import errata
+from pycudnn._families.depthwise.banded import ranked_bandings
 from pycudnn._families.depthwise.choice import ranked_tilings
 from pycudnn._families.depthwise.launch import without_spills
 from pycudnn._runtime.device import DescribedDevice, described_h100
@@ -24,6 +26,11 @@ DENSE = Problem((32, 64, 28, 28), (64, 64, 3, 3), dtype="float32", padding=1)
 
 def search(problem, **options):
     return pycudnn.search(problem, Options(**options), device="described-h100")
+
+
+def described(arch, shared_bytes=None):
+    facts = json.loads(described_h100()._description) | {"deviceVer": 10 * arch}
+    return DescribedDevice(json.dumps(facts | ({"maxSharedMemoryPerBlockOptin": shared_bytes} if shared_bytes else {})))
 
 
 def statuses(problem, **options):
@@ -50,10 +57,47 @@ def test_every_benchmark_layer_has_its_family(dtype, layout, direction):
 @pytest.mark.parametrize("arch", [75, 90])
 @pytest.mark.seeds(12)
 def test_the_default_tiling_compiles_without_spills(seed, arch):
-    device = DescribedDevice(described_h100()._description.replace('"deviceVer": 900', f'"deviceVer": {arch}0'))
+    device = described(arch)
     task = lower(random_problem(2 * seed + arch % 2, True, DIRECTIONS[:3], transposed=False, output_padding=0))
     kernel = without_spills(ranked_tilings(task, device.limits)[0], task.bias, device)
     assert (device.limits.arch, kernel.local_bytes) == (arch, 0)
+
+
+def large_filter(batch=128, taps=7, **arguments):
+    arguments = {"dtype": "bfloat16", "padding": "same", "groups": 192} | arguments
+    return Problem((batch, 192, 28, 28), (192, 1, taps, taps), **arguments)
+
+
+def default_kinds(problem, device, **options):
+    names = choose(problem, Options(**options), device, None).result.name.split("+")
+    return [name.partition(",")[0].removeprefix("depthwise:") for name in names]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("arch", "shared_bytes"), [(80, 163 << 10), (86, 99 << 10), (90, None)])
+def test_tensor_cores_take_large_16_bit_filters_from_ampere_on(arch, shared_bytes, layout):
+    assert (
+        default_kinds(large_filter(direction="backward", layout=layout), described(arch, shared_bytes))
+        == ["banded"] * 2
+    )
+
+
+def test_cuda_cores_keep_the_rest():
+    assert default_kinds(large_filter(), described(75)) == ["tiled"]
+    assert default_kinds(large_filter(), described_h100(), allow_banded=False) == ["tiled"]
+    for other in ({"dtype": "float32"}, {"taps": 5}, {"stride": 2}, {"dilation": 2}):
+        assert not ranked_bandings(lower(large_filter(**other)), described_h100().limits)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("direction", PASSES)
+def test_every_filter_size_has_a_banding_and_batch_sizes_share_a_few(direction, layout):
+    def best(**arguments):
+        task = lower(large_filter(layout=layout, direction=direction, **arguments))
+        return ranked_bandings(task, described_h100().limits)[0]
+
+    assert len({best(taps=taps) for taps in range(7, 32)}) == 25
+    assert len({best(batch=batch).source(1, False) for batch in range(1, 201)}) <= 4
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

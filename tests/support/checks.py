@@ -22,9 +22,9 @@ from tests.support.harness import check_executable, oracle_for
 from tests.support.problems import large_filter_problem, random_problem, random_tiling
 
 
-def check_family(problem, seed, family, device, memory=None, most=None):
+def check_family(problem, seed, family, device, memory=None, most=None, **more_options):
     """Every usable candidate of a family is right, and repeats if it says so. Returns their names."""
-    options = Options(algorithm=family, allow_tf32=True)
+    options = Options(algorithm=family, allow_tf32=True, **more_options)
     oracle = oracle_for(problem, seed)
     names, failures, refusals = [], [], []
     with device.current():

@@ -24,7 +24,7 @@ _MOST_COUNT = 2**30
 
 
 def can_be_banded(task: Task, limits: Limits) -> bool:
-    sample = max(task.x.size, task.y.size) // task.batch
+    sample = _sample_size(task)
     return (
         limits.arch >= _FIRST_ARCH
         and task.direction != "backward"
@@ -35,7 +35,7 @@ def can_be_banded(task: Task, limits: Limits) -> bool:
         and all(axis.before < axis.taps for axis in task.axes)
         # Channels move in pairs at least.
         and not (task.channels_last and (task.groups % 2 or task.alignment < 4))
-        and max(2 * sample, task.batch * sample // task.groups, task.w.size) < _MOST_COUNT
+        and max(sample, task.batch * sample // task.groups, task.w.size) < _MOST_COUNT
     )
 
 
@@ -45,7 +45,7 @@ def bandings(task: Task, limits: Limits) -> Iterator[Banding]:
     widths = {_even_share(all_octets, most) for most in (2, 4, _MOST_OCTETS)}
     for strip, octets in itertools.product(_STRIP_ROWS[: rows.y_size], sorted(widths)):
         strips = _even_share(ceil_div(rows.y_size, strip), STRIPS)
-        most_images = min(STRIPS // strips, task.batch)
+        most_images = min(STRIPS // strips, task.batch, _MOST_COUNT // _sample_size(task))
         # Only a box that spans the row can do without the columns before it.
         least_shift = columns.before * (octets < all_octets)
         shifted = (
@@ -62,6 +62,10 @@ def bandings(task: Task, limits: Limits) -> Iterator[Banding]:
             )
             if is_small and banding.resident_blocks(limits):
                 yield banding
+
+
+def _sample_size(task: Task) -> int:
+    return max(task.x.size, task.y.size) // task.batch
 
 
 def _even_share(count: int, most: int) -> int:
