@@ -48,7 +48,8 @@ struct Item {
     int batch;
 
     INLINE Item(unsigned index, int channel, int batch) : batch(batch) {
-        const int column = index % COLUMN_BOXES * (8 * Tile::OCTETS), row = index / COLUMN_BOXES % ROW_BOXES * Tile::ROWS;
+        const int column = index % COLUMN_BOXES * (8 * Tile::OCTETS);
+        const int row = index / COLUMN_BOXES % ROW_BOXES * Tile::ROWS;
         const int image = index / (COLUMN_BOXES * ROW_BOXES) * IMAGES;
         tile = {image, channel, row, column};
         window = {image, channel, clamp(row - PAD_ROWS, 0, Window::HEIGHT - Window::ROWS), column - SHIFT};
@@ -110,7 +111,8 @@ struct Bands {
 #pragma unroll
             for (int row = 0; row < FILTER_ROWS; ++row) {
                 const auto bits = [&](int next) {
-                    return unsigned(tap + next) < FILTER_COLUMNS ? taps[ALONG * (row * FILTER_COLUMNS + next)].bits : 0u;
+                    const bool exists = unsigned(tap + next) < FILTER_COLUMNS;
+                    return exists ? taps[ALONG * (row * FILTER_COLUMNS + next)].bits : 0u;
                 };
                 pairs[row] = low_halves(bits(0), bits(1));
             }
@@ -138,7 +140,7 @@ INLINE void write_row(int channel, int row, const float (&sums)[Tile::OCTETS][4]
             if (ACCUMULATE) load<2>(pair, values, beta != 0);
 #pragma unroll
             for (int e = 0; e < 2; ++e) {
-                const float scaled = BIAS ? alpha * sums[j][2 * half + e] + alpha * bias : alpha * sums[j][2 * half + e];
+                const float sum = sums[j][2 * half + e], scaled = BIAS ? alpha * sum + alpha * bias : alpha * sum;
                 values[e] = ACCUMULATE ? scaled + beta * values[e] : scaled;
             }
             store<2>(pair, values);
@@ -178,13 +180,15 @@ INLINE void convolve(const Item& item, int channel, const Arguments& args, float
         }
     });
 #pragma unroll
-    for (int row = 0; row < STRIP; ++row) write_row(channel, row, sums[row], float(args.alpha), bias, float(args.beta));
+    for (int row = 0; row < STRIP; ++row)
+        write_row(channel, row, sums[row], float(args.alpha), bias, float(args.beta));
 }
 
 // A channel's filter gradient, spread over its warp: in each filter row, lane l has a share of the
 // column l / 4 of the octet l % OCTETS.
 struct FilterGradient {
     static constexpr int OCTETS = FILTER_COLUMNS <= 8 ? 1 : FILTER_COLUMNS <= 16 ? 2 : 4;
+    using Gram = float[DIAGONALS][4];
     float totals[FILTER_ROWS] = {};
 
     // A product is 16 high: an octet of the rows of two steps. So gram[r] has the filter rows r - 1 and r.
@@ -198,13 +202,13 @@ struct FilterGradient {
 #pragma unroll
             for (int j = 0; j < Tile::OCTETS; ++j) load_matrices<2, true>(rows + j * Tile::OCTET_BYTES, given[row][j]);
         }
-        float gram[FILTER_ROWS + 1][DIAGONALS][4] = {};
+        Gram gram[FILTER_ROWS + 1] = {};
         const int l = lane_for_rows();
         unrolled<STEPS, 2>([&](auto constant) {
             constexpr int step = decltype(constant)::VALUE;
             meanwhile();
             // Left to itself, the assembler puts off the diagonals' sums until their terms no longer fit the registers.
-            if (step == 0 || FILTER_ROWS > 9) end_stretch(item.batch);
+            if (step == 0 || CRAMPED) end_stretch(item.batch);
             const unsigned char* rows = window_row(item, channel, l / 16 * 8 + l % 8, step + l / 8 % 2);
 #pragma unroll
             for (int o = 0; o < Window::OCTETS; ++o) {
@@ -228,7 +232,7 @@ struct FilterGradient {
 
     // In each of its two tile columns, a lane holds one element per octet of taps. That goes to the lane of the same
     // columns whose row is the tap's. Then the lanes of a row trade octets until each is left with one.
-    INLINE void add_diagonals(int filter_row, const float (&lower)[DIAGONALS][4], const float (&upper)[DIAGONALS][4]) {
+    INLINE void add_diagonals(int filter_row, const Gram& lower, const Gram& upper) {
         const int k = lane() / 4, first_column = lane() % 4 * 2;
         float shares[OCTETS] = {};
 #pragma unroll
@@ -270,9 +274,8 @@ struct FilterGradient {
     }
 };
 
-// Channels-last, a multiprocessor holds one large block, so no other fills its pauses, and global accesses that queue up
-// hold back those to shared memory. So the last item's output and the next one's inputs are moved a little at a time,
-// at the MOMENTS before the first steps.
+// Channels-last, a multiprocessor holds one large block, and no other fills its pauses. So the last item's output and
+// the next one's inputs are moved a little at a time, at the MOMENTS before the first two thirds of the steps.
 constexpr bool SPREADS = CHANNELS_LAST;
 constexpr int MOMENTS = SPREADS ? ceil_div(2 * WARP_CHANNELS * ceil_div(STEPS, 2), 3) : 1;
 

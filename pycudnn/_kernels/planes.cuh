@@ -26,13 +26,14 @@ struct Planes {
     // A thread moves one *piece* per turn: two columns of VECTOR channels, or VECTOR columns of all the block's
     // channels. Channels-last, threads are laid over vectors, pairs of columns, rows and octets, each a power of two,
     // so that a thread's pieces are constant distances apart.
-    static constexpr int VECTORS = CHANNELS_LAST ? BLOCK_CHANNELS / VECTOR : 8 * OCTETS / VECTOR, STACKED = IMAGES * ROWS;
-    static constexpr int SPOTS = larger(THREADS / (4 * VECTORS), 1);
+    static constexpr int VECTORS = CHANNELS_LAST ? BLOCK_CHANNELS / VECTOR : 8 * OCTETS / VECTOR;
+    static constexpr int STACKED = IMAGES * ROWS, SPOTS = larger(THREADS / (4 * VECTORS), 1);
     static constexpr int TURN_ROWS = smaller(SPOTS, power_of_two_above(STACKED)), TURN_OCTETS = SPOTS / TURN_ROWS;
     static constexpr int OCTET_TURNS = ceil_div(OCTETS, TURN_OCTETS);
-    static constexpr int TURNS = CHANNELS_LAST ? ceil_div(STACKED, TURN_ROWS) * OCTET_TURNS : ceil_div(VECTORS * STACKED, THREADS);
+    static constexpr int TURNS =
+        CHANNELS_LAST ? ceil_div(STACKED, TURN_ROWS) * OCTET_TURNS : ceil_div(VECTORS * STACKED, THREADS);
     static constexpr int ACCESSES = CHANNELS_LAST ? 2 : BLOCK_CHANNELS;
-    static constexpr int ACCESS_STRIDE = CHANNELS_LAST ? CHANNELS : HEIGHT * WIDTH;
+    static constexpr Offset ACCESS_STRIDE = CHANNELS_LAST ? CHANNELS : HEIGHT * WIDTH;
 
     using Vector = Pack<T, VECTOR>;
     using InFlight = Vector[TURNS][ACCESSES];
@@ -61,7 +62,8 @@ struct Planes {
         const unsigned index = threadIdx.x + (CHANNELS_LAST ? 0 : turn * THREADS), vector = index % VECTORS;
         const unsigned rest = index / VECTORS;
         const int stacked = CHANNELS_LAST ? turn / OCTET_TURNS * TURN_ROWS + rest / 4 % TURN_ROWS : rest;
-        const int octet = CHANNELS_LAST ? turn % OCTET_TURNS * TURN_OCTETS + rest / 4 / TURN_ROWS % TURN_OCTETS : vector * VECTOR / 8;
+        const int octet = CHANNELS_LAST ? turn % OCTET_TURNS * TURN_OCTETS + rest / 4 / TURN_ROWS % TURN_OCTETS
+                                        : vector * VECTOR / 8;
         const int in_octet = CHANNELS_LAST ? rest % 4 * 2 : vector * VECTOR % 8, column = 8 * octet + in_octet;
         const int channel = CHANNELS_LAST ? vector * VECTOR : 0;
         const int image = IMAGES > 1 ? unsigned(stacked) / ROWS : 0, row = stacked - image * ROWS;
@@ -141,7 +143,7 @@ struct Planes {
         T* first = tensor + origin(corner) + at.in_tensor;
 #pragma unroll
         for (int a = 0; a < ACCESSES; ++a)
-            if (at.has(a)) *reinterpret_cast<Vector*>(first + a * ACCESS_STRIDE) = vectors[turn][a];
+            if (at.has(a)) store_whole(first + a * ACCESS_STRIDE, vectors[turn][a]);
     }
 
     template <class Value>

@@ -1,4 +1,4 @@
-// What the 32 lanes of a warp do together, from Ampere on. The tests put a plain C++ twin in this file's place.
+// What depthwise_banded.cu needs of PTX, from Ampere on. The tests put a plain C++ twin in this file's place.
 //
 // An 8x8 matrix of 16-bit elements is one word in each lane: lane l has row l / 4, columns l % 4 * 2 and the next.
 // Sums lie likewise, in two floats.
@@ -19,7 +19,21 @@ INLINE int opaque(int value) {
 
 // The assembler moves no instruction across this: it is a loop, although one that a positive argument never enters.
 INLINE void end_stretch(int positive) {
-    asm volatile("{ .reg .pred p; AGAIN: setp.le.s32 p, %0, 0; @p nanosleep.u32 0; @p bra.uni AGAIN; }" ::"r"(positive));
+    asm volatile("{ .reg .pred p; AGAIN: setp.le.s32 p, %0, 0; @p nanosleep.u32 0; @p bra.uni AGAIN; }"
+                 ::"r"(positive));
+}
+
+// One store to global memory. Given an assignment under a condition, the compiler may make it one per word.
+template <class Vector>
+INLINE void store_whole(void* to, const Vector& vector) {
+    const auto* words = vector.words;
+    const auto address = __cvta_generic_to_global(to);
+    if constexpr (sizeof vector == 16)
+        asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]), "r"(words[1]),
+                     "r"(words[2]), "r"(words[3]));
+    else if constexpr (sizeof vector == 8)
+        asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1]));
+    else *static_cast<Vector*>(to) = vector;
 }
 
 // Loads 2 or 4 matrices from shared memory. Lane l gives the 16 bytes of row l % 8 of matrix l / 8.

@@ -21,9 +21,11 @@ from pycudnn.problem import Problem
 _LAUNCH_US = 1.0
 _FEW_LAUNCHES = 8
 _MOST_THREADS = 16
-# Within this factor and margin of a copy, too little is left to gain for a second of compiling.
-_NEAR_FACTOR = 1.25
-_NEAR_MARGIN_US = 3.0
+# So near a copy's time, too little is left to gain for a second of compiling. The bar is lower for our own kernels,
+# whose first choice is within a few percent of their best. The margin is for the fold of a filter gradient.
+_CUDNN_FACTOR = 1.4
+_DEPTHWISE_FACTOR = 1.5
+_DEPTHWISE_MARGIN_US = 3.0
 
 
 class Contest:
@@ -53,13 +55,13 @@ class Contest:
         # Trying anything beside a depthwise kernel of ours takes as long again as compiling it.
         if rest and rest[0].family == "depthwise" and not with_runners_up:
             trials = self._joined([], [rest.pop()])
-            if self._is_near_a_copy(trials):
+            if self._is_near_a_copy(trials, _DEPTHWISE_FACTOR, _DEPTHWISE_MARGIN_US):
                 return trials
         rest += candidates
         trials = self._joined(trials, [each for each in rest if not _is_costly(each)])
         best_us = _best_us(trials)
         costly = [each for each in rest if _is_costly(each) and each.launches * _LAUNCH_US < best_us]
-        if any(each.slow_to_build for each in costly) and self._is_near_a_copy(trials):
+        if any(each.slow_to_build for each in costly) and self._is_near_a_copy(trials, _CUDNN_FACTOR):
             costly = [each for each in costly if not each.slow_to_build]
         return self._joined(trials, costly)
 
@@ -69,10 +71,8 @@ class Contest:
         built = self._built(newcomers, self.verified if self._options.verify else lambda trial: trial)
         return self._trusted(self._ranked([*trials, *built]))
 
-    def _is_near_a_copy(self, ranked: Sequence[Trial]) -> bool:
-        if _best_us(ranked) == math.inf:
-            return False
-        return _best_us(ranked) <= _NEAR_FACTOR * self._copy_us + min(_NEAR_MARGIN_US, self._copy_us / 4)
+    def _is_near_a_copy(self, ranked: Sequence[Trial], factor: float, margin_us: float = 0.0) -> bool:
+        return _best_us(ranked) < math.inf and _best_us(ranked) <= factor * self._copy_us + margin_us
 
     def _built(self, candidates: Iterable[Candidate], check: Callable[[Trial], Trial]) -> list[Trial]:
         """Once the time budget is spent, only as many more are tried as it takes to have one that works."""

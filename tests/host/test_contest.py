@@ -43,9 +43,9 @@ def winner(world, times, **options):
 @pytest.mark.parametrize(
     ("times", "chosen", "built"),
     [
-        ((5, 50, 50, 4, 50), "depthwise:first", "first"),
-        ((9, 5, 50, 4, 50), "graph:plain", "first plain suspect"),
-        ((9, 8, 50, 4, 50), "graph:compiled", "first plain suspect compiled"),
+        ((8, 50, 50, 4, 50), "depthwise:first", "first"),
+        ((12, 5, 50, 4, 50), "graph:plain", "first plain suspect"),
+        ((12, 8, 50, 4, 50), "graph:compiled", "first plain suspect compiled"),
         ((90, 80, 50, 40, 30), "loop:twenty", "first plain suspect compiled twenty"),
     ],
 )

@@ -49,28 +49,28 @@ class Schedule(NamedTuple):
 class Weights(NamedTuple):
     """Fitted by tools/tune_depthwise.py on an H200. Times are in cycles."""
 
-    product: float = 1.8
-    row_load: float = 2.0
-    band_load: float = 0.7
-    output_octet: float = 3.0
-    diagonal_sum: float = 4.0
-    access: float = 2.0
-    turn: float = 5.0
-    channel: float = 10.0
-    few_warps: float = 2.0
-    moved_byte: float = 0.03
-    run: float = 1.5
-    partial_store: float = 8.0
-    byte: float = 0.06
-    overlap: float = 3.0
-    few_blocks: float = 0.15
-    ramp: float = 0.5
-    band_word: float = 0.2
-    partial_sum: float = 0.5
-    wave: float = 1500.0
-    latency: float = 300.0
-    fold: float = 2000.0
-    launch: float = 2000.0
+    product: float = 0.883
+    row_load: float = 2.25
+    band_load: float = 0.273
+    output_octet: float = 0.599
+    diagonal_sum: float = 3.39
+    access: float = 1.5
+    turn: float = 5.83
+    channel: float = 0.874
+    few_warps: float = 2.38
+    moved_byte: float = 0.00202
+    run: float = 1.3
+    partial_store: float = 1.1
+    byte: float = 0.0457
+    overlap: float = 1.6
+    few_blocks: float = 0.272
+    ramp: float = 1.69
+    band_word: float = 0.114
+    partial_sum: float = 0.747
+    wave: float = 2040.0
+    latency: float = 564.0
+    fold: float = 2310.0
+    launch: float = 627.0
 
 
 _FITTED = Weights()

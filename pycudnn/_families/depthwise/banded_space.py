@@ -16,7 +16,7 @@ _STRIP_ROWS = range(1, 9)
 # (channels, warps) of a block, contiguous and channels-last. There, fewer than 32 channels slow memory down.
 _BLOCKS = (((2, 2), (4, 4), (8, 8)), ((8, 8), (16, 8), (16, 16), (32, 8), (32, 16), (64, 16)))
 _MOST_OCTETS = 8
-_MOST_REGISTERS = 248
+_MOST_REGISTERS = 256
 # Past this the unrolled code takes seconds to compile.
 _MOST_PRODUCTS = 2000
 # The kernel keeps item numbers, and offsets within a box, in 32 bits.

@@ -15,6 +15,10 @@ STRIPS = 16
 OCTET = 8
 _ROW_BYTES = 16
 _BANK_BYTES = 128
+_REGISTER_FILE = 1 << 16
+# With more filter rows or fewer spare registers, a filter gradient spills unless its steps are kept apart.
+_FEW_ROWS = 9
+_SPARE_REGISTERS = 28
 
 
 class Planes(NamedTuple):
@@ -194,6 +198,7 @@ class Banding:
     def source(self, resident_blocks: int, bias: bool) -> Source:
         """The compiler may use all the registers that `resident_blocks` leave to a thread."""
         task, (rows, columns), (window_at, tile_at, bands_at, _) = self.task, self.axes, self._offsets
+        spare_registers = min(_REGISTER_FILE // (resident_blocks * self.threads), 255) - self.registers
         return Source.of(
             "depthwise_banded",
             T=C_TYPES[task.dtype],
@@ -221,4 +226,5 @@ class Banding:
             TILE_PLANES=(*self.tile, tile_at),
             BANDS_AT=bands_at,
             RESIDENT_BLOCKS=resident_blocks,
+            CRAMPED=self.reduces and (rows.taps > _FEW_ROWS or spare_registers < _SPARE_REGISTERS),
         )

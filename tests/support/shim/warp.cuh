@@ -20,6 +20,9 @@ inline unsigned high_halves(unsigned a, unsigned b) { return a >> 16 | (b & 0xff
 inline int opaque(int value) { return value; }
 inline void end_stretch(int) {}
 
+template <class Vector>
+void store_whole(void* to, const Vector& vector) { *static_cast<Vector*>(to) = vector; }
+
 template <int COUNT, bool TRANSPOSED>
 void load_matrices(const void* row, unsigned* to) {
     struct alignas(16) Row { unsigned short elements[8]; };
