@@ -33,7 +33,8 @@ struct Planes {
     static constexpr int TURNS =
         CHANNELS_LAST ? ceil_div(STACKED, TURN_ROWS) * OCTET_TURNS : ceil_div(VECTORS * STACKED, THREADS);
     static constexpr int ACCESSES = CHANNELS_LAST ? 2 : BLOCK_CHANNELS;
-    static constexpr Offset ACCESS_STRIDE = CHANNELS_LAST ? CHANNELS : HEIGHT * WIDTH;
+    static constexpr typename Select<CHANNELS_LAST, int, Offset>::Type ACCESS_STRIDE =
+        CHANNELS_LAST ? CHANNELS : HEIGHT * WIDTH;
 
     using Vector = Pack<T, VECTOR>;
     using InFlight = Vector[TURNS][ACCESSES];

@@ -1,6 +1,5 @@
 """Predicts a banding's time, in the terms and on the scale of cost.py."""
 
-import math
 from typing import NamedTuple
 
 from pycudnn._families.depthwise.banding import OCTET, Banding, Planes
@@ -21,11 +20,11 @@ class Work(NamedTuple):
     diagonal_sums: float
     accesses: float
     turns: float
-    channels: float
-    moved_bytes: float
-    # Separate runs of global memory, and stores of less than a sector.
+    # Separate runs of global memory: channels-last pixels, and others.
+    pixels: float
     runs: float
-    partial_stores: float
+    # Steps that the assembler may not interleave.
+    lone_steps: float
 
 
 class Schedule(NamedTuple):
@@ -42,6 +41,8 @@ class Schedule(NamedTuple):
     band_words: float
     # Per multiprocessor, were the whole task shared out evenly.
     compulsory_bytes: float
+    # The same, if they move in runs of one sector at most.
+    narrow_bytes: float
     partial_sums: float
     folds: float
 
@@ -49,28 +50,28 @@ class Schedule(NamedTuple):
 class Weights(NamedTuple):
     """Fitted by tools/tune_depthwise.py on an H200. Times are in cycles."""
 
-    product: float = 0.883
-    row_load: float = 2.25
-    band_load: float = 0.273
-    output_octet: float = 0.599
-    diagonal_sum: float = 3.39
-    access: float = 1.5
-    turn: float = 5.83
-    channel: float = 0.874
-    few_warps: float = 2.38
-    moved_byte: float = 0.00202
-    run: float = 1.3
-    partial_store: float = 1.1
-    byte: float = 0.0457
-    overlap: float = 1.6
-    few_blocks: float = 0.272
-    ramp: float = 1.69
-    band_word: float = 0.114
-    partial_sum: float = 0.747
-    wave: float = 2040.0
-    latency: float = 564.0
-    fold: float = 2310.0
-    launch: float = 627.0
+    product: float = 0.866
+    row_load: float = 2.46
+    band_load: float = 0.504
+    output_octet: float = 0.381
+    diagonal_sum: float = 2.99
+    access: float = 1.16
+    turn: float = 6.33
+    lone_step: float = 1.73
+    few_warps: float = 2.54
+    pixel: float = 1.14
+    run: float = 1.51
+    narrow_byte: float = 0.0107
+    byte: float = 0.0481
+    overlap: float = 1.9
+    few_blocks: float = 0.278
+    ramp: float = 1.9
+    band_word: float = 0.0816
+    partial_sum: float = 0.754
+    wave: float = 2190.0
+    latency: float = 645.0
+    fold: float = 2650.0
+    launch: float = 117.0
 
 
 _FITTED = Weights()
@@ -85,14 +86,13 @@ def cycles(work: Work, schedule: Schedule, w: Weights = _FITTED) -> float:
         + w.diagonal_sum * work.diagonal_sums
         + w.access * work.accesses
         + w.turn * work.turns
-        + w.channel * work.channels
+        + w.lone_step * work.lone_steps
     )
     issue = schedule.items * instructions * (1 + w.few_warps / schedule.warps)
-    moving = w.moved_byte * work.moved_bytes + w.run * work.runs + w.partial_store * work.partial_stores
+    moving = w.pixel * work.pixels + w.run * work.runs
+    shared = w.byte * schedule.compulsory_bytes + w.narrow_byte * schedule.narrow_bytes
     # Smooth maxima: of the multiprocessor's own way to memory and its share of the whole, then of that and issue.
-    memory: float = ((schedule.items * moving) ** w.overlap + (w.byte * schedule.compulsory_bytes) ** w.overlap) ** (
-        1 / w.overlap
-    )
+    memory: float = ((schedule.items * moving) ** w.overlap + shared**w.overlap) ** (1 / w.overlap)
     steady: float = (issue**w.overlap + memory**w.overlap) ** (1 / w.overlap)
     # The first load and the last arithmetic overlap with nothing.
     ramp = w.ramp * issue * memory / (issue + memory) / schedule.depth
@@ -112,24 +112,26 @@ def best_grid(banding: Banding, task: Task, limits: Limits, resident: int) -> tu
 def demand(banding: Banding, task: Task, limits: Limits, resident: int, partitions: int) -> tuple[Work, Schedule]:
     blocks = ceil_div(partitions * banding.channel_blocks, limits.multiprocessors)
     per_block, at_once = ceil_div(banding.items(task), partitions), min(blocks, resident)
-    return _work(banding), Schedule(
+    nbytes = (task.x.nbytes + task.y.nbytes) / limits.multiprocessors
+    return _work(banding, resident), Schedule(
         items=per_block * blocks,
         blocks=at_once,
         warps=at_once * banding.warps,
         depth=per_block * ceil_div(blocks, resident),
         waves=ceil_div(blocks, resident),
         band_words=blocks * banding.block_channels * banding.band_words,
-        compulsory_bytes=(task.x.nbytes + task.y.nbytes) / limits.multiprocessors,
+        compulsory_bytes=nbytes,
+        narrow_bytes=nbytes * (task.channels_last and 2 * banding.block_channels <= _SECTOR_BYTES),
         partial_sums=banding.reduces * partitions * task.w.size / limits.multiprocessors,
         folds=banding.reduces,
     )
 
 
-def _work(banding: Banding) -> Work:
+def _work(banding: Banding, resident: int) -> Work:
     (rows, columns), (products, row_loads) = banding.axes, banding.work
     channels, writes = banding.block_channels, not banding.reduces
     moved = [banding.window, *[banding.tile] * (1 + banding.accumulates)]
-    sizes = [_runs(banding, planes) for planes in moved]
+    runs, last = sum(_runs(banding, planes) for planes in moved), banding.task.channels_last
     return Work(
         products=channels * products,
         row_loads=channels * row_loads,
@@ -138,18 +140,19 @@ def _work(banding: Banding) -> Work:
         diagonal_sums=channels * banding.reduces * rows.taps * ceil_div(columns.taps, OCTET),
         accesses=banding.warps * sum(map(banding.accesses, moved)),
         turns=banding.warps * sum(map(banding.turns, moved)),
-        channels=channels,
-        moved_bytes=sum(map(math.prod, sizes)),
-        runs=sum(count for count, _ in sizes),
-        partial_stores=writes * sizes[-1][0] * (sizes[-1][1] < _SECTOR_BYTES),
+        pixels=runs * last,
+        runs=runs * (not last),
+        lone_steps=channels * banding.is_cramped(resident) * (rows.taps + banding.strip) / 2,
     )
 
 
-def _runs(banding: Banding, planes: Planes) -> tuple[int, int]:
-    """How many separate runs of its tensor a box is, and the bytes of one."""
-    channels, columns = min(banding.block_channels, banding.task.groups), min(OCTET * planes.octets, planes.width)
+def _runs(banding: Banding, planes: Planes) -> int:
+    """How many separate runs of its tensor a box is."""
+    columns = min(OCTET * planes.octets, planes.width)
     if banding.task.channels_last:
-        return banding.images * planes.rows * columns, 2 * channels
-    if columns < planes.width:
-        return banding.images * channels * planes.rows, 2 * columns
-    return banding.images * channels, 2 * planes.rows * columns
+        return banding.images * planes.rows * columns
+    return (
+        banding.images
+        * min(banding.block_channels, banding.task.groups)
+        * (planes.rows if columns < planes.width else 1)
+    )

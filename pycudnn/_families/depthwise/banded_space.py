@@ -18,7 +18,7 @@ _BLOCKS = (((2, 2), (4, 4), (8, 8)), ((8, 8), (16, 8), (16, 16), (32, 8), (32, 1
 _MOST_OCTETS = 8
 _MOST_REGISTERS = 256
 # Past this the unrolled code takes seconds to compile.
-_MOST_PRODUCTS = 2000
+_MOST_PRODUCTS = 1200
 # The kernel keeps item numbers, and offsets within a box, in 32 bits.
 _MOST_COUNT = 2**30
 

@@ -172,7 +172,8 @@ class Banding:
             return 36 + window + tile + sums + 2 * self.strip * self.octets
         # Channels-last, part of the last output is still waiting when the next window begins to arrive.
         output = tile * self.accumulates + (3 * tile // 4 if self.task.channels_last else 10)
-        return 32 + window + output + 4 * self.strip * self.octets + 2 * live_rows * diagonals
+        corners = 12 * (self.task.channels_last and self.boxes[1] > 1)
+        return 32 + corners + window + output + 4 * self.strip * self.octets + 2 * live_rows * diagonals
 
     @property
     def band_words(self) -> int:
@@ -195,10 +196,13 @@ class Banding:
     def resident_blocks(self, limits: Limits) -> int:
         return limits.resident_blocks(self.threads, self.registers, self.shared_bytes)
 
+    def is_cramped(self, resident_blocks: int) -> bool:
+        spare_registers = min(_REGISTER_FILE // (resident_blocks * self.threads), 255) - self.registers
+        return self.reduces and (self.axes[0].taps > _FEW_ROWS or spare_registers < _SPARE_REGISTERS)
+
     def source(self, resident_blocks: int, bias: bool) -> Source:
         """The compiler may use all the registers that `resident_blocks` leave to a thread."""
         task, (rows, columns), (window_at, tile_at, bands_at, _) = self.task, self.axes, self._offsets
-        spare_registers = min(_REGISTER_FILE // (resident_blocks * self.threads), 255) - self.registers
         return Source.of(
             "depthwise_banded",
             T=C_TYPES[task.dtype],
@@ -226,5 +230,5 @@ class Banding:
             TILE_PLANES=(*self.tile, tile_at),
             BANDS_AT=bands_at,
             RESIDENT_BLOCKS=resident_blocks,
-            CRAMPED=self.reduces and (rows.taps > _FEW_ROWS or spare_registers < _SPARE_REGISTERS),
+            CRAMPED=self.is_cramped(resident_blocks),
         )

@@ -11,6 +11,8 @@ from pycudnn._steps.reduction import fold
 from pycudnn._task import Task
 from pycudnn.errors import NotSupportedError
 
+# A thread can have 255, however few blocks are resident.
+_NEARLY_ALL_REGISTERS = 250
 # The operands that the kernels call window, given, weights, bias and output.
 _ROLES = {
     "forward": ("x", None, "w", "bias", "y"),
@@ -32,6 +34,8 @@ def without_spills(specialisation: Specialisation, bias: bool, device: Device) -
     for resident in dict.fromkeys((planned, max(2 * planned // 3, 1), 1)):
         if not (kernel := device.kernel(specialisation.source(resident, bias))).local_bytes:
             return kernel
+        if kernel.registers >= _NEARLY_ALL_REGISTERS:
+            break
     raise NotSupportedError(f"it spills {kernel.local_bytes} bytes of registers")
 
 
