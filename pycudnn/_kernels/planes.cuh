@@ -60,8 +60,10 @@ struct Planes {
     };
 
     static INLINE Piece piece(int turn, Corner corner, int batch) {
-        const unsigned index = threadIdx.x + (CHANNELS_LAST ? 0 : turn * THREADS), vector = index % VECTORS;
-        const unsigned rest = index / VECTORS;
+        // Otherwise every turn has offsets of its own, and too many of those do not fit the registers for good.
+        const unsigned thread = !CHANNELS_LAST && TURNS > 7 ? opaque(threadIdx.x) : threadIdx.x;
+        const unsigned index = thread + (CHANNELS_LAST ? 0 : turn * THREADS);
+        const unsigned vector = index % VECTORS, rest = index / VECTORS;
         const int stacked = CHANNELS_LAST ? turn / OCTET_TURNS * TURN_ROWS + rest / 4 % TURN_ROWS : rest;
         const int octet = CHANNELS_LAST ? turn % OCTET_TURNS * TURN_OCTETS + rest / 4 / TURN_ROWS % TURN_OCTETS
                                         : vector * VECTOR / 8;

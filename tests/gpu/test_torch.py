@@ -118,23 +118,30 @@ def test_scratch_comes_from_the_allocator(torch):
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
-@pytest.mark.parametrize("shape", [(1, 2, 33000, 33000), (70000, 8, 4, 4), (2, 70000, 4, 4), (3, 128, 2400, 2400)])
-def test_sizes_past_32_bits_and_past_a_grid_axis(torch, shape, layout):
+@pytest.mark.parametrize(
+    ("shape", "pad"),
+    [
+        *((shape, 1) for shape in ((1, 2, 33000, 33000), (70000, 8, 4, 4), (2, 70000, 4, 4), (3, 128, 2400, 2400))),
+        # For the banded kernel.
+        *((shape, 3) for shape in ((70000, 32, 8, 8), (16, 70000, 8, 8), (3, 128, 2400, 2400))),
+    ],
+)
+def test_sizes_past_32_bits_and_past_a_grid_axis(torch, shape, pad, layout):
     if torch.cuda.mem_get_info()[0] < 30 << 30:
         pytest.skip("needs 30 GiB of free GPU memory")
     memory_format = torch.channels_last if layout == "channels_last" else torch.contiguous_format
     x = torch.empty(shape, dtype=torch.bfloat16, device="cuda", memory_format=memory_format).random_(0, 2)
-    # Only the corner tap is set, so y is x moved by one place, and every sum is a count.
-    w = torch.zeros(shape[1], 1, 3, 3, dtype=torch.bfloat16, device="cuda")
+    # Only the corner tap is set, so y is x moved by the padding, and every sum is a count.
+    w = torch.zeros(shape[1], 1, 2 * pad + 1, 2 * pad + 1, dtype=torch.bfloat16, device="cuda")
     w[..., 0, 0] = 1
-    y = pycudnn.conv(x, w, padding=1, groups=shape[1])
-    assert torch.equal(y[..., 1:, 1:], x[..., :-1, :-1])
+    y = pycudnn.conv(x, w, padding=pad, groups=shape[1])
+    assert torch.equal(y[..., pad:, pad:], x[..., :-pad, :-pad])
     assert not y[..., 0, :].any()
     dw, db = torch.empty_like(w, dtype=torch.float32), torch.empty(shape[1], device="cuda")
-    dx = pycudnn.conv_backward(y, x, w, padding=1, groups=shape[1], out=(None, dw, db)).dx
-    assert torch.equal(dx[..., :-1, :-1], x[..., :-1, :-1])
+    dx = pycudnn.conv_backward(y, x, w, padding=pad, groups=shape[1], out=(None, dw, db)).dx
+    assert torch.equal(dx[..., :-pad, :-pad], x[..., :-pad, :-pad])
     counts = y.sum(3, dtype=torch.float32).sum((0, 2), dtype=torch.float64).float()
-    alone = pycudnn.conv_backward_filter(x, y, w.shape, padding=1, groups=shape[1], out=torch.empty_like(dw))
+    alone = pycudnn.conv_backward_filter(x, y, w.shape, padding=pad, groups=shape[1], out=torch.empty_like(dw))
     for total in (dw[:, 0, 0, 0], alone[:, 0, 0, 0], db):
         torch.testing.assert_close(total, counts, rtol=1e-6, atol=0)
     del x, y, dx

@@ -167,13 +167,15 @@ class Banding:
         rows, diagonals = self.axes[0], len(self.diagonals)
         live_rows = min(self.strip, rows.taps)
         window, tile = (self.accesses(each) * ceil_div(each.vector, 2) for each in (self.window, self.tile))
+        # Where boxes cut the rows, the bounds checks differ from item to item.
+        turns = self.turns(self.window) + self.turns(self.tile)
+        checks = (self.boxes[1] > 1) * (12 * (not self.reduces) if self.task.channels_last else 3 * turns)
         if self.reduces:
             sums = 4 * (live_rows + 1) * diagonals + rows.taps * self.warp_channels
-            return 36 + window + tile + sums + 2 * self.strip * self.octets
+            return 36 + checks + window + tile + sums + 2 * self.strip * self.octets
         # Channels-last, part of the last output is still waiting when the next window begins to arrive.
         output = tile * self.accumulates + (3 * tile // 4 if self.task.channels_last else 10)
-        corners = 12 * (self.task.channels_last and self.boxes[1] > 1)
-        return 32 + corners + window + output + 4 * self.strip * self.octets + 2 * live_rows * diagonals
+        return 32 + checks + window + output + 4 * self.strip * self.octets + 2 * live_rows * diagonals
 
     @property
     def band_words(self) -> int:
