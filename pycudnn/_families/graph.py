@@ -74,8 +74,11 @@ def _candidate(config: EngineConfig, outer: Task, inner: Task, device: Device) -
         partial(_build, config, outer, inner, device),
         deterministic=NumericalNote.NONDETERMINISTIC not in config.numerical_notes,
         needs_tf32=precision.needs_tf32(method, outer, inner),
-        # cuDNN generates the latter for shapes it has never seen, and one gave NaN for a grouped convolution.
-        suspect=precision.may_sum_narrowly(config, inner) or config.compiles_at_run_time,
+        suspect=precision.may_sum_narrowly(config, inner)
+        # cuDNN generates these for shapes it has never seen, and one gave NaN for a grouped convolution.
+        or config.compiles_at_run_time
+        # Engines have accepted such sizes and then indexed with 32 bits.
+        or max(inner.x.size, inner.y.size) >= 2**31,
         slow_to_build=config.compiles_at_run_time,
         objection=errata.objection(config.engine, outer, library().version, device.limits.arch)
         or precision.objection(method, inner),

@@ -1,7 +1,7 @@
 // The first stage of the bias gradient: partial sums per channel of a tensor seen as [outer][channels][inner].
 //
 // Macros: T, the element type; VECTOR, elements per access; INTERLEAVED, whether inner is 1;
-// INDEX, an unsigned type that can count the elements.
+// INDEX, an integer type that can count the elements.
 #include <numeric.cuh>
 
 using Sum = SumOf<T>;

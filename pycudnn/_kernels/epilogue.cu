@@ -1,7 +1,7 @@
 // target = scale * source + bias_scale * bias + beta * target, for packed tensors of one layout.
 // source may be target. A null source or bias counts as 0.
 //
-// Macros: T, the element type; VECTOR, elements per access; INDEX, an unsigned type that can count them.
+// Macros: T, the element type; VECTOR, elements per access; INDEX, an integer type that can count them.
 #include <numeric.cuh>
 
 using Sum = SumOf<T>;

@@ -43,7 +43,7 @@ def grid_for(work_items: int, device: Device) -> LaunchShape:
 
 def index_type(count: int) -> str:
     """64-bit division costs several times as much, so it is kept for the tensors that need it."""
-    return "unsigned" if count < 2**31 else "unsigned long long"
+    return "unsigned" if count < 2**31 else "Offset"
 
 
 def copy(source: Strided, target: Strided, device: Device) -> Executable:

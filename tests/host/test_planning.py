@@ -63,6 +63,13 @@ def test_the_default_tiling_compiles_without_spills(seed, arch):
     assert (device.limits.arch, kernel.local_bytes) == (arch, 0)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("arguments", [{"bias": True}, {"direction": "backward", "need": (False, False, True)}])
+def test_the_bias_and_its_gradient_compile_past_2_to_the_31_elements(arguments, layout):
+    problem = Problem((1, 8, 2**14, 2**14), (8, 8, 1, 1), dtype="bfloat16", layout=layout, **arguments)
+    assert "failed" not in {result.status for result in search(problem)}
+
+
 def large_filter(batch=128, taps=7, **arguments):
     arguments = {"dtype": "bfloat16", "padding": "same", "groups": 192} | arguments
     return Problem((batch, 192, 28, 28), (192, 1, taps, taps), **arguments)
