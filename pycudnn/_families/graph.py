@@ -1,5 +1,6 @@
 """The `graph` family: cuDNN's backend API, one candidate per engine and choice of knobs."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -64,6 +65,8 @@ def _graph_of(task: Task, device: Device) -> tuple[Task, Descriptor]:
     # Several gradient engines accept asymmetric padding and then compute something else (cuDNN 9.19: data
     # gradient 50; filter gradient 1, 18 and 20). So no gradient is given any.
     inner = rewrites.for_cudnn(task, symmetric=task.direction != "forward")
+    if max(math.prod(inner.x.shape[2:]), math.prod(inner.y.shape[2:])) >= 2**31:
+        raise NotSupportedError("cuDNN accepts images of 2^31 positions or more, but has faulted on one")
     return inner, operation_graph(task.direction, *_describe(inner), device.planning_target())
 
 

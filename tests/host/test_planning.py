@@ -70,6 +70,11 @@ def test_the_bias_and_its_gradient_compile_past_2_to_the_31_elements(arguments, 
     assert "failed" not in {result.status for result in search(problem)}
 
 
+def test_cudnn_gets_no_image_of_2_to_the_31_positions():
+    (result,) = search(Problem((1, 2, 2**31), (2, 2, 1), dtype="float16"), algorithm="graph")
+    assert (result.status, "has faulted" in result.reason) == ("unsupported", True)
+
+
 def large_filter(batch=128, taps=7, **arguments):
     arguments = {"dtype": "bfloat16", "padding": "same", "groups": 192} | arguments
     return Problem((batch, 192, 28, 28), (192, 1, taps, taps), **arguments)
