@@ -31,6 +31,8 @@ LOSS_STEPS = 20
 
 # Takes a number of steps, and returns each one's result.
 Runner = Callable[[int], list[Any]]
+# By rival: its step, and what makes the context that it runs in.
+Steps = Mapping[str, tuple[Callable[[], Any], Callable[[], Any]]]
 
 report = partial(print, flush=True)
 
@@ -62,6 +64,19 @@ def report_times(case: str, runners: Mapping[str, Runner], rounds: int, count: i
         speed_up = statistics.median(samples["torch"]) / statistics.median(times)
         spread = f"({min(times):.2f} to {max(times):.2f})"
         report(f"{case}: {name:20} {statistics.median(times):7.2f} ms {spread:18} {speed_up:6.3f}x")
+
+
+def report_host_times(case: str, steps: Steps) -> None:
+    """How long the host takes to enqueue a step. Where that exceeds the GPU's time, it decides the figures."""
+    for name, (step, context) in steps.items():
+        times = []
+        with context():
+            for _ in range(9):
+                torch.cuda.synchronize()
+                start = time.perf_counter()
+                step()
+                times.append(1000 * (time.perf_counter() - start))
+        report(f"{case}: {name:20} takes the host {statistics.median(times):.2f} ms")
 
 
 def report_kernels(case: str, runners: Mapping[str, Runner], count: int = 3) -> None:
@@ -126,12 +141,14 @@ def training(case: str, enable: Callable[[], Any], arguments: argparse.Namespace
         return
     report(f"{case}: torch's first step takes {seconds(runner(new_step()), 1):.1f} s")
 
-    runners = {"torch": runner(new_step()), "enable()": runner(new_step(), enable)}
+    steps: Steps = {"torch": (new_step(), nullcontext), "enable()": (new_step(), enable)}
+    runners = {name: runner(*step) for name, step in steps.items()}
     before = pycudnn.torch.stats()
     losses = {name: torch.stack(run(LOSS_STEPS)) for name, run in runners.items()}
     counts = {name: (count - before[name]) / LOSS_STEPS for name, count in pycudnn.torch.stats().items()}
     report(f"{case}: calls per step under enable(): {counts}")
     report_times(case, runners, arguments.rounds, 10)
+    report_host_times(case, steps)
 
     # How far rounding alone moves the losses: torch against itself, without autocast.
     with torch.backends.cudnn.flags(enabled=True, benchmark=False):
@@ -148,9 +165,9 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help=f"of penalty, {', '.join(MODELS)}")
     parser.add_argument("--heuristic", action="store_true", help="untimed choices for pycudnn; torch still searches")
     parser.add_argument("--warm-up", action="store_true", help="only fill the kernel cache and $PYCUDNN_STORE")
-    parser.add_argument("--profile", action="store_true", help="also list each model's costliest kernels")
+    parser.add_argument("--profile", action="store_true", help="also list the costliest kernels; slows what follows")
     parser.add_argument("--batch", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=5, help="of ten steps each")
+    parser.add_argument("--rounds", type=int, default=7, help="of ten steps each")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - {"penalty", *MODELS}:
         parser.error(f"no such case: {', '.join(sorted(unknown))}")

@@ -24,7 +24,7 @@ _MOST_THREADS = 16
 # So near a copy's time, too little is left to gain for a second of compiling. The bar is lower for our own kernels,
 # whose first choice is within a few percent of their best. The margin is for the fold of a filter gradient.
 _CUDNN_FACTOR = 1.4
-_DEPTHWISE_FACTOR = 1.5
+_DEPTHWISE_FACTOR = 2.0
 _DEPTHWISE_MARGIN_US = 3.0
 
 

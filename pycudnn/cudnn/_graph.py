@@ -28,6 +28,8 @@ _OPERATIONS = {
 }
 _UIDS = (c_int64 * 3)(1, 2, 3)
 _MOST_KNOBS = 32
+# Enough for the layers of one shape in a deep network.
+_MOST_PACKS = 64
 
 # What plans are made for: the device of a handle, or one known only from `describe_device`.
 Target = Handle | Descriptor
@@ -190,31 +192,28 @@ class ExecutionPlan:
 
     def executor(self, handle: Handle) -> Execute:
         """The handle's lock also guards the plan, which cuDNN does not promise to be thread-safe."""
-        pack, execute = _VariantPack(), library().unchecked("cudnnBackendExecute")
+        packs, execute = _VariantPacks(), library().unchecked("cudnnBackendExecute")
         execute.argtypes = None  # These are converted already.
-        objects = (c_void_p(handle._address), c_void_p(self._plan._address), pack.address)
+        handle_address, plan_address = c_void_p(handle._address), c_void_p(self._plan._address)
 
         def run(pointers: tuple[int, int, int, int], stream: int, _alive: Descriptor = self._plan) -> None:
             with handle._lock:
                 if stream != handle._stream:
                     handle._set_stream(stream)
-                if pointers != pack.bound:
-                    pack.bind(pointers)
-                if status := execute(*objects):
+                if status := execute(handle_address, plan_address, packs[pointers]):
                     raise library().error("cudnnBackendExecute", status)
 
         return run
 
 
-class _VariantPack:
-    """The pointers of a call. A pack cannot be changed, so other pointers mean a new one, on the hot path.
+class _VariantPacks(dict[tuple[int, ...], c_void_p]):
+    """A plan's latest packs, by their pointers. A pack cannot be changed, but a training step repeats its addresses.
 
-    That is why this is not a `Descriptor`: ctypes is called directly, with arguments converted in advance.
+    Other pointers mean a new pack, on the hot path. That is why these are not `Descriptor`s: ctypes is called
+    directly, with arguments converted in advance.
     """
 
     def __init__(self) -> None:
-        self.address = c_void_p()
-        self.bound: tuple[int, ...] = ()
         self._create, self._set, self._finalize, self._destroy = (
             library().unchecked(f"cudnnBackend{name}")
             for name in ("CreateDescriptor", "SetAttribute", "Finalize", "DestroyDescriptor")
@@ -222,34 +221,35 @@ class _VariantPack:
         self._pointers: Any = (c_void_p * 4)()
         workspace = byref(self._pointers, 3 * ctypes.sizeof(c_void_p))
         self._set.argtypes = None
+        self._kind = int(DescriptorType.VARIANT_PACK_DESCRIPTOR)
         self._attributes = [
-            (self.address, int(attribute), int(kind), c_int64(count), values)
+            (int(attribute), int(kind), c_int64(count), values)
             for attribute, kind, count, values in (
                 (Attribute.VARIANT_PACK_UNIQUE_IDS, AttributeType.INT64, 3, _UIDS),
                 (Attribute.VARIANT_PACK_DATA_POINTERS, AttributeType.VOID_PTR, 3, self._pointers),
                 (Attribute.VARIANT_PACK_WORKSPACE, AttributeType.VOID_PTR, 1, workspace),
             )
         ]
-        self._creation = (int(DescriptorType.VARIANT_PACK_DESCRIPTOR), byref(self.address))
 
-    def bind(self, pointers: tuple[int, ...]) -> None:
-        self._release()
+    def __missing__(self, pointers: tuple[int, ...]) -> c_void_p:
+        if len(self) == _MOST_PACKS:
+            self._destroy(self.pop(next(iter(self))))
         self._pointers[:] = pointers
-        uids, data, workspace = self._attributes
+        pack, (uids, data, workspace) = c_void_p(), self._attributes
         if status := (
-            self._create(*self._creation)
-            or self._set(*uids)
-            or self._set(*data)
-            or self._set(*workspace)
-            or self._finalize(self.address)
+            self._create(self._kind, byref(pack))
+            or self._set(pack, *uids)
+            or self._set(pack, *data)
+            or self._set(pack, *workspace)
+            or self._finalize(pack)
         ):
-            raise library().error("building a variant pack", status)
-        self.bound = pointers
+            error = library().error("building a variant pack", status)
+            if pack:
+                self._destroy(pack)
+            raise error
+        self[pointers] = pack
+        return pack
 
-    def _release(self) -> None:
-        self.bound = ()
-        if self.address:
-            self._destroy(self.address)
-            self.address.value = None
-
-    __del__ = _release
+    def __del__(self) -> None:
+        for pack in self.values():
+            self._destroy(pack)
