@@ -6,8 +6,9 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -55,18 +56,21 @@ def _host_times(calls: dict[str, Callable[[], Any]], rounds: int = 31, count: in
 
 
 def report_first_calls(cases: list[layers.Case], options: pycudnn.Options, with_torch: bool) -> None:
-    for name in ("pycudnn", "torch")[: 1 + with_torch]:
-        # A process and a folder each, so that neither profits from what the other compiled.
-        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as process:
-            os.environ.update(CUDA_CACHE_PATH=folder, PYCUDNN_CACHE_DIR=folder)
-            seconds = process.submit(_first_calls, cases, options if name == "pycudnn" else None).result()
-        print(
-            f"{name:8} {len(cases)} first calls: {sum(seconds):.1f} s in all, "
-            f"median {statistics.median(seconds):.2f} s, longest {max(seconds):.2f} s"
-        )
+    """The rivals run side by side, since a shared host's speed drifts. Each has a process and caches of its own."""
+    rivals = {"pycudnn": options, "torch": None} if with_torch else {"pycudnn": options}
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(len(rivals), get_context("spawn")) as pool:
+        names = {pool.submit(_first_calls, cases, given, f"{folder}/{name}"): name for name, given in rivals.items()}
+        for finished in as_completed(names):
+            seconds = finished.result()
+            print(
+                f"{names[finished]:8} {len(cases)} first calls: {sum(seconds):.1f} s in all, "
+                f"median {statistics.median(seconds):.2f} s, longest {max(seconds):.2f} s"
+            )
 
 
-def _first_calls(cases: list[layers.Case], options: pycudnn.Options | None) -> list[float]:
+def _first_calls(cases: list[layers.Case], options: pycudnn.Options | None, folder: str) -> list[float]:
+    Path(folder).mkdir()
+    os.environ.update(CUDA_CACHE_PATH=folder, PYCUDNN_CACHE_DIR=folder)  # Nothing has touched CUDA yet.
     torch.backends.cudnn.benchmark = True
     seconds = []
     for case in cases:
