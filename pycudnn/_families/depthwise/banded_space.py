@@ -10,7 +10,7 @@ from pycudnn._strides import ceil_div
 from pycudnn._task import Task
 
 _FIRST_ARCH = 80
-# Below these the CUDA cores keep up with memory, and keep a NaN within its receptive field.
+# Below these the CUDA cores are near enough to the speed of memory, and keep a NaN within its receptive field.
 _TAPS = range(7, 32)
 _STRIP_ROWS = range(1, 9)
 # (channels, warps) of a block, contiguous and channels-last. There, fewer than 32 channels slow memory down.
