@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pycudnn
-from pycudnn.cli import _parsing
+from pycudnn._workloads import spelling
 from pycudnn.problem import DIRECTIONS, PASSES
 
 LAYERS = Path(__file__).with_name("layers.csv")
@@ -58,14 +58,14 @@ def read_layers(path: Path) -> list[tuple[str, pycudnn.Problem]]:
 
 
 def _problem(row: dict[str, str]) -> pycudnn.Problem:
-    x_shape = _parsing.shape("input", row["input"])
+    x_shape = spelling.shape("input", row["input"])
     return pycudnn.Problem(
         x_shape,
-        _parsing.shape("weight", row["weight"]),
+        spelling.shape("weight", row["weight"]),
         dtype="float32",
-        stride=_parsing.per_axis("stride", row["stride"]),
-        padding=_parsing.per_axis("padding", row["padding"]),
-        dilation=_parsing.per_axis("dilation", row["dilation"]),
+        stride=spelling.per_axis("stride", row["stride"]),
+        padding=spelling.per_axis("padding", row["padding"]),
+        dilation=spelling.per_axis("dilation", row["dilation"]),
         groups=int(row["groups"]),
         transposed=_flag("transposed", row["transposed"]),
         bias=_flag("bias", row["bias"]),

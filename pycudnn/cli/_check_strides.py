@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from pycudnn import testing
-from pycudnn.cli import _parsing
+from pycudnn._workloads import spelling
 from pycudnn.errors import ArgumentError
 
 EXAMPLE = "pycudnn check-strides torch.nn.functional:conv2d --backend torch"
@@ -31,7 +31,7 @@ def check_strides(
     except (ImportError, AttributeError, ValueError) as error:
         raise ArgumentError(f"{function!r} does not name a module:function: {error}") from None
     report = testing.check_strides(
-        fn, direction=direction, backend=backend, check_layout=check_layout, dtype=_parsing.dtype(dtype)
+        fn, direction=direction, backend=backend, check_layout=check_layout, dtype=spelling.dtype(dtype)
     )
     cases = [
         {"name": each.case.name, "status": each.status, "detail": each.detail, "script": each.script}

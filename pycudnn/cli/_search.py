@@ -10,8 +10,8 @@ from typer import Argument, Exit, Option
 
 import pycudnn
 from pycudnn import _checks, _workloads
-from pycudnn._workloads import Item
-from pycudnn.cli import _output, _parsing, _report
+from pycudnn._workloads import Item, spelling
+from pycudnn.cli import _output, _report
 from pycudnn.cli._card import find_card
 from pycudnn.cli._page import page
 from pycudnn.cli._terminal import JsonFlag, json_text, print_json
@@ -131,18 +131,18 @@ def search(
 def _from_flags(given: dict[str, Any], directions: list[str] | None) -> list[Item]:
     if not {"--input", "--weight"} <= given.keys():
         raise ArgumentError("search needs a FILE, or both --input and --weight")
-    sizes = _parsing.shape("--input", given["--input"])
+    sizes = spelling.shape("--input", given["--input"])
     problem = pycudnn.Problem(
         sizes,
-        _parsing.shape("--weight", given["--weight"]),
-        dtype=_parsing.dtype(given.get("--dtype", "float32")),
+        spelling.shape("--weight", given["--weight"]),
+        dtype=spelling.dtype(given.get("--dtype", "float32")),
         layout=given.get("--layout", "contiguous"),
-        stride=_parsing.per_axis("--stride", given.get("--stride", "1")),
-        padding=_parsing.padding(given.get("--padding", "0"), len(sizes) - 2),
-        dilation=_parsing.per_axis("--dilation", given.get("--dilation", "1")),
+        stride=spelling.per_axis("--stride", given.get("--stride", "1")),
+        padding=spelling.padding("--padding", given.get("--padding", "0"), len(sizes) - 2),
+        dilation=spelling.per_axis("--dilation", given.get("--dilation", "1")),
         groups=given.get("--groups", 1),
         transposed="--transposed" in given,
-        output_padding=_parsing.per_axis("--output-padding", given.get("--output-padding", "0")),
+        output_padding=spelling.per_axis("--output-padding", given.get("--output-padding", "0")),
         bias="--bias" in given,
     )
     return [Item(replace(problem, direction=each), 1) for each in dict.fromkeys(directions or PASSES)]
