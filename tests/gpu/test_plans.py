@@ -1,6 +1,7 @@
 """Search, plans, streams and CUDA graphs."""
 
 import json
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 import pycudnn
-from pycudnn import Options, Plan, Problem
+from pycudnn import Options, Plan, Problem, _families
 from tests.support.calls import call_function
 from tests.support.oracle import Oracle
 from tests.support.tensors import as_float64, tensors_of
@@ -46,6 +47,17 @@ def test_a_backward_plan_is_searched_and_pinned_as_a_whole(torch, problem):
         assert plan.algorithm == result.name
         for name, gradient in plan(*tensors_of(oracle, oracle.inputs).values())._asdict().items():
             oracle.assert_right(name, as_float64(gradient), result.name)
+
+
+def test_knobs_that_the_heuristics_do_not_list_are_verified_and_run(torch, monkeypatch):
+    problem = replace(DEPTHWISE, w_shape=(16, 16, 3, 3), groups=1)
+    usable = (result.name for result in pycudnn.search(problem, Options(algorithm="graph")) if result.status == "ok")
+    pinned = Options(algorithm=next(name for name in usable if re.fullmatch(r"graph:engine\d+(,k\d+=\d+)+", name)))
+    monkeypatch.setattr(_families, "_HEURISTIC_ORDER", ())
+    (result,) = pycudnn.search(problem, pinned)
+    assert (result.name, result.status, result.error is not None) == (pinned.algorithm, "ok", True)
+    oracle = Oracle(problem)
+    oracle.assert_right("y", as_float64(Plan(problem, pinned)(*tensors_of(oracle, oracle.inputs).values())))
 
 
 def test_the_workspace_limit_holds():

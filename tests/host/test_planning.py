@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -9,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 import pycudnn
-from pycudnn import Options, Problem
+from pycudnn import Options, Problem, _families
 from pycudnn._families import errata
 from pycudnn._families.depthwise.banded import ranked_bandings
 from pycudnn._families.depthwise.choice import ranked_tilings
@@ -73,6 +74,14 @@ def test_the_bias_and_its_gradient_compile_past_2_to_the_31_elements(arguments, 
 def test_cudnn_gets_no_image_of_2_to_the_31_positions():
     (result,) = search(Problem((1, 2, 2**31), (2, 2, 1), dtype="float16"), algorithm="graph")
     assert (result.status, "has faulted" in result.reason) == ("unsupported", True)
+
+
+def test_knobs_that_the_heuristics_do_not_list_can_be_pinned(monkeypatch):
+    listed = [result for result in search(DENSE, algorithm="graph") if result.status == "ok"]
+    expected = next(result for result in listed if re.fullmatch(r"graph:engine\d+(,k\d+=\d+)+", result.name))
+    monkeypatch.setattr(_families, "_HEURISTIC_ORDER", ())
+    assert search(DENSE, algorithm=expected.name) == [expected]
+    assert [result.status for result in search(DENSE, algorithm="graph:engine999")] == ["unsupported"]
 
 
 def large_filter(batch=128, taps=7, **arguments):
