@@ -50,6 +50,8 @@ def _toolchain() -> tuple[int, ...]:
 def _compile(source: Source, options: list[str]) -> Binary:
     # The register count comes from the log, which a hit in NVRTC's own cache would leave empty.
     options = [*options, "--ptxas-options=-v", *["--no-cache"] * (version() >= (12, 9))]
+    # Leaving out textures and the device runtime changes no code, and halves the time of a small kernel.
+    options += ["--minimal"] * (version() >= (12, 4))
     names, texts = ([text.encode() for text in column] for column in zip(*source.files().items(), strict=True))
     program = _call("nvrtcCreateProgram", source.text.encode(), b"config.cu", len(names), texts, names)
     try:

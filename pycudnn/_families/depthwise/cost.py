@@ -272,23 +272,29 @@ def _weight_conflicts(tiling: Tiling) -> int:
 def _wavefronts(tiling: Tiling, box: BoxLayout, access_bytes: int, is_window: bool) -> int:
     """The cycles that one access by the first warp takes: the most words that it wants from one bank."""
     thread = tiling.thread
-    depths, rows, columns = thread.axes
-    itemsize = ITEMSIZE[thread.task.dtype]
-    words: set[int] = set()
-    for index in range(min(WARP, tiling.threads)):
-        if thread.task.channels_last:
-            rest, lane = divmod(index, tiling.lanes)
-            slab, slot = divmod(rest, tiling.slots)
-        else:
-            rest, slot = divmod(index, tiling.slots)
-            lane, slab = divmod(rest, thread.slab_threads)
-        rest, w = divmod(slot, tiling.tiles[2])
-        d, h = divmod(rest, tiling.tiles[1])
-        h, w = rows.tile_start(h), columns.tile_start(w)
-        if is_window:
-            d = depths.window_start(d) + slab // rows.slabs
-            h, w = rows.window_start(h) + slab % rows.slabs, columns.window_start(w)
-        c = lane * thread.lane_groups * thread.per_group[is_window]
-        first = itemsize * (c * box.pitches[0] + d * box.pitches[1] + h * box.pitches[2] + w * box.pitches[3]) // 4
-        words.update(range(first, first + max(access_bytes // 4, 1)))
-    return max(Counter(word % _BANKS for word in words).values())
+    itemsize, lanes, places = ITEMSIZE[thread.task.dtype], tiling.lanes, tiling.slots * thread.slab_threads
+    lane_pitch = thread.lane_groups * thread.per_group[is_window] * box.pitches[0]
+    warp = range(min(WARP, tiling.threads))
+    starts = [
+        _start_of(place, tiling, box, is_window)
+        for place in range(ceil_div(len(warp), lanes) if thread.task.channels_last else min(len(warp), places))
+    ]
+    if thread.task.channels_last:
+        elements = [starts[index // lanes] + index % lanes * lane_pitch for index in warp]
+    else:
+        elements = [starts[index % places] + index // places * lane_pitch for index in warp]
+    words = {itemsize * element // 4 + word for word in range(max(access_bytes // 4, 1)) for element in elements}
+    return max(Counter([word % _BANKS for word in words]).values())
+
+
+def _start_of(place: int, tiling: Tiling, box: BoxLayout, is_window: bool) -> int:
+    """Where the first lane's tile or window begins in the box. `place` counts slots, and then slabs."""
+    depths, rows, columns = tiling.thread.axes
+    slab, slot = divmod(place, tiling.slots)
+    rest, w = divmod(slot, tiling.tiles[2])
+    d, h = divmod(rest, tiling.tiles[1])
+    h, w = rows.tile_start(h), columns.tile_start(w)
+    if is_window:
+        d = depths.window_start(d) + slab // rows.slabs
+        h, w = rows.window_start(h) + slab % rows.slabs, columns.window_start(w)
+    return d * box.pitches[1] + h * box.pitches[2] + w * box.pitches[3]
