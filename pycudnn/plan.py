@@ -69,7 +69,7 @@ class Plan:
         self._inputs = tuple(problem_operands(problem)[0])
         self._triple = problem.direction == "backward"
         bind = _Binder(problem, self._gpu, self._choice)
-        self._signature = signature(self._inputs, OUTPUTS[problem.direction], bind, Cache[Call](64))
+        self._signature = signature(self._inputs, OUTPUTS[problem.direction], bind, Cache[Call](64), keyed=True)
 
     @property
     def problem(self) -> Problem:

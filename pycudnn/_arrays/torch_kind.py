@@ -1,7 +1,7 @@
 """torch tensors. Imported only once one has been seen."""
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 
 from pycudnn._arrays.kind import ALIGNMENT_BITS, NULL, Kind, NewArray, Operand
 from pycudnn._dtypes import dtype_name
+from pycudnn._strides import Shape
 from pycudnn._task import Tensor
 from pycudnn.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 
@@ -63,17 +64,19 @@ class TorchKind(Kind):
         return torch._C._increment_version  # type: ignore[no-any-return]
 
     def allocator(self, tensor: Tensor, device: int | None) -> NewArray:
-        shape, strides = tensor.shape, tensor.strides
-        # A method of a tensor is the cheapest way to say which dtype and device.
-        like = torch.empty(0, dtype=getattr(torch, tensor.dtype), device="cpu" if device is None else f"cuda:{device}")
-        new_empty = like.new_empty_strided
+        shape, strides, dtype = tuple(tensor.shape), tuple(tensor.strides), getattr(torch, tensor.dtype)
+        if device is None:
+            return partial(_new_on_host, shape, strides, dtype)
+        # How the code that Inductor writes allocates. It goes around the dispatcher, at a fraction of the cost.
+        empty, current_device = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
 
         def allocate(stream: int | None) -> tuple[int, Any]:
-            if stream is not None and device is not None and stream != self.current_stream(device):
-                with _on_stream(stream, device):
-                    return allocate(None)
             try:
-                result = new_empty(shape, strides)
+                if current_device() == device and (stream is None or stream == self.current_stream(device)):
+                    result = empty(shape, strides, dtype)
+                else:
+                    with _made_current(device, stream):
+                        result = empty(shape, strides, dtype)
             except torch.cuda.OutOfMemoryError as error:
                 raise OutOfMemoryError(str(error)) from None
             return result.data_ptr(), result
@@ -81,7 +84,11 @@ class TorchKind(Kind):
         return allocate
 
     def scratch(self, nbytes: int, device: int, stream: int) -> tuple[int, Any]:
-        block = _Block(nbytes, stream)
+        if torch._C._cuda_getDevice() == device:
+            block = _Block(nbytes, stream)
+        else:
+            with _made_current(device, None):
+                block = _Block(nbytes, stream)
         return block.address, block
 
 
@@ -107,7 +114,19 @@ def _is_dense(tensor: Any) -> bool:
     return True
 
 
-def _on_stream(stream: int, device: int) -> AbstractContextManager[None]:
-    """torch's allocator reuses memory in the order of the stream that was current when it was handed out."""
-    chosen = torch.cuda.ExternalStream(stream, device) if stream > 1 else torch.cuda.default_stream(device)
-    return torch.cuda.stream(chosen)  # type: ignore[no-any-return]
+def _new_on_host(shape: Shape, strides: Shape, dtype: Any, _stream: int | None) -> tuple[int, Any]:
+    result = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    return result.data_ptr(), result
+
+
+@contextmanager
+def _made_current(device: int, stream: int | None) -> Iterator[None]:
+    """torch allocates on its current device, and reuses the memory in the order of its current stream.
+
+    Its device need not be the driver's: it puts off switching to one that has no context yet.
+    """
+    chosen = None
+    if stream is not None:
+        chosen = torch.cuda.ExternalStream(stream, device) if stream > 1 else torch.cuda.default_stream(device)
+    with torch.cuda.device(device), torch.cuda.stream(chosen):
+        yield

@@ -45,13 +45,19 @@ class Signature:
     outputs: int
     bind: Callable[[Any, Site], Call]
     calls: Cache[Call]
+    # Whether a request can be a key as it is. A user's own arguments cannot; see `_snapshot`.
+    keyed: bool
 
 
 def signature(
-    inputs: Sequence[str], outputs: Sequence[str], bind: Callable[[Any, Site], Call], calls: Cache[Call]
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    bind: Callable[[Any, Site], Call],
+    calls: Cache[Call],
+    keyed: bool = False,
 ) -> Signature:
     labels = ("out",) if len(outputs) == 1 else tuple(f"out[{index}]" for index in range(len(outputs)))
-    return Signature((*inputs, *outputs), (*inputs, *labels), len(outputs), bind, calls)
+    return Signature((*inputs, *outputs), (*inputs, *labels), len(outputs), bind, calls, keyed)
 
 
 def invoke(
@@ -70,7 +76,7 @@ def invoke(
         alpha, beta = _checks.real("alpha", alpha), _checks.real("beta", beta)
     if stream is not None:
         stream = _checks.stream(stream)
-    key = [request and _snapshot(request), options._key, beta != 0.0, alpha != 1.0]
+    key = [request if function.keyed else _snapshot(request), options._key, beta != 0.0, alpha != 1.0]
     kind = kind or KINDS.get(type(arrays[0]))
     if kind is None or (addresses := kind.survey(arrays, key)) is None:
         return _invoke_any(function, request, arrays, alpha, beta, stream, options, workspace)

@@ -24,8 +24,12 @@ _MOST_THREADS = 16
 # So near a copy's time, too little is left to gain for a second of compiling. The bar is lower for our own kernels,
 # whose first choice is within a few percent of their best. The margin is for the fold of a filter gradient.
 _CUDNN_FACTOR = 1.4
+_CUDNN_MARGIN_US = 10.0
 _DEPTHWISE_FACTOR = 2.0
 _DEPTHWISE_MARGIN_US = 3.0
+# A fixed-function call takes the host five times as long as a graph engine's, and often runs the same kernel.
+# So it must win by more than the noise.
+_HANDICAPS = {"fixed": 1.05, "loop": 1.05}
 
 
 class Contest:
@@ -61,7 +65,7 @@ class Contest:
         trials = self._joined(trials, [each for each in rest if not _is_costly(each)])
         best_us = _best_us(trials)
         costly = [each for each in rest if _is_costly(each) and each.launches * _LAUNCH_US < best_us]
-        if any(each.slow_to_build for each in costly) and self._is_near_a_copy(trials, _CUDNN_FACTOR):
+        if any(each.slow_to_build for each in costly) and self._is_near_a_copy(trials, _CUDNN_FACTOR, _CUDNN_MARGIN_US):
             costly = [each for each in costly if not each.slow_to_build]
         return self._joined(trials, costly)
 
@@ -71,7 +75,7 @@ class Contest:
         built = self._built(newcomers, self.verified if self._options.verify else lambda trial: trial)
         return self._trusted(self._ranked([*trials, *built]))
 
-    def _is_near_a_copy(self, ranked: Sequence[Trial], factor: float, margin_us: float = 0.0) -> bool:
+    def _is_near_a_copy(self, ranked: Sequence[Trial], factor: float, margin_us: float) -> bool:
         return _best_us(ranked) < math.inf and _best_us(ranked) <= factor * self._copy_us + margin_us
 
     def _built(self, candidates: Iterable[Candidate], check: Callable[[Trial], Trial]) -> list[Trial]:
@@ -128,4 +132,4 @@ def _is_costly(candidate: Candidate) -> bool:
 
 
 def _rank(trial: Trial) -> tuple[bool, float]:
-    return trial.executable is None, trial.result.time_us or math.inf
+    return trial.executable is None, (trial.result.time_us or math.inf) * _HANDICAPS.get(trial.result.family, 1.0)

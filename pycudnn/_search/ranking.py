@@ -1,6 +1,7 @@
 """From the candidates of a problem to a ranking or a choice."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -38,6 +39,10 @@ def choose(problem: Problem, options: Options, device: Device, bench: Bench | No
     return _choices.get_or_build((problem, options._key, options._store_folder(), device), on_miss)
 
 
+def _by_time(result: SearchResult) -> tuple[bool, float]:
+    return result.status != "ok", result.time_us or math.inf
+
+
 def _ran_out_of_memory(results: Sequence[SearchResult]) -> bool:
     return any(result.reason.startswith(OUT_OF_MEMORY) for result in results)
 
@@ -56,12 +61,12 @@ class _Search:
         self._shelf = None if folder is None else Shelf(folder, store_key(problem, options, device))
 
     def ranking(self) -> list[SearchResult]:
+        trials: list[Trial] = []
         if not (entry := self._find()):
             trials = self._contest.all_ranked(self._candidates())
-            if not (entry := self._keep(trials)):
-                return [trial.result for trial in trials]
-        results = (within_limit(result, self._options) for result in entry.results)
-        return sorted(results, key=lambda result: result.status != "ok")
+            entry = self._keep(trials)
+        results = entry.results if entry else [trial.result for trial in trials]
+        return sorted((within_limit(result, self._options) for result in results), key=_by_time)
 
     def choice(self) -> Choice:
         while entry := self._find():

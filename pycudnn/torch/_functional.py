@@ -4,7 +4,6 @@ Anything out of the ordinary goes to torch's function of the same name, which co
 """
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.nn import functional
 
 from pycudnn.problem import PerAxis
 from pycudnn.torch._kernels import Tensor
-from pycudnn.torch._operators import are_plain, count_for_torch, operators_for
+from pycudnn.torch._operators import are_plain, count_for_torch, is_integer, operators_for
 
 
 def conv1d(
@@ -132,20 +131,16 @@ def _per_axis(rank: int, *arguments: Any) -> list[list[int]] | None:
     expanded = []
     for argument in arguments:
         values = list(argument) if isinstance(argument, (tuple, list)) else [argument]
-        if len(values) not in (1, rank) or not all(map(_is_integer, values)):
+        if len(values) not in (1, rank) or not all(map(is_integer, values)):
             return None
         expanded.append(values * (rank // len(values)))
     return expanded
 
 
-def _is_integer(value: Any) -> bool:
-    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
-
-
 def _operands(rank: int, x: Any, w: Any, bias: Any, groups: Any) -> list[Tensor | None] | None:
     """(x, w, bias) as autocast would pass them on, or None if they are not an ordinary call's."""
     tensors = [x, w] if bias is None else [x, w, bias]
-    if not (are_plain(*tensors) and _is_integer(groups) and w.dim() == rank + 2 and x.dim() in (rank + 1, rank + 2)):
+    if not (are_plain(*tensors) and is_integer(groups) and w.dim() == rank + 2 and x.dim() in (rank + 1, rank + 2)):
         return None
     if torch.is_autocast_enabled(device_type := x.device.type):
         dtype = torch.get_autocast_dtype(device_type)

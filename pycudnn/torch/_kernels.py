@@ -18,25 +18,24 @@ from pycudnn._calls.preparing import CALLS, prepare
 from pycudnn._dtypes import ITEMSIZE
 from pycudnn.errors import ArgumentError, ArgumentTypeError, CaptureError, NotSupportedError, OutOfMemoryError
 from pycudnn.problem import Problem
-from pycudnn.torch._state import STATE, options_from_flags
+from pycudnn.torch._state import STATE, is_cudnn_enabled, options_from_flags
 
 Tensor = Any
 
 _log = logging.getLogger("pycudnn")
-_cudnn = torch.backends.cudnn
 _DTYPES = frozenset(getattr(torch, name) for name in ITEMSIZE)
 
 
 def convolution(x: Tensor, w: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor | None:
     """`geometry` is stride, padding, dilation, transposed, output_padding and groups."""
-    results = _run(_FORWARD, geometry, [x, w, bias, None]) if _takes(x, w, bias) else None
+    results = _run(_FORWARD, [x, w, bias, None], *geometry) if _takes(x, w, bias) else None
     STATE.counts["pycudnn" if results else "torch"] += 1
     return results[3] if results else None
 
 
 def convolution_backward(dy: Tensor, x: Tensor, w: Tensor, _bias_sizes: Any, *rest: Any) -> tuple[Tensor, ...] | None:
     """`rest` is the geometry, and then which of (dx, dw, db) are needed."""
-    results = _run(_BACKWARD, rest, [dy, x, w, None, None, None]) if _takes(x, w, dy) else None
+    results = _run(_BACKWARD, [dy, x, w, None, None, None], *rest) if _takes(x, w, dy) else None
     STATE.counts["pycudnn" if results else "torch"] += 1
     return tuple(results[3:]) if results else None
 
@@ -49,15 +48,26 @@ def _takes(x: Tensor, w: Tensor, third: Tensor | None) -> bool:
         and (third is None or third.dtype is dtype)
         # torch turns a complex convolution into real ones, on views of the parts.
         and (whole is None or not whole.is_complex())
-        and _cudnn.enabled
+        and is_cudnn_enabled()
     )
 
 
-def _run(function: Signature, arguments: tuple[Any, ...], arrays: list[Any]) -> list[Any] | None:
+def _run(
+    function: Signature,
+    arrays: list[Any],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    need: Sequence[bool] = (),
+) -> list[Any] | None:
     """torch's kernel would ignore options given to `enable`, so with those it stands in for no failure."""
     given = STATE.options
+    key = given is None, (*stride,), (*padding,), (*dilation,), (*output_padding,), transposed, groups, (*need,)
     try:
-        return invoke(function, (given is None, arguments), arrays, 1.0, 0.0, None, given or options_from_flags())
+        return invoke(function, key, arrays, 1.0, 0.0, None, given or options_from_flags())
     except _LeftToTorch:
         return None
     except (CaptureError, OutOfMemoryError) as error:
@@ -82,11 +92,15 @@ class _Refusal(Call):
 
 
 def _bind(key: Any, site: Site) -> Call:
-    follows_flags, arguments = key
+    follows_flags, *per_axis, transposed, groups, need = key
     x, w = (site.arrays[site.names.index(name)] for name in ("x", "w"))
     if not x.numel():
         return _Refusal("the input is empty")
-    request = _request(x.dim() - 2, *arguments)
+    # For torch, a list of one entry stands for every axis.
+    stride, padding, dilation, output_padding = (each * (x.dim() - 2) if len(each) == 1 else each for each in per_axis)
+    request = Request(
+        "backward" if need else "forward", stride, padding, dilation, groups, transposed, output_padding, need
+    )
     try:
         common_device(site.arguments)
         channels_last = _torch_gives_channels_last(x, w, checked_problem(request, site))
@@ -99,24 +113,6 @@ def _bind(key: Any, site: Site) -> Call:
         if not follows_flags:
             raise
         return _Refusal(error)
-
-
-def _request(
-    rank: int,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-    need: Sequence[bool] | None = None,
-) -> Request:
-    # For torch, a list of one entry stands for every axis.
-    stride, padding, dilation, output_padding = (
-        [*values] * (rank if len(values) == 1 else 1) for values in (stride, padding, dilation, output_padding)
-    )
-    direction = "forward" if need is None else "backward"
-    return Request(direction, stride, padding, dilation, groups, transposed, output_padding, need)
 
 
 def _torch_gives_channels_last(x: Tensor, w: Tensor, problem: Problem) -> bool:
@@ -136,5 +132,5 @@ def _torch_gives_channels_last(x: Tensor, w: Tensor, problem: Problem) -> bool:
     return bool(torch._C._conv_determine_backend_memory_format(x, w, backend) != torch.contiguous_format)
 
 
-_FORWARD = signature(("x", "w", "bias"), ("y",), _bind, CALLS)
-_BACKWARD = signature(("dy", "x", "w"), ("dx", "dw", "db"), _bind, CALLS)
+_FORWARD = signature(("x", "w", "bias"), ("y",), _bind, CALLS, keyed=True)
+_BACKWARD = signature(("dy", "x", "w"), ("dx", "dw", "db"), _bind, CALLS, keyed=True)

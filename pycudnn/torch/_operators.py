@@ -4,6 +4,7 @@ The derivative of each is made of the two, so they are differentiable to any ord
 """
 
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -36,6 +37,11 @@ def are_plain(*tensors: Any) -> bool:
         and tensor.is_floating_point()
         for tensor in tensors
     )
+
+
+def is_integer(value: Any) -> bool:
+    """An eager call goes around the dispatcher, which would refuse a float or a bool that equals one."""
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
 
 
 def count_for_torch(tensor: Any) -> None:

@@ -8,7 +8,12 @@ import torch
 
 from pycudnn.options import Options
 
-_cudnn = torch.backends.cudnn
+# What the properties of `torch.backends.cudnn` call. Each would add a frame or two to every convolution.
+is_cudnn_enabled = torch._C._get_cudnn_enabled
+_is_benchmarking = torch._C._get_cudnn_benchmark
+_is_cudnn_deterministic = torch._C._get_cudnn_deterministic
+_is_all_deterministic = torch._C._get_deterministic_algorithms
+_float32_precision = torch._C._get_fp32_precision_getter
 
 
 @dataclass(slots=True)
@@ -30,11 +35,11 @@ def stats() -> dict[str, int]:
 
 
 def options_from_flags() -> Options:
-    deterministic = _cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    deterministic = _is_cudnn_deterministic() or _is_all_deterministic()
     # Timing would pick differently from run to run, unless a store keeps the pick.
-    timed = _cudnn.benchmark and (not deterministic or bool(os.environ.get("PYCUDNN_STORE")))
-    # Reading `allow_tf32` raises once a program has used this newer spelling.
-    return _options(timed, deterministic, _cudnn.conv.fp32_precision == "tf32")
+    timed = _is_benchmarking() and (not deterministic or bool(os.environ.get("PYCUDNN_STORE")))
+    # Reading `allow_tf32` raises once a program has used `conv.fp32_precision`, its newer spelling.
+    return _options(timed, deterministic, _float32_precision("cuda", "conv") == "tf32")
 
 
 @cache

@@ -1,11 +1,12 @@
 """The functions of `torch.nn.grad`, computed by pycudnn. Operands may have any strides."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 from pycudnn.problem import PerAxis
 from pycudnn.torch._kernels import Tensor
-from pycudnn.torch._operators import are_plain, count_for_torch, operators_for
+from pycudnn.torch._operators import are_plain, count_for_torch, is_integer, operators_for
 from pycudnn.torch._second_derivative import ATEN
 
 __all__ = ["conv1d_input", "conv1d_weight", "conv2d_input", "conv2d_weight", "conv3d_input", "conv3d_weight"]
@@ -96,7 +97,7 @@ def _shaped(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 def _gradient(which: int, dy: Tensor, x: Tensor, w: Tensor, per_axis: Sequence[Any], groups: int) -> Tensor:
     lists = [list(each) if isinstance(each, Iterable) else [each] for each in per_axis]
-    if are_plain(dy, x, w):
+    if are_plain(dy, x, w) and all(map(is_integer, chain(*lists, [groups]))):
         backward = operators_for(dy, x, w).backward
     else:
         backward = ATEN.backward

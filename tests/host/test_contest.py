@@ -44,8 +44,8 @@ def winner(world, times, **options):
     ("times", "chosen", "built"),
     [
         ((8, 50, 50, 4, 50), "depthwise:first", "first"),
-        ((12, 5, 50, 4, 50), "graph:plain", "first plain suspect"),
-        ((12, 8, 50, 4, 50), "graph:compiled", "first plain suspect compiled"),
+        ((18, 15, 50, 4, 50), "graph:plain", "first plain suspect"),
+        ((18, 16, 50, 4, 50), "graph:compiled", "first plain suspect compiled"),
         ((90, 80, 50, 40, 30), "loop:twenty", "first plain suspect compiled twenty"),
     ],
 )
@@ -62,6 +62,20 @@ def test_a_store_gets_runners_up_but_no_unverified_suspect(world, tmp_path):
     assert winner(world, (5, 50, 60, 4, 50), store=tmp_path) == "depthwise:first"
     stored = pycudnn.search(PROBLEM, Options(search="stored", store=tmp_path), device=0)
     assert [result.name for result in stored] == ["depthwise:first", "graph:plain"]
+
+
+@pytest.mark.parametrize(("loop_us", "chosen"), [(97, "graph:suspect"), (94, "loop:twenty")])
+def test_a_fixed_function_call_must_win_clearly(world, loop_us, chosen):
+    assert winner(world, (200, 200, 100, 200, loop_us)) == chosen
+
+
+def test_results_go_by_time_while_a_store_keeps_the_choice(world, tmp_path):
+    times = (200, 200, 100, 200, 97)
+    world.times = dict(zip(TRAITS, times, strict=True))
+    for search in ("exhaustive", "stored"):
+        results = pycudnn.search(PROBLEM, Options(search=search, store=tmp_path), device=0)
+        assert [result.name for result in results[:2]] == ["loop:twenty", "graph:suspect"]
+    assert winner(world, times, store=tmp_path) == "graph:suspect"
 
 
 def test_search_itself_leaves_nothing_out(world):

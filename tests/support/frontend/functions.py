@@ -49,6 +49,16 @@ class TestFunctions:
             torch.testing.assert_close(actual, expected)
             torch.testing.assert_close(derivative, torch.autograd.grad(expected.square().sum(), errors))
 
+    @pytest.mark.parametrize("keywords", [{"stride": 1.0}, {"padding": (0, 0.0)}, {"groups": 1.0}])
+    def test_a_gradient_refuses_a_float_even_after_the_integer_that_it_equals(self, device, keywords):
+        w, dy = randn(device, (4, 3, 3, 3), (2, 4, 4, 4))
+        for padding in (0, (0, 0)):
+            pycudnn.torch.grad.conv2d_input((2, 3, 6, 6), w, dy, padding=padding)
+        with pytest.raises((RuntimeError, TypeError)) as expected:
+            torch.nn.grad.conv2d_input((2, 3, 6, 6), w, dy, **keywords)
+        with pytest.raises(expected.type):
+            pycudnn.torch.grad.conv2d_input((2, 3, 6, 6), w, dy, **keywords)
+
     @pytest.mark.parametrize(
         "changes",
         [
