@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 from pycudnn._families import Candidate, propose, unlisted
 from pycudnn._runtime.device import Device
@@ -35,6 +36,12 @@ def leaves_a_choice(problem: Problem, options: Options) -> bool:
     """False where there is one candidate at most, so that there is nothing to time or to store."""
     only_bias = problem.direction == "backward" and not any(problem.need[:2])
     return problem.x_shape[0] > 0 and not only_bias and ":" not in (options._pin(problem.direction) or "")
+
+
+def likely_next(problem: Problem, options: Options, device: Device) -> Iterator[Candidate]:
+    """After a depthwise data gradient, the first kernel for the filter gradient. Nothing follows a forward pass."""
+    if problem.direction == "backward_data" and options._pin("backward_filter") in (None, "depthwise"):
+        yield from islice(_pinned(_part(problem, "backward_filter"), "depthwise", device), 1)
 
 
 def _pinned(problem: Problem, pin: str | None, device: Device) -> Iterator[Candidate]:

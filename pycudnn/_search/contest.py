@@ -11,6 +11,7 @@ from itertools import islice
 from pycudnn._families import Candidate
 from pycudnn._runtime.device import Device
 from pycudnn._search.bench import Bench
+from pycudnn._search.candidates import likely_next
 from pycudnn._search.result import Trial, attempt, tried
 from pycudnn._search.timing import copy_time, timed
 from pycudnn._search.verification import Verifier
@@ -22,9 +23,10 @@ _LAUNCH_US = 1.0
 _FEW_LAUNCHES = 8
 _MOST_THREADS = 16
 # So near a copy's time, too little is left to gain for a second of compiling. The bar is lower for our own kernels,
-# whose first choice is within a few percent of their best. The margin is for the fold of a filter gradient.
+# whose first choice is within a few percent of their best. The margins are for small problems, and for the fold of a
+# filter gradient.
 _CUDNN_FACTOR = 1.4
-_CUDNN_MARGIN_US = 10.0
+_CUDNN_MARGIN_US = 8.0
 _DEPTHWISE_FACTOR = 2.0
 _DEPTHWISE_MARGIN_US = 3.0
 # A fixed-function call takes the host five times as long as a graph engine's, and often runs the same kernel.
@@ -58,7 +60,7 @@ class Contest:
         rest = list(islice(candidates, 1))
         # Trying anything beside a depthwise kernel of ours takes as long again as compiling it.
         if rest and rest[0].family == "depthwise" and not with_runners_up:
-            trials = self._joined([], [rest.pop()])
+            trials = self._trusted(self._ranked(self._built_looking_ahead(rest.pop())))
             if self._is_near_a_copy(trials, _DEPTHWISE_FACTOR, _DEPTHWISE_MARGIN_US):
                 return trials
         rest += candidates
@@ -72,8 +74,16 @@ class Contest:
     def _joined(self, trials: list[Trial], newcomers: Sequence[Candidate]) -> list[Trial]:
         if not newcomers or (self._out_of_time() and _best_us(trials) < math.inf):
             return trials
-        built = self._built(newcomers, self.verified if self._options.verify else lambda trial: trial)
-        return self._trusted(self._ranked([*trials, *built]))
+        return self._trusted(self._ranked([*trials, *self._built(newcomers, self._verified_if_asked)]))
+
+    def _built_looking_ahead(self, candidate: Candidate) -> list[Trial]:
+        """One kernel compiles on one core, so another core fills the cache with the kernel that is wanted next."""
+        with ThreadPoolExecutor(1) as aside:
+            aside.submit(list, map(self.attempt, likely_next(self._problem, self._options, self._device)))
+            return [self._verified_if_asked(self.attempt(candidate))]
+
+    def _verified_if_asked(self, trial: Trial) -> Trial:
+        return self.verified(trial) if self._options.verify else trial
 
     def _is_near_a_copy(self, ranked: Sequence[Trial], factor: float, margin_us: float) -> bool:
         return _best_us(ranked) < math.inf and _best_us(ranked) <= factor * self._copy_us + margin_us

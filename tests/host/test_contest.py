@@ -44,8 +44,8 @@ def winner(world, times, **options):
     ("times", "chosen", "built"),
     [
         ((8, 50, 50, 4, 50), "depthwise:first", "first"),
-        ((18, 15, 50, 4, 50), "graph:plain", "first plain suspect"),
-        ((18, 16, 50, 4, 50), "graph:compiled", "first plain suspect compiled"),
+        ((18, 13, 50, 4, 50), "graph:plain", "first plain suspect"),
+        ((18, 14, 50, 4, 50), "graph:compiled", "first plain suspect compiled"),
         ((90, 80, 50, 40, 30), "loop:twenty", "first plain suspect compiled twenty"),
     ],
 )
@@ -76,6 +76,16 @@ def test_results_go_by_time_while_a_store_keeps_the_choice(world, tmp_path):
         results = pycudnn.search(PROBLEM, Options(search=search, store=tmp_path), device=0)
         assert [result.name for result in results[:2]] == ["loop:twenty", "graph:suspect"]
     assert winner(world, times, store=tmp_path) == "graph:suspect"
+
+
+def test_a_depthwise_data_gradient_compiles_the_filter_gradient_too():
+    kernels = []
+    with simulated_gpu() as device:
+        device.time_us = lambda *_: 4.0
+        for direction in ("forward", "backward_data", "backward_filter"):
+            pycudnn.Plan(replace(PROBLEM, direction=direction), Options(search="exhaustive"), device=0)
+            kernels.append(pycudnn.cache_info().kernels)
+    assert kernels == [1, 4, 4]  # The filter gradient has a fold.
 
 
 def test_search_itself_leaves_nothing_out(world):
