@@ -126,7 +126,7 @@ def training_step(model: Any, images: Any, labels: Any, autocast: bool = True) -
     return step
 
 
-def training(case: str, enable: Callable[[], Any], arguments: argparse.Namespace) -> None:
+def training(case: str, enable: Callable[[], Any], arguments: argparse.Namespace) -> Mapping[str, Runner]:
     import timm
 
     name, channels_last = MODELS[case]
@@ -138,7 +138,7 @@ def training(case: str, enable: Callable[[], Any], arguments: argparse.Namespace
 
     report(f"{case}: the first step under enable() takes {seconds(runner(new_step(), enable), 1):.1f} s")
     if arguments.warm_up:
-        return
+        return {}
     report(f"{case}: torch's first step takes {seconds(runner(new_step()), 1):.1f} s")
 
     steps: Steps = {"torch": (new_step(), nullcontext), "enable()": (new_step(), enable)}
@@ -156,8 +156,7 @@ def training(case: str, enable: Callable[[], Any], arguments: argparse.Namespace
     for name, values in losses.items():
         gap = (values - losses["torch"]).abs().max().item()
         report(f"{case}: {name:20} is within {gap:.4f} of torch's losses:", *(f"{each:.3f}" for each in values))
-    if arguments.profile:
-        report_kernels(case, runners)
+    return runners
 
 
 def main() -> None:
@@ -165,7 +164,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help=f"of penalty, {', '.join(MODELS)}")
     parser.add_argument("--heuristic", action="store_true", help="untimed choices for pycudnn; torch still searches")
     parser.add_argument("--warm-up", action="store_true", help="only fill the kernel cache and $PYCUDNN_STORE")
-    parser.add_argument("--profile", action="store_true", help="also list the costliest kernels; slows what follows")
+    parser.add_argument("--profile", action="store_true", help="also list the costliest kernels")
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=7, help="of ten steps each")
     arguments = parser.parse_args()
@@ -175,12 +174,16 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
     enable = partial(pycudnn.torch.enable, pycudnn.Options(allow_tf32=True) if arguments.heuristic else None)
     report(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")
+    trained = {}
     for case in arguments.cases or DEFAULT_CASES:
         torch.manual_seed(0)
         if case == "penalty":
             gradient_penalty(enable, arguments)
         else:
-            training(case, enable, arguments)
+            trained[case] = training(case, enable, arguments)
+    # Last of all, since the profiler slows every launch from then on.
+    for case, runners in trained.items() if arguments.profile else ():
+        report_kernels(case, runners)
 
 
 if __name__ == "__main__":

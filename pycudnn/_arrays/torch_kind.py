@@ -13,6 +13,9 @@ from pycudnn._strides import Shape
 from pycudnn._task import Tensor
 from pycudnn.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 
+# How the code that Inductor writes allocates. It goes around the dispatcher, at a fraction of the cost.
+_empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda
+
 
 class TorchKind(Kind):
     name = "torch"
@@ -64,46 +67,10 @@ class TorchKind(Kind):
         return torch._C._increment_version  # type: ignore[no-any-return]
 
     def allocator(self, tensor: Tensor, device: int | None) -> NewArray:
-        shape, strides, dtype = tuple(tensor.shape), tuple(tensor.strides), getattr(torch, tensor.dtype)
-        if device is None:
-            return partial(_new_on_host, shape, strides, dtype)
-        # How the code that Inductor writes allocates. It goes around the dispatcher, at a fraction of the cost.
-        empty, current_device = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
-
-        def allocate(stream: int | None) -> tuple[int, Any]:
-            try:
-                if current_device() == device and (stream is None or stream == self.current_stream(device)):
-                    result = empty(shape, strides, dtype)
-                else:
-                    with _made_current(device, stream):
-                        result = empty(shape, strides, dtype)
-            except torch.cuda.OutOfMemoryError as error:
-                raise OutOfMemoryError(str(error)) from None
-            return result.data_ptr(), result
-
-        return allocate
+        return partial(_empty, tuple(tensor.shape), tuple(tensor.strides), getattr(torch, tensor.dtype), device)
 
     def scratch(self, nbytes: int, device: int, stream: int) -> tuple[int, Any]:
-        if torch._C._cuda_getDevice() == device:
-            block = _Block(nbytes, stream)
-        else:
-            with _made_current(device, None):
-                block = _Block(nbytes, stream)
-        return block.address, block
-
-
-class _Block:
-    """Memory from torch's allocator on the current device, at a fraction of the cost of a tensor."""
-
-    address = 0
-
-    def __init__(self, nbytes: int, stream: int) -> None:
-        # What torch.cuda.caching_allocator_alloc and _delete call.
-        self.address = torch._C._cuda_cudaCachingAllocator_raw_alloc(nbytes, stream)
-
-    def __del__(self) -> None:
-        if self.address:
-            torch._C._cuda_cudaCachingAllocator_raw_delete(self.address)
+        return _empty((nbytes,), (1,), torch.uint8, device, stream)
 
 
 def _is_dense(tensor: Any) -> bool:
@@ -114,8 +81,19 @@ def _is_dense(tensor: Any) -> bool:
     return True
 
 
-def _new_on_host(shape: Shape, strides: Shape, dtype: Any, _stream: int | None) -> tuple[int, Any]:
-    result = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+def _empty(shape: Shape, strides: Shape, dtype: Any, device: int | None, stream: int | None) -> tuple[int, Any]:
+    try:
+        if device is None:
+            result = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+        elif torch._C._cuda_getDevice() == device and (
+            stream is None or stream == torch._C._cuda_getCurrentRawStream(device)
+        ):
+            result = _empty_strided_cuda(shape, strides, dtype)
+        else:
+            with _made_current(device, stream):
+                result = _empty_strided_cuda(shape, strides, dtype)
+    except torch.cuda.OutOfMemoryError as error:
+        raise OutOfMemoryError(str(error)) from None
     return result.data_ptr(), result
 
 

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
+from torch._C._dynamo import eval_frame
 
 from pycudnn.options import Options, checked_options
 from pycudnn.torch import _kernels
@@ -62,17 +63,21 @@ def _register(device_key: str) -> ExitStack:
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name, key, ours in kernels:
             theirs = torch.library.get_kernel(f"aten::{name}", key)
-            library.impl(name, _with_fallback(ours, theirs), key, with_keyset=True)
+            keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, device_key))
+            library.impl(name, _with_fallback(ours, theirs, keys.add(getattr(torch._C.DispatchKey, key))), key)
         return undo.pop_all()
 
 
-def _with_fallback(ours: Callable[..., Any], theirs: Any) -> Any:
-    def kernel(keyset: Any, *arguments: Any) -> Any:
+def _with_fallback(ours: Callable[..., Any], theirs: Any, keys: Any) -> Callable[..., Any]:
+    def kernel(*arguments: Any) -> Any:
         result = ours(*arguments)
-        return theirs.call_boxed(keyset, *arguments) if result is None else result
+        return theirs.call_boxed(keys, *arguments) if result is None else result
 
     # Called from the uncompiled parts of a compiled function, these frames would be compiled in their turn.
-    return torch.compiler.disable(kernel)
+    # `torch.compiler.disable` would prevent that too, but it costs every call six frames more.
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(kernel.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return kernel
 
 
 def _double_backward(

@@ -157,6 +157,22 @@ class TestModels:
             actual = output_and_gradients(torch.compile(model, backend=compiler, fullgraph=True), model, x)
         torch.testing.assert_close(actual, expected)
 
+    @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+    def test_the_compiler_never_looks_into_the_kernels(self, device):
+        x, w = randn(device, (1, 2, 4), (2, 2, 3))
+        uncompiled = torch.compiler.disable(lambda: functional.conv1d(x, w), recursive=False)
+
+        def frames_seen():
+            torch.compiler.reset()
+            frames = torch._dynamo.utils.counters["frames"]
+            before = frames["total"]
+            torch.compile(lambda: uncompiled().sin(), backend="eager")()
+            return frames["total"] - before
+
+        expected = frames_seen()
+        with pycudnn.torch.enable(), only_pycudnn():
+            assert frames_seen() == expected > 0
+
     def test_two_ranks_with_one_store_train_like_one_process(self, device, tmp_path, monkeypatch):
         model = small_model(device)
         _, *expected = output_and_gradients(model, model, small_batch(device))
