@@ -107,7 +107,8 @@ def gradient_penalty(enable: Callable[[], Any], arguments: argparse.Namespace) -
     for name, dw in results.items():
         difference = ((dw - expected).abs().max() / expected.abs().max()).item()
         report(f"penalty: {name} differs from torch by {difference:.1e} of the largest element")
-    report_times("penalty", runners, arguments.rounds, 10)
+    # A step of ours is so short that ten would mostly measure the host's threads waking up.
+    report_times("penalty", runners, arguments.rounds, 50)
 
 
 def training_step(model: Any, images: Any, labels: Any, autocast: bool = True) -> Callable[[], Any]:
@@ -166,7 +167,7 @@ def main() -> None:
     parser.add_argument("--warm-up", action="store_true", help="only fill the kernel cache and $PYCUDNN_STORE")
     parser.add_argument("--profile", action="store_true", help="also list the costliest kernels")
     parser.add_argument("--batch", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=7, help="of ten steps each")
+    parser.add_argument("--rounds", type=int, default=7, help="of 10 training steps or 50 penalties each")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - {"penalty", *MODELS}:
         parser.error(f"no such case: {', '.join(sorted(unknown))}")

@@ -59,7 +59,10 @@ def operators_for(*tensors: Tensor | None) -> Operators:
         return ATEN
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
         return _DISPATCHED
-    return _DIRECT if all(tensor is None or _holds_its_values(tensor) for tensor in tensors) else _DISPATCHED
+    for tensor in tensors:
+        if tensor is not None and not _holds_its_values(tensor):
+            return _DISPATCHED
+    return _RECORDED if torch.is_grad_enabled() else _UNRECORDED
 
 
 def _holds_its_values(tensor: Tensor) -> bool:
@@ -97,8 +100,8 @@ def _differentiate_backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tenso
 
 def _define(
     name: str, schema: str, ours: Callable[..., Any], save: Callable[..., None], differentiate: Callable[..., Any]
-) -> tuple[Any, Any]:
-    """One computation twice: as an operator, and as an autograd function."""
+) -> tuple[Any, Any, Any]:
+    """One computation in three forms: as an operator, as an autograd function, and bare."""
     aten = getattr(torch.ops.aten, name).default
 
     def kernel(*arguments: Any) -> Any:
@@ -119,7 +122,8 @@ def _define(
     torch.library.register_autograd(operator, differentiate, setup_context=save, lib=_library)
     methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
     function: Any = type("Pycudnn" + name.title().replace("_", ""), (torch.autograd.Function,), methods)
-    return operator, function.apply
+    # `Function.apply` only adds care for the wrappers of `torch.func`, which never come this way.
+    return operator, super(torch.autograd.Function, function).apply, uncompiled
 
 
 _forwards = _define(
@@ -137,4 +141,4 @@ _backwards = _define(
     _save_backward,
     _differentiate_backward,
 )
-_DISPATCHED, _DIRECT = map(Operators, _forwards, _backwards)
+_DISPATCHED, _RECORDED, _UNRECORDED = map(Operators, _forwards, _backwards)

@@ -101,6 +101,14 @@ class TestFunctions:
             torch.testing.assert_close(functional.conv2d(*operands), expected)
         assert counts["torch"] > 0
 
+    @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+    def test_nothing_is_recorded_without_grad_mode(self, device, mode):
+        x, w = randn(device, (2, 3, 6, 6), (4, 3, 3, 3))
+        with mode(), only_pycudnn():
+            y = pycudnn.torch.conv2d(x, w)
+        assert (y.requires_grad, y.is_inference()) == (False, mode is torch.inference_mode)
+        torch.testing.assert_close(y, functional.conv2d(x, w))
+
     def test_a_lazily_negated_operand(self, device):
         x, w = randn(device, (2, 3, 6, 6), (4, 3, 3, 3))
         with only_pycudnn():
