@@ -103,16 +103,20 @@ def test_mixed_devices_are_refused(torch):
 
 
 def test_memory_is_taken_on_the_operands_device_while_torch_names_another(torch, monkeypatch):
-    """That happens only with two GPUs, so torch's answer is made up."""
+    """That happens only with two GPUs, so torch's current device is made up."""
     oracle = Oracle(pycudnn.Problem((4, 8, 6, 6), (8, 1, 3, 3), dtype="float32", groups=8, direction="backward_filter"))
-    inputs, switches = tensors_of(oracle, oracle.inputs), []
-    exchange = torch.cuda._exchange_device
+    inputs, devices = tensors_of(oracle, oracle.inputs), [1]
+
+    def exchange(index):
+        devices.append(index)
+        return devices[-2]
+
     with monkeypatch.context() as patched:
-        patched.setattr(torch._C, "_cuda_getDevice", lambda: 1)
-        patched.setattr(torch.cuda, "_exchange_device", lambda index: switches.append(index) or exchange(index))
+        patched.setattr(torch._C, "_cuda_getDevice", lambda: devices[-1])
+        patched.setattr(torch.cuda, "_exchange_device", exchange)
+        patched.setattr(torch.cuda, "_maybe_exchange_device", exchange)
         dw = call_function(oracle.problem, inputs)["dw"]
-    pycudnn.clear_caches()
-    assert switches == [0, 0]  # for the scratch memory and for the result
+    assert devices == [1, 0, 1, 0, 1]  # There and back, for the scratch memory and for the result.
     oracle.assert_right("dw", as_float64(dw))
 
 
