@@ -12,7 +12,7 @@ from pycudnn._families import Candidate
 from pycudnn._runtime.device import Device
 from pycudnn._search.bench import Bench
 from pycudnn._search.candidates import likely_next
-from pycudnn._search.result import Trial, attempt, tried
+from pycudnn._search.result import Trial, attempt, handicapped_us, tried
 from pycudnn._search.timing import copy_time, timed
 from pycudnn._search.verification import Verifier
 from pycudnn.options import Options
@@ -29,9 +29,6 @@ _CUDNN_FACTOR = 1.4
 _CUDNN_MARGIN_US = 8.0
 _DEPTHWISE_FACTOR = 2.0
 _DEPTHWISE_MARGIN_US = 3.0
-# A fixed-function call takes the host five times as long as a graph engine's, and often runs the same kernel.
-# So it must win by more than the noise.
-_HANDICAPS = {"fixed": 1.05, "loop": 1.05}
 
 
 class Contest:
@@ -142,4 +139,4 @@ def _is_costly(candidate: Candidate) -> bool:
 
 
 def _rank(trial: Trial) -> tuple[bool, float]:
-    return trial.executable is None, (trial.result.time_us or math.inf) * _HANDICAPS.get(trial.result.family, 1.0)
+    return trial.executable is None, handicapped_us(trial.result)

@@ -1,5 +1,6 @@
 """What becomes of a candidate under a set of options."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,9 @@ from pycudnn.options import Options
 
 STATUSES = ("ok", "unsupported", "workspace", "nondeterministic", "precision", "blocked", "wrong", "failed")
 OUT_OF_MEMORY = "out of memory"
+# A fixed-function call takes the host five times as long as a graph engine's, and often runs the same kernel.
+# So it must win by more than the noise.
+_HANDICAPS = {"fixed": 1.05, "loop": 1.05}
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,11 @@ def tried(trial: Trial, run: Callable[[Trial, Executable], Trial]) -> Trial:
         return run(trial, trial.executable) if trial.executable else trial
     except Error as error:
         return trial.failed(error)
+
+
+def handicapped_us(result: SearchResult) -> float:
+    """Of the usable results, the one with the least is chosen."""
+    return (result.time_us or math.inf) * _HANDICAPS.get(result.family, 1.0)
 
 
 def within_limit(result: SearchResult, options: Options) -> SearchResult:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pycudnn import Options, SearchResult
 from pycudnn._checks import INT64_MAX
 from pycudnn._families import precision
+from pycudnn._search.result import handicapped_us
 from pycudnn._task import lower
 from pycudnn._workloads import Item
 from pycudnn.cli._card import Card
@@ -32,7 +33,7 @@ class Cost:
 class Finding:
     item: Item
     candidates: list[SearchResult] = field(default_factory=list)
-    # The search's own winner, which is what a store keeps. A candidate timed on its own may overtake it.
+    # The search's own winner, which is what a store keeps. The best may be a narrow lead, or one timed on its own.
     chosen: str | None = None
     heuristic: SearchResult | None = None
     ran: SearchResult | None = None
@@ -99,7 +100,7 @@ class _Inquiry:
         finding = self._finding
         finding.candidates = self._card.search(self._problem, self._options)
         if finding.best:
-            finding.chosen = finding.best.name
+            finding.chosen = min(finding.usable, key=handicapped_us).name
             finding.heuristic = self._result(self._card.heuristic_pick(self._problem, self._options) or finding.chosen)
         if finding.item.ran:
             # A framework's own trials come first; the last one used is what it settled on.

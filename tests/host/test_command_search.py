@@ -233,3 +233,12 @@ def test_the_engines_of_a_recorded_log_are_reported_and_every_usable_name_can_be
             problem = pycudnn.Problem(**each["problem"])
             for name in (result["name"] for result in (each["ran"], *each["candidates"]) if result["status"] == "ok"):
                 assert pycudnn.Plan(problem, pycudnn.Options(algorithm=name), device=0).algorithm == name
+
+
+def test_the_chosen_candidate_is_the_one_that_a_plan_takes_from_the_store(gpu, monkeypatch):
+    monkeypatch.setitem(CANDIDATES, "fixed:close", (9.8, 0, {}))
+    gpu.times["fixed:close"] = 9.8
+    (found,) = json.loads(search(*ONE, "--store", "tuning", "--json").stdout)["searches"]
+    stored = pycudnn.Options(search="stored", store="tuning")
+    plan = pycudnn.Plan(pycudnn.Problem(**found["problem"]), stored, device=0)
+    assert (found["best"]["name"], found["chosen"], plan.algorithm) == ("fixed:close", "graph:racy", "graph:racy")
