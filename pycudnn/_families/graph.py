@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -26,6 +26,10 @@ from pycudnn.cudnn._library import library
 from pycudnn.errors import Error, NotSupportedError
 
 _NAME = re.compile(r"graph:engine([0-9]{1,9})((?:,k[0-9]{1,9}=-?[0-9]{1,18})*)")
+
+
+def engine_name(index: int, knobs: Iterable[tuple[int, int]]) -> str:
+    return f"graph:engine{index}" + "".join(f",k{kind}={value}" for kind, value in knobs)
 
 
 def propose(task: Task, device: Device) -> Iterator[Candidate]:
@@ -73,7 +77,7 @@ def _graph_of(task: Task, device: Device) -> tuple[Task, Descriptor]:
 def _candidate(config: EngineConfig, outer: Task, inner: Task, device: Device) -> Candidate:
     method = precision.method_of_engine(config, outer.direction)
     return Candidate(
-        f"graph:engine{config.engine}" + "".join(f",k{kind}={value}" for kind, value in config.knobs),
+        engine_name(config.engine, config.knobs),
         partial(_build, config, outer, inner, device),
         deterministic=NumericalNote.NONDETERMINISTIC not in config.numerical_notes,
         needs_tf32=precision.needs_tf32(method, outer, inner),

@@ -95,7 +95,7 @@ class Shelf:
         }
         text = json.dumps(content | {"checksum": _checksum(content)}, indent=1).encode() + b"\n"
         self._folder.mkdir(parents=True, exist_ok=True)
-        with _drafted(self._folder, text) as draft:
+        with drafted(self._folder, text) as draft:
             for path in self._paths():
                 if path in self._bad:
                     remove_if_unchanged(path, self._bad[path])
@@ -158,7 +158,7 @@ def parse_result(fields: Any) -> SearchResult:
 
 def copy_if_free(text: bytes, path: Path) -> bool:
     """Makes an entry's text appear under a name, unless the name is taken. May raise OSError."""
-    with _drafted(path.parent, text) as draft:
+    with drafted(path.parent, text) as draft:
         return _link(draft, path)
 
 
@@ -171,7 +171,8 @@ def _checksum(content: dict[str, Any]) -> str:
 
 
 @contextlib.contextmanager
-def _drafted(folder: Path, text: bytes) -> Iterator[Path]:
+def drafted(folder: Path, text: bytes) -> Iterator[Path]:
+    """A hidden file that holds the text on disk, to be linked or renamed. What is left of it is removed."""
     draft = folder / f".{uuid.uuid4().hex}.draft"
     try:
         with draft.open("xb") as file:

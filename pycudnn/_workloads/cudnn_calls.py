@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from pycudnn._families import graph
 from pycudnn._strides import Shape, is_channels_last, is_packed, layouts_coincide, packed_strides
 from pycudnn._task import MAX_ALIGNMENT
 from pycudnn._workloads.cudnn_records import Node
@@ -102,7 +103,7 @@ def _engine_name(engine: Node) -> str:
     knobs = sorted((_KNOB_NUMBERS[choice.key], choices.child(choice.key).integer()) for choice in choices.children)
     if (index := engine.child("engine_id").integer()) < 0:
         raise ArgumentError(f"engine_id is {index}")
-    return f"graph:engine{index}" + "".join(f",k{kind}={value}" for kind, value in knobs)
+    return graph.engine_name(index, knobs)
 
 
 def _problem(call: Node, direction: str, **known: Any) -> tuple[Problem, tuple[str, ...]]:

@@ -2,10 +2,10 @@
 
 import os
 import tempfile
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
+from pycudnn._search.store import drafted
 from pycudnn.errors import ArgumentError, Error
 
 
@@ -36,14 +36,8 @@ def check_folder(flag: str, path: Path) -> None:
 
 
 def write_file(target: Path, text: str) -> None:
-    draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        with draft.open("x", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
+        with drafted(target.parent, text.encode()) as draft:
+            draft.replace(target)
     except OSError as error:
         raise Error(f"{str(target)!r} was not written: {error.strerror}") from None
-    finally:
-        draft.unlink(missing_ok=True)

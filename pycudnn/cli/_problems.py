@@ -8,6 +8,7 @@ from typer import Argument, Option
 from pycudnn import _workloads
 from pycudnn._workloads import Item, Workload
 from pycudnn.cli._terminal import JsonFlag, Table, print_table, say
+from pycudnn.cli._wording import counted
 from pycudnn.problem import arguments_of
 
 EXAMPLE = "pycudnn problems cudnn.log.gz --json > problems.json"
@@ -48,7 +49,7 @@ def _print_json(workload: Workload) -> None:
 def _print_text(workload: Workload) -> None:
     items = workload.items
     calls = sum(item.count for item in items)
-    say(f"{workload.kind}: {_counted(len(items), 'problem')}, {_counted(calls, 'call')}", "bold")
+    say(f"{workload.kind}: {counted(len(items), 'problem')}, {counted(calls, 'call')}", "bold")
     rows = [
         (f"{item.count:,}", item.problem.direction, _workloads.describe_layer(item.problem), _ran(item), item.label)
         for item in items
@@ -56,12 +57,8 @@ def _print_text(workload: Workload) -> None:
     print_table(Table(("calls", "pass", "problem", "ran", "from"), rows, numeric=1).without_empty_columns())
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def _ran(item: Item) -> str:
     if not item.ran:
         return ""
     *earlier, last = item.ran
-    return f"{last} (after {_counted(len(earlier), 'other')})" if earlier else last
+    return f"{last} (after {counted(len(earlier), 'other')})" if earlier else last
