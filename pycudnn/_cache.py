@@ -34,17 +34,18 @@ class Cache(Generic[Value]):
             with turn:
                 if (value := self.get(key)) is None:
                     value = build()
-                    self._insert(key, value)
+                    self.put(key, value)
                 return value
         finally:
             with self._lock:
                 self._building.pop(key, None)
 
-    def _insert(self, key: Hashable, value: Value) -> None:
+    def put(self, key: Hashable, value: Value) -> None:
         with self._lock:
+            evicted = self._entries.get(key)
             self._entries[key] = value
-            full = len(self._entries) > self.limit
-            evicted = self._entries.pop(next(iter(self._entries))) if full else None
+            if len(self._entries) > self.limit:
+                evicted = self._entries.pop(next(iter(self._entries)))
         del evicted  # Its finalisers may call CUDA, so they run outside the lock.
 
     def clear(self) -> None:

@@ -6,12 +6,13 @@ the sizes of x and y imply the rest, which may be negative.
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from pycudnn._dtypes import ITEMSIZE
-from pycudnn._strides import Shape, layouts_coincide, packed_strides
+from pycudnn._operands import MAX_ALIGNMENT, Access, Operand, Operands
+from pycudnn._strides import layouts_coincide
 from pycudnn.problem import Problem
 
 # The operands of each direction, in the order in which they are passed.
@@ -23,29 +24,8 @@ INPUTS = {
 }
 OUTPUTS = {"forward": ("y",), "backward_data": ("dx",), "backward_filter": ("dw",), "backward": ("dx", "dw", "db")}
 _MIRRORED = {"forward": "backward_data", "backward_data": "forward"}
-
-# No algorithm distinguishes alignments above this many bytes.
-MAX_ALIGNMENT = 16
-
-
-class Tensor(NamedTuple):
-    """The form of a packed tensor."""
-
-    shape: Shape
-    dtype: str
-    channels_last: bool = False
-
-    @property
-    def strides(self) -> Shape:
-        return packed_strides(self.shape, self.channels_last)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * ITEMSIZE[self.dtype]
+# What a task's operands are to a transposed problem.
+TRANSPOSED_NAMES = {"x": "dy", "dy": "x", "y": "dx", "dx": "y"}
 
 
 class Axis(NamedTuple):
@@ -83,33 +63,33 @@ class Task:
     scaled: bool
     alignment: int
 
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        adds_bias = self.bias and self.direction != "backward"
-        return INPUTS[self.direction] + ("bias",) * adds_bias
+    @cached_property
+    def operands(self) -> Operands:
+        bias_channels = self.x_channels if self.direction == "backward_data" else self.y_channels
+        is_joint = self.direction == "backward"
+        inputs = INPUTS[self.direction] + ("bias",) * (self.bias and not is_joint)
+        outputs = OUTPUTS[self.direction][: 2 + self.bias]
+        return Operands.of(_operands(inputs, outputs, (self.x, self.w, self.y), bias_channels, self))
 
     @property
-    def outputs(self) -> tuple[str, ...]:
-        return ("dx", "dw") if self.direction == "backward" and not self.bias else OUTPUTS[self.direction]
-
-    @property
-    def operands(self) -> tuple[str, ...]:
-        return self.inputs + self.outputs
+    def result(self) -> Operand:
+        """The first output: the only one of a single pass."""
+        return self.operands[OUTPUTS[self.direction][0]]
 
     @cached_property
-    def x(self) -> Tensor:
-        sizes = (axis.x_size for axis in self.axes)
-        return Tensor((self.batch, self.x_channels, *sizes), self.dtype, self.channels_last)
+    def x(self) -> Operand:
+        shape = (self.batch, self.x_channels, *(axis.x_size for axis in self.axes))
+        return Operand("x", shape, self.dtype, self.channels_last, batch_axis=0)
 
     @cached_property
-    def y(self) -> Tensor:
-        sizes = (axis.y_size for axis in self.axes)
-        return Tensor((self.batch, self.y_channels, *sizes), self.dtype, self.channels_last)
+    def y(self) -> Operand:
+        shape = (self.batch, self.y_channels, *(axis.y_size for axis in self.axes))
+        return Operand("y", shape, self.dtype, self.channels_last, batch_axis=0)
 
     @property
-    def w(self) -> Tensor:
-        taps = (axis.taps for axis in self.axes)
-        return Tensor((self.y_channels, self.x_channels // self.groups, *taps), self.dtype, self.w_channels_last)
+    def w(self) -> Operand:
+        shape = (self.y_channels, self.x_channels // self.groups, *(axis.taps for axis in self.axes))
+        return Operand("w", shape, self.dtype, self.w_channels_last)
 
     @cached_property
     def taps(self) -> int:
@@ -119,10 +99,6 @@ class Task:
     def is_depthwise(self) -> bool:
         """One channel per group in y is what a transposed depthwise convolution lowers to."""
         return self.groups in (self.x_channels, self.y_channels)
-
-    def tensor(self, operand: str) -> Tensor:
-        bias_channels = self.x_channels if self.direction == "backward_data" else self.y_channels
-        return _tensor(operand, self.x, self.w, self.y, bias_channels, self.dw_dtype, self.db_dtype)
 
     def operand_for(self, role: str) -> str:
         """The operand in the place of "x", "w" or "y": that tensor, or its gradient."""
@@ -158,32 +134,27 @@ def lower(problem: Problem) -> Task:
     )
 
 
-def problem_operands(problem: Problem) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The inputs and outputs of a problem by name, in the order in which they are passed."""
+def problem_operands(problem: Problem) -> Operands:
     channels_last = problem.layout == "channels_last"
-    x = Tensor(problem.x_shape, problem.dtype, channels_last)
-    y = Tensor(problem.y_shape, problem.dtype, channels_last)
-    w = Tensor(problem.w_shape, problem.dtype, problem._w_channels_last)
-
-    gradient_dtypes = problem.dw_dtype or problem.dtype, problem.db_dtype or problem.dtype
-
-    def tensors(names: tuple[str, ...]) -> dict[str, Tensor]:
-        return {name: _tensor(name, x, w, y, y.shape[1], *gradient_dtypes) for name in names}
-
+    x = Operand("x", problem.x_shape, problem.dtype, channels_last, batch_axis=0)
+    y = x._replace(name="y", shape=problem.y_shape)
+    w = Operand("w", problem.w_shape, problem.dtype, problem._w_channels_last)
     inputs = INPUTS[problem.direction] + ("bias",) * (problem.bias and problem.direction == "forward")
-    outputs = OUTPUTS[problem.direction]
+    outputs, unread = OUTPUTS[problem.direction], []
     if problem.direction == "backward":
         outputs = tuple(name for name, needed in zip(outputs, problem.need, strict=True) if needed)
-    return tensors(inputs), tensors(outputs)
+        unread = [name for name, reader in (("w", "dx"), ("x", "dw")) if reader not in outputs]
+    operands = _operands(inputs, outputs, (x, w, y), y.shape[1], problem)
+    return Operands.of(each._replace(access=Access.NONE) if each.name in unread else each for each in operands)
 
 
-def unused_inputs(problem: Problem) -> set[str]:
-    """The inputs of "backward" that none of the needed gradients depends on."""
-    needs = {"w": problem.need[0], "x": problem.need[1]}
-    return {name for name, needed in needs.items() if problem.direction == "backward" and not needed}
-
-
-def _tensor(operand: str, x: Tensor, w: Tensor, y: Tensor, bias_channels: int, dw_dtype: str, db_dtype: str) -> Tensor:
-    bias = Tensor((bias_channels,), x.dtype)
-    gradients = {"dw": w._replace(dtype=dw_dtype), "db": bias._replace(dtype=db_dtype)}
-    return {"x": x, "dx": x, "y": y, "dy": y, "w": w, "bias": bias, **gradients}[operand]
+def _operands(
+    inputs: Sequence[str], outputs: Sequence[str], tensors: Sequence[Operand], bias_channels: int, of: Task | Problem
+) -> Iterator[Operand]:
+    x, w, y = tensors
+    bias = Operand("bias", (bias_channels,), of.dtype, aligned=False)
+    dw, db = w._replace(dtype=of.dw_dtype or of.dtype), bias._replace(dtype=of.db_dtype or of.dtype)
+    like = {"x": x, "dx": x, "y": y, "dy": y, "w": w, "dw": dw, "bias": bias, "db": db}
+    written = Access.UPDATE if of.accumulate else Access.WRITE
+    yield from (like[name]._replace(name=name) for name in inputs)
+    yield from (like[name]._replace(name=name, access=written) for name in outputs)

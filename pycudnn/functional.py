@@ -16,10 +16,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pycudnn import _checks
-from pycudnn._calls.call import Call
-from pycudnn._calls.dispatch import Site, invoke, signature
-from pycudnn._calls.posing import Request, pose
-from pycudnn._calls.preparing import CALLS, prepare
+from pycudnn._calls.convolution import bind_convolution
+from pycudnn._calls.dispatch import Function
 from pycudnn.options import DEFAULT_OPTIONS, Options, checked_options
 from pycudnn.plan import Gradients, triple_of_outputs
 from pycudnn.problem import Padding, PerAxis
@@ -52,9 +50,10 @@ def conv(
     options: Options | None = None,
 ) -> Any:
     """The cross-correlation of x (N, C, ...) with w (K, C/groups, ...), plus bias (K,)."""
-    request = ("forward", stride, padding, dilation, groups)
+    keywords = ("forward", stride, padding, dilation, groups)
     options = DEFAULT_OPTIONS if options is None else checked_options(options)
-    return invoke(_FORWARD, request, [x, w, bias, out], alpha, beta, stream, options)[3]
+    _FORWARD.invoke(arrays := [x, w, bias, out], keywords, alpha, beta, stream, options)
+    return arrays[-1]
 
 
 def conv_transpose(
@@ -74,8 +73,9 @@ def conv_transpose(
     options: Options | None = None,
 ) -> Any:
     """The transposed convolution of x (N, C, ...) with w (C, K/groups, ...), plus bias (K,)."""
-    request = ("forward", stride, padding, dilation, groups, True, output_padding)
-    return invoke(_FORWARD, request, [x, w, bias, out], alpha, beta, stream, checked_options(options))[3]
+    keywords = ("forward", stride, padding, dilation, groups, True, output_padding)
+    _FORWARD.invoke(arrays := [x, w, bias, out], keywords, alpha, beta, stream, checked_options(options))
+    return arrays[-1]
 
 
 def conv_backward_data(
@@ -96,8 +96,9 @@ def conv_backward_data(
     options: Options | None = None,
 ) -> Any:
     """The gradient with respect to x."""
-    request = ("backward_data", stride, padding, dilation, groups, transposed, output_padding, x_shape)
-    return invoke(_BACKWARD_DATA, request, [dy, w, out], alpha, beta, stream, checked_options(options))[2]
+    keywords = ("backward_data", stride, padding, dilation, groups, transposed, output_padding, x_shape)
+    _BACKWARD_DATA.invoke(arrays := [dy, w, out], keywords, alpha, beta, stream, checked_options(options))
+    return arrays[-1]
 
 
 def conv_backward_filter(
@@ -118,8 +119,9 @@ def conv_backward_filter(
     options: Options | None = None,
 ) -> Any:
     """The gradient with respect to w. For 16-bit operands, `out` may be float32."""
-    request = ("backward_filter", stride, padding, dilation, groups, transposed, output_padding, w_shape)
-    return invoke(_BACKWARD_FILTER, request, [x, dy, out], alpha, beta, stream, checked_options(options))[2]
+    keywords = ("backward_filter", stride, padding, dilation, groups, transposed, output_padding, w_shape)
+    _BACKWARD_FILTER.invoke(arrays := [x, dy, out], keywords, alpha, beta, stream, checked_options(options))
+    return arrays[-1]
 
 
 def conv_backward_bias(
@@ -132,7 +134,8 @@ def conv_backward_bias(
     options: Options | None = None,
 ) -> Any:
     """The gradient with respect to the bias. For a 16-bit dy, `out` may be float32."""
-    return invoke(_BACKWARD_BIAS, ("backward_bias",), [dy, out], alpha, beta, stream, checked_options(options))[1]
+    _BACKWARD_BIAS.invoke(arrays := [dy, out], ("backward_bias",), alpha, beta, stream, checked_options(options))
+    return arrays[-1]
 
 
 def conv_backward(
@@ -154,19 +157,16 @@ def conv_backward(
     options: Options | None = None,
 ) -> Gradients:
     """Those of (dx, dw, db) that `need` asks for. `out` is a triple, with None for any to be allocated."""
-    request = ("backward", stride, padding, dilation, groups, transposed, output_padding, need)
+    keywords = ("backward", stride, padding, dilation, groups, transposed, output_padding, need)
     arrays = [dy, x, w, *triple_of_outputs(out, need)]
     if need is not _ALL and not any(_checks.triple_of_flags("need", need)):
         return Gradients(None, None, None)
-    return Gradients(*invoke(_BACKWARD, request, arrays, alpha, beta, stream, checked_options(options))[3:])
+    _BACKWARD.invoke(arrays, keywords, alpha, beta, stream, checked_options(options))
+    return Gradients(*arrays[3:])
 
 
-def _bind(request: Any, site: Site) -> Call:
-    return prepare(pose(Request(*request), site), site)
-
-
-_FORWARD = signature(("x", "w", "bias"), ("y",), _bind, CALLS)
-_BACKWARD_DATA = signature(("dy", "w"), ("dx",), _bind, CALLS)
-_BACKWARD_FILTER = signature(("x", "dy"), ("dw",), _bind, CALLS)
-_BACKWARD_BIAS = signature(("dy",), ("db",), _bind, CALLS)
-_BACKWARD = signature(("dy", "x", "w"), ("dx", "dw", "db"), _bind, CALLS)
+_FORWARD = Function(("x", "w"), ("y",), bind_convolution, optional=("bias",))
+_BACKWARD_DATA = Function(("dy", "w"), ("dx",), bind_convolution)
+_BACKWARD_FILTER = Function(("x", "dy"), ("dw",), bind_convolution)
+_BACKWARD_BIAS = Function(("dy",), ("db",), bind_convolution)
+_BACKWARD = Function(("dy", "x", "w"), ("dx", "dw", "db"), bind_convolution)

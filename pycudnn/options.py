@@ -12,7 +12,7 @@ from pycudnn.problem import DIRECTIONS
 
 __all__ = ["Options"]
 
-FAMILIES = ("depthwise", "graph", "fixed", "loop")
+FAMILIES = ("depthwise", "graph", "fixed", "loop", "matmul")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,8 +89,9 @@ class Options:
         named = os.environ.get("PYCUDNN_STORE")
         return self._store or (Path(named).expanduser().absolute() if named else None)
 
-    def _pin(self, direction: str) -> str | None:
-        return self.algorithm.get(direction) if isinstance(self.algorithm, Mapping) else self.algorithm
+
+def pin_for(options: Options, direction: str) -> str | None:
+    return options.algorithm.get(direction) if isinstance(options.algorithm, Mapping) else options.algorithm
 
 
 def _checked_algorithm(algorithm: Any) -> str | Mapping[str, str] | None:

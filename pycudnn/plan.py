@@ -1,21 +1,23 @@
 """`search` and `Plan`: the choice of algorithm, seen and kept."""
 
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from pycudnn import _checks, _search
 from pycudnn._arrays.intake import KINDS
 from pycudnn._arrays.raw import View
 from pycudnn._cache import NAMED_CACHES, Cache
-from pycudnn._calls.binding import Binding, common_device, device_name
-from pycudnn._calls.call import Call, GpuCall, bench_for
-from pycudnn._calls.dispatch import Site, invoke, require_outputs_for_beta, signature
-from pycudnn._calls.repacking import mismatches
+from pycudnn._calls.arguments import Arguments, device_name
+from pycudnn._calls.binding import mismatches
+from pycudnn._calls.call import Call, GpuCall, new_testbed
+from pycudnn._calls.dispatch import Function
+from pycudnn._launch.program import Program
+from pycudnn._ops.convolution import Convolution
 from pycudnn._runtime.device import described_h100
 from pycudnn._runtime.gpu import Gpu, gpu
 from pycudnn._runtime.memory import POOLS
 from pycudnn._search import SearchResult
-from pycudnn._task import OUTPUTS, problem_operands
+from pycudnn._task import OUTPUTS
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.options import DEFAULT_OPTIONS, Options, checked_options
 from pycudnn.problem import Problem
@@ -40,18 +42,18 @@ def search(problem: Problem, options: Options | None = None, *, device: Any = No
     `device` is a
     GPU's index, None for the current one, or "described-h100", which needs no GPU and times nothing.
     """
-    problem, options = _checked_problem(problem), checked_options(options)
+    operation, options = _operation(problem), checked_options(options)
     if isinstance(device, str) and device == DESCRIBED_H100:
-        return _search.search(problem, options, described_h100(), None)
+        return _search.search(operation, options, described_h100(), None)
     target = _gpu_named(device)
-    return _search.search(problem, options, target, _own_bench(target, options))
+    return _search.search(operation, options, target, _own_testbed(target, options))
 
 
 def copy_time_us(problem: Problem, device: Any = None) -> float:
     """How long the GPU takes just to move the problem's bytes."""
     target = _gpu_named(device)
     with target.current():
-        return _search.copy_time(problem, _own_bench(target, DEFAULT_OPTIONS))
+        return _search.copy_time(Convolution(problem), _own_testbed(target, DEFAULT_OPTIONS))
 
 
 class Plan:
@@ -63,13 +65,14 @@ class Plan:
     """
 
     def __init__(self, problem: Problem, options: Options | None = None, *, device: Any = None) -> None:
-        self._problem, self._options = _checked_problem(problem), checked_options(options)
-        self._gpu = _gpu_named(device)
-        self._choice = _search.choose(problem, self._options, self._gpu, _own_bench(self._gpu, self._options))
-        self._inputs = tuple(problem_operands(problem)[0])
+        operation, self._options = _operation(problem), checked_options(options)
+        self._problem, target = problem, _gpu_named(device)
+        self._choice = _search.choose(operation, self._options, target, _own_testbed(target, self._options))
+        self._inputs = tuple(operation.operands.inputs)
         self._triple = problem.direction == "backward"
-        bind = _Binder(problem, self._gpu, self._choice)
-        self._signature = signature(self._inputs, OUTPUTS[problem.direction], bind, Cache[Call](64), keyed=True)
+        # Not a method, so that there is no cycle and a dropped plan frees its code at once.
+        bind = partial(_bind, operation, target, self._choice.program)
+        self._function = Function(self._inputs, OUTPUTS[problem.direction], bind, calls=Cache(64), keyed=True)
 
     @property
     def problem(self) -> Problem:
@@ -78,11 +81,11 @@ class Plan:
     @property
     def algorithm(self) -> str:
         """The chosen candidate's name."""
-        return self._choice.result.name
+        return self._choice.name
 
     @property
     def workspace_bytes(self) -> int:
-        return self._choice.executable.workspace_bytes
+        return self._choice.program.workspace_bytes
 
     def __call__(
         self,
@@ -96,36 +99,25 @@ class Plan:
         if len(inputs) != len(self._inputs):
             raise ArgumentTypeError(f"this plan takes ({', '.join(self._inputs)}), not {len(inputs)} arrays")
         arrays = [*inputs, *triple_of_outputs(out, self._problem.need)] if self._triple else [*inputs, out]
-        arrays = invoke(self._signature, None, arrays, alpha, beta, stream, self._options, workspace)
+        self._function.invoke(arrays, None, alpha, beta, stream, self._options, workspace)
         return Gradients(*arrays[-3:]) if self._triple else arrays[-1]
 
     def __repr__(self) -> str:
         return f"<Plan {self.algorithm} for {self._problem}>"
 
 
-@dataclass(frozen=True)
-class _Binder:
-    """Apart from the plan, so that the two form no cycle and a dropped plan frees its code at once."""
-
-    problem: Problem
-    gpu: Gpu
-    choice: _search.Choice
-
-    def __call__(self, _request: None, site: Site) -> Call:
-        problem, arguments = self.problem, site.arguments
-        if problem.bias and "bias" in site.names and "bias" not in arguments:
-            raise ArgumentTypeError("bias=None must be an array, since the plan's problem has bias=True")
-        if (device := common_device(arguments)) != self.gpu.index:
-            raise ArgumentError(
-                f"the arrays are on device={device_name(device)}; the plan is for {device_name(self.gpu.index)}"
-            )
-        if site.has_beta and not problem.accumulate:
-            raise ArgumentError("a nonzero beta needs a plan whose problem has accumulate=True")
-        binding = Binding(problem, arguments, problem_operands(problem)[1])
-        require_outputs_for_beta(tuple(binding.results), site)
-        if reasons := "; ".join(mismatches(binding).values()):
-            raise ArgumentError(f"the operands do not match the plan's problem: {reasons}")
-        return GpuCall(binding, site.names, site.kind, self.gpu, self.choice.executable)
+def _bind(operation: Convolution, target: Gpu, program: Program, arguments: Arguments) -> Call:
+    if arguments.device != target.index:
+        raise ArgumentError(
+            f"the arrays are on device={device_name(arguments.device)}; the plan is for {device_name(target.index)}"
+        )
+    if arguments.beta and not operation.problem.accumulate:
+        raise ArgumentError("a nonzero beta needs a plan whose problem has accumulate=True")
+    arguments.check(operation.operands)
+    results = operation.operands.outputs
+    if reasons := "; ".join(mismatches(operation, arguments, results).values()):
+        raise ArgumentError(f"the operands do not match the plan's problem: {reasons}")
+    return GpuCall(operation, arguments, results, target, program)
 
 
 def triple_of_outputs(out: Any, need: Any) -> tuple[Any, ...]:
@@ -141,10 +133,10 @@ def triple_of_outputs(out: Any, need: Any) -> tuple[Any, ...]:
     return tuple(out)
 
 
-def _checked_problem(problem: Any) -> Problem:
+def _operation(problem: Any) -> Convolution:
     if not isinstance(problem, Problem):
         raise ArgumentTypeError(f"problem={problem!r} must be a pycudnn.Problem")
-    return problem
+    return Convolution(problem)
 
 
 def _gpu_named(device: Any) -> Gpu:
@@ -155,8 +147,8 @@ def _gpu_named(device: Any) -> Gpu:
     return gpu(None if device is None else _checks.integer("device", device))
 
 
-def _own_bench(target: Gpu, options: Options) -> _search.Bench:
-    return bench_for(KINDS[View], options, target, 0)
+def _own_testbed(target: Gpu, options: Options) -> _search.Testbed:
+    return new_testbed(KINDS[View], options, target, 0)
 
 
 class CacheInfo(NamedTuple):

@@ -9,12 +9,13 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--require-gpu", action="store_true", help="fail, instead of skipping, where a GPU is missing")
+    parser.addoption("--require-gpu", action="store_true", help="fail, instead of skipping, a test in tests/gpu")
     parser.addoption("--seeds", type=float, default=1.0, help="scale the number of random problems by this factor")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "seeds(count): run the test with that many values of `seed`")
+    config.addinivalue_line("markers", "needs_memory: may be skipped on a small GPU, even with --require-gpu")
 
 
 def pytest_generate_tests(metafunc):

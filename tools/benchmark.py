@@ -26,7 +26,8 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import pycudnn
-from pycudnn._families import depthwise, graph
+from pycudnn._families import depthwise
+from pycudnn._families.cudnn import graph
 from pycudnn._runtime import nvrtc
 from pycudnn._runtime.device import described_h100
 from pycudnn._runtime.gpu import gpu

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 import pycudnn
-from pycudnn._task import Tensor, problem_operands
+from pycudnn._operands import Operand
+from pycudnn._task import problem_operands
 from pycudnn.reference import _taps
 
 Operands = dict[str, Any]
@@ -26,9 +27,9 @@ def l2_bytes() -> int:
 
 def operand_sets(problem: pycudnn.Problem) -> list[Operands]:
     """Random inputs and NaN outputs, in enough sets to exceed three times the L2 cache."""
-    inputs, outputs = problem_operands(problem)
-    count = _set_count(sum(tensor.nbytes for tensor in (inputs | outputs).values()))
-    columns = {name: _tensors(tensor, count, random=name in inputs) for name, tensor in (inputs | outputs).items()}
+    operands = problem_operands(problem)
+    count = _set_count(sum(tensor.nbytes for tensor in operands.values()))
+    columns = {name: _tensors(tensor, count, random=not tensor.is_written) for name, tensor in operands.items()}
     return [{name: column[index] for name, column in columns.items()} for index in range(count)]
 
 
@@ -36,7 +37,7 @@ def _set_count(set_bytes: int) -> int:
     return min(3 * l2_bytes() // set_bytes + 1, _MOST_SETS)
 
 
-def _tensors(form: Tensor, count: int, random: bool) -> list[Any]:
+def _tensors(form: Operand, count: int, random: bool) -> list[Any]:
     pitch = math.ceil(form.size / 256) * 256
     memory = torch.empty(count * pitch, dtype=getattr(torch, form.dtype), device="cuda")
     memory = memory.normal_() if random else memory.fill_(math.nan)
@@ -79,7 +80,7 @@ def torch_call(problem: pycudnn.Problem) -> Callable[[Operands], Any]:
 def copy_time(sets: Sequence[Operands]) -> float:
     """An elementwise kernel that moves as many bytes as the pass must."""
     words = sum(tensor.nbytes for name, tensor in sets[0].items() if name not in ("bias", "db")) // 8
-    form = Tensor((math.ceil(words / 4) * 4,), "float32")
+    form = Operand("copied", (math.ceil(words / 4) * 4,), "float32")
     sources, targets = (_tensors(form, len(sets), random=True) for _ in range(2))
     pairs = [{"source": source, "target": target} for source, target in zip(sources, targets, strict=True)]
     return device_time(lambda t: torch.neg(t["source"], out=t["target"]), pairs)
@@ -135,7 +136,7 @@ def worst_error(problem: pycudnn.Problem, operands: Operands, tf32: bool) -> flo
         # Tensor cores truncate both factors to ten bits, which shrinks every product, and so the sum, alike.
         rounding = max(rounding, 2.0**-9)
     worst = 0.0
-    for name in problem_operands(problem)[1]:
+    for name in problem_operands(problem).outputs:
         expected = in_float64(problem, name, operands)
         allowed = rounding * expected.abs() + spread * expected.square().mean().sqrt()
         worst = max(worst, ((operands[name] - expected).abs() / allowed).nan_to_num(math.inf).max().item())

@@ -29,7 +29,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import pycudnn
 from pycudnn._arrays.raw import RawKind
-from pycudnn._calls.call import bench_for
+from pycudnn._calls.call import new_testbed
 from pycudnn._families.depthwise import banded, banded_cost, choice, cost, space, tiled
 from pycudnn._families.depthwise.banded_space import bandings
 from pycudnn._families.depthwise.banding import Banding
@@ -123,12 +123,12 @@ KERNELS = {
 def measure(kernel: Kernel, samples: list[Sample], output: Path) -> None:
     """Times each variant with the grid that the rule gives it, and with smaller and larger ones."""
     device = gpu()
-    bench = bench_for(RawKind(), pycudnn.Options(), device, 0)
+    testbed = new_testbed(RawKind(), pycudnn.Options(), device, 0)
     with device.current(), output.open("a", buffering=1) as log:
         for _, group in groupby(samples, key=lambda sample: sample["case"]):
             of_case = list(group)
             problem = pycudnn.Problem(**of_case[0]["problem"])
-            task, stopwatch = lower(problem), Stopwatch.of(problem, bench)
+            task, stopwatch = lower(problem), Stopwatch(lower(problem).operands, problem.alignment, testbed)
             for sample in of_case:
                 variant = kernel.variant_of(space.size_class(task), sample["variant"])
                 usual = kernel.launch.usual_partitions(

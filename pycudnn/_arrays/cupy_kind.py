@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import cupy
 
-from pycudnn._arrays.kind import Kind, NewArray, Operand
+from pycudnn._arrays.kind import Kind, NewArray
 from pycudnn._arrays.numpy_kind import element_strides, empty_like_numpy
 from pycudnn._dtypes import dtype_name
-from pycudnn._task import Tensor
+from pycudnn._operands import Operand, Strided
 from pycudnn.errors import OutOfMemoryError
 
 
@@ -29,17 +29,17 @@ class CupyKind(Kind):
     def form(self, array: Any) -> Hashable:
         return array.shape, array.strides, array.dtype, array.data.device_id
 
-    def describe(self, name: str, array: Any) -> Operand:
+    def describe(self, name: str, array: Any) -> Strided:
         dtype = dtype_name(f"{name}.dtype", array.dtype)
-        return Operand(array.shape, element_strides(name, array.shape, array.strides, dtype), dtype, array.device.id)
+        return Strided(array.shape, element_strides(name, array.shape, array.strides, dtype), dtype, array.device.id)
 
     def current_stream(self, device: int) -> int:
         return int(cupy.cuda.get_current_stream(device).ptr)
 
-    def allocator(self, tensor: Tensor, device: int | None) -> NewArray:
+    def allocator(self, operand: Operand, device: int | None) -> NewArray:
         def allocate(stream: int | None) -> tuple[int, Any]:
             with self._allocating(device or 0, stream):
-                result = empty_like_numpy(cupy, tensor, tensor.dtype)
+                result = empty_like_numpy(cupy, operand, operand.dtype)
             return result.data.ptr, result
 
         return allocate

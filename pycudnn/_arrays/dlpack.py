@@ -4,7 +4,7 @@ import ctypes
 from ctypes import POINTER, Structure, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from pycudnn._arrays.kind import Operand
+from pycudnn._operands import Strided
 from pycudnn._strides import packed_strides
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 
@@ -67,7 +67,7 @@ def device_of(name: str, array: Any) -> int | None:
     return int(index) if kind in (CUDA, MANAGED) else None
 
 
-def borrow(name: str, array: Any, stream: int) -> tuple[int, Operand, Any]:
+def borrow(name: str, array: Any, stream: int) -> tuple[int, Strided, Any]:
     """The address, the description and the capsule, which keeps the memory alive. `stream` waits for the data."""
     try:
         device = device_of(name, array)
@@ -87,8 +87,8 @@ def borrow(name: str, array: Any, stream: int) -> tuple[int, Operand, Any]:
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else packed_strides(shape, False)
     # Writing to a copy would be lost.
-    operand = Operand(shape, strides, dtype, device, read_only=bool(flags & (_READ_ONLY | _COPIED)))
-    return (tensor.data or 0) + tensor.byte_offset, operand, capsule
+    strided = Strided(shape, strides, dtype, device, read_only=bool(flags & (_READ_ONLY | _COPIED)))
+    return (tensor.data or 0) + tensor.byte_offset, strided, capsule
 
 
 def relabel(capsule: Any, dtype: str, device: int | None) -> Any:

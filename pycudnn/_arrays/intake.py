@@ -5,7 +5,7 @@ Arrays of one library that can be read directly need nothing more. Any others, a
 """
 
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pycudnn._arrays import dlpack
-from pycudnn._arrays.kind import Kind, NewArray, Operand
+from pycudnn._arrays.kind import Kind, NewArray
 from pycudnn._arrays.numpy_kind import NumpyKind, element_strides
 from pycudnn._arrays.raw import Array, JaxKind, RawKind, View
 from pycudnn._dtypes import dtype_name
+from pycudnn._operands import Operand, Strided
 from pycudnn._runtime.gpu import Gpu, device_at, gpu
 from pycudnn._strides import packed_strides
-from pycudnn._task import Tensor
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 
 _RAW, _JAX = RawKind(View), JaxKind()
@@ -55,7 +55,7 @@ def _kind_of_library(module: str) -> Kind:
 
 class Borrowed(NamedTuple):
     address: int
-    operand: Operand
+    strided: Strided
     # Makes results if this is the first argument.
     home: Kind
     original: Any
@@ -76,19 +76,19 @@ class BorrowedKind(Kind):
         return array.address
 
     def form(self, array: Borrowed) -> Hashable:
-        return array.operand
+        return array.strided
 
-    def describe(self, name: str, array: Borrowed) -> Operand:
-        return array.operand
+    def describe(self, name: str, array: Borrowed) -> Strided:
+        return array.strided
 
-    def allocator(self, tensor: Tensor, device: int | None) -> NewArray:
-        return self._home.allocator(tensor, device)
+    def allocator(self, operand: Operand, device: int | None) -> NewArray:
+        return self._home.allocator(operand, device)
 
     def scratch(self, nbytes: int, device: int, stream: int) -> tuple[int, Any]:
         return self._home.scratch(nbytes, device, stream)
 
-    def write_marker(self) -> Callable[[Sequence[Borrowed]], object]:
-        return lambda arrays: [array.home.write_marker()((array.original,)) for array in arrays]
+    def mark_written(self, array: Borrowed) -> None:
+        array.home.mark_written(array.original)
 
 
 borrowed_kind = cache(BorrowedKind)
@@ -104,16 +104,16 @@ def borrowing(arrays: Mapping[str, Any], stream: int | None) -> Iterator[tuple[d
         stream = next((each.stream for each in producers if each.stream is not None), 0)
     borrowed = {name: plain.get(name) or _borrow_dlpack(name, array, stream) for name, array in arrays.items()}
     others = {
-        (each.operand.device, each.stream)
+        (each.strided.device, each.stream)
         for each in borrowed.values()
-        if each.stream is not None and each.stream != stream and each.operand.device is not None
+        if each.stream is not None and each.stream != stream and each.strided.device is not None
     }
     for device, other in others:
         gpu(device).order(other, stream)
     yield borrowed, stream
     for device, other in others:
         gpu(device).order(stream, other)
-    for index in {each.operand.device for each in borrowed.values() if each.home is _JAX} - {None}:
+    for index in {each.strided.device for each in borrowed.values() if each.home is _JAX} - {None}:
         _wait_on_behalf_of_jax(gpu(index), stream)
 
 
@@ -127,10 +127,10 @@ def _wait_on_behalf_of_jax(target: Gpu, stream: int) -> None:
 def _borrow_without_stream(name: str, array: Any) -> Borrowed | None:
     """None for an array that DLPack must export, which needs to know the stream."""
     if kind := direct_kind(array):
-        operand = kind.describe(name, array)
-        has_stream = operand.device is not None and kind is not _RAW
-        stream = kind.current_stream(operand.device or 0) if has_stream else None
-        return Borrowed(kind.address(array), operand, kind, array, stream)
+        strided = kind.describe(name, array)
+        has_stream = strided.device is not None and kind is not _RAW
+        stream = kind.current_stream(strided.device or 0) if has_stream else None
+        return Borrowed(kind.address(array), strided, kind, array, stream)
     if isinstance(array, Array):
         return Borrowed(array.ptr, _RAW.describe(name, array), _RAW, array, array._stream)
     if _is_jax(array):
@@ -152,11 +152,11 @@ def _is_jax(array: Any) -> bool:
 
 
 def _borrow_dlpack(name: str, array: Any, stream: int) -> Borrowed:
-    address, operand, capsule = dlpack.borrow(name, array, stream)
+    address, strided, capsule = dlpack.borrow(name, array, stream)
     if _is_jax(array):
         # Its capsule has no flags to say so.
-        return Borrowed(address, operand._replace(read_only=True), _JAX, array, None, capsule)
-    return Borrowed(address, operand, _RAW, array, None, capsule)
+        return Borrowed(address, strided._replace(read_only=True), _JAX, array, None, capsule)
+    return Borrowed(address, strided, _RAW, array, None, capsule)
 
 
 def _borrow_interface(name: str, array: Any, interface: Mapping[str, Any]) -> Borrowed:
@@ -169,5 +169,5 @@ def _borrow_interface(name: str, array: Any, interface: Mapping[str, Any]) -> Bo
     byte_strides = interface.get("strides")
     strides = element_strides(name, shape, tuple(byte_strides), dtype) if byte_strides else packed_strides(shape, False)
     stream = interface.get("stream")
-    operand = Operand(shape, strides, dtype, device_at(address), bool(read_only))
-    return Borrowed(address, operand, _RAW, array, 0 if stream == dlpack.LEGACY_STREAM else stream)
+    strided = Strided(shape, strides, dtype, device_at(address), bool(read_only))
+    return Borrowed(address, strided, _RAW, array, 0 if stream == dlpack.LEGACY_STREAM else stream)

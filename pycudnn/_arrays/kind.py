@@ -1,29 +1,16 @@
 """`Kind`: what pycudnn needs to know about one array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+from pycudnn._operands import Operand, Strided
 from pycudnn._runtime.gpu import gpu
-from pycudnn._strides import Shape
-from pycudnn._task import Tensor
 
 # The low bits of an address, which are part of a call's key because algorithms depend on alignment.
 ALIGNMENT_BITS = 15
 NULL = -1
-
-
-class Operand(NamedTuple):
-    """All that is known about an array but its address."""
-
-    shape: Shape
-    strides: Shape
-    dtype: str
-    # None is host memory.
-    device: int | None
-    read_only: bool = False
-
 
 # Given the stream that the caller chose, or None for the library's current one; returns (address, array).
 NewArray = Callable[[int | None], tuple[int, Any]]
@@ -44,7 +31,7 @@ class Kind(ABC):
     def form(self, array: Any) -> Hashable:
         """Equal for arrays that differ in nothing but their address."""
 
-    def survey(self, arrays: list[Any], key: list[Any]) -> list[int] | None:
+    def read(self, arrays: list[Any], key: list[Any]) -> list[int] | None:
         """On every call: returns the addresses and extends `key`, or returns None if an array is not of `types`."""
         key.append(self)
         addresses = []
@@ -56,11 +43,11 @@ class Kind(ABC):
         return addresses
 
     @abstractmethod
-    def describe(self, name: str, array: Any) -> Operand:
+    def describe(self, name: str, array: Any) -> Strided:
         """Once per form. Raises for arrays that cannot be used."""
 
     @abstractmethod
-    def allocator(self, tensor: Tensor, device: int | None) -> NewArray: ...
+    def allocator(self, operand: Operand, device: int | None) -> NewArray: ...
 
     def current_stream(self, device: int) -> int:
         return 0
@@ -74,9 +61,8 @@ class Kind(ABC):
         block = gpu(device).memory.allocate(nbytes, stream)
         return block.ptr, block
 
-    def write_marker(self) -> Callable[[Sequence[Any]], object]:
-        """Returns what tells the library that the contents of some arrays changed."""
-        return lambda arrays: None
+    def mark_written(self, array: Any) -> None:  # noqa: B027 (most libraries do not care)
+        """Tells the library that the contents of an array changed."""
 
     def finish(self, result: Any) -> Any:
         """Turns what `allocator` made into what the caller gets."""

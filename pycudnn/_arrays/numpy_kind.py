@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from pycudnn._arrays.kind import Kind, NewArray, Operand
+from pycudnn._arrays.kind import Kind, NewArray
 from pycudnn._dtypes import ITEMSIZE, dtype_name
+from pycudnn._operands import Operand, Strided
 from pycudnn._strides import Shape, fastest_first
-from pycudnn._task import Tensor
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 
 
@@ -21,16 +21,16 @@ class NumpyKind(Kind):
     def form(self, array: Any) -> Hashable:
         return array.shape, array.strides, array.dtype, array.flags.writeable, isinstance(array, np.ma.MaskedArray)
 
-    def describe(self, name: str, array: Any) -> Operand:
+    def describe(self, name: str, array: Any) -> Strided:
         if isinstance(array, np.ma.MaskedArray):
             raise ArgumentTypeError(f"{name} is a masked array; its mask would be ignored, so fill it first")
         dtype = dtype_name(f"{name}.dtype", array.dtype)
         strides = element_strides(name, array.shape, array.strides, dtype)
-        return Operand(array.shape, strides, dtype, None, not array.flags.writeable)
+        return Strided(array.shape, strides, dtype, None, not array.flags.writeable)
 
-    def allocator(self, tensor: Tensor, device: int | None) -> NewArray:
+    def allocator(self, operand: Operand, device: int | None) -> NewArray:
         def allocate(_stream: int | None) -> tuple[int, Any]:
-            result = empty_like_numpy(np, tensor, tensor.dtype)
+            result = empty_like_numpy(np, operand, operand.dtype)
             return result.ctypes.data, result
 
         return allocate
@@ -43,8 +43,8 @@ def element_strides(name: str, shape: Shape, byte_strides: Shape, dtype: str) ->
     return tuple(stride // itemsize for stride in byte_strides)
 
 
-def empty_like_numpy(module: Any, tensor: Tensor, dtype: str) -> Any:
-    """An uninitialised array in the tensor's layout."""
-    order = fastest_first(len(tensor.shape), tensor.channels_last)[::-1]
-    memory = module.empty([tensor.shape[axis] for axis in order], dtype)
-    return memory.transpose([order.index(axis) for axis in range(len(order))]) if tensor.channels_last else memory
+def empty_like_numpy(module: Any, operand: Operand, dtype: str) -> Any:
+    """An uninitialised array in the operand's layout."""
+    order = fastest_first(len(operand.shape), operand.channels_last)[::-1]
+    memory = module.empty([operand.shape[axis] for axis in order], dtype)
+    return memory.transpose([order.index(axis) for axis in range(len(order))]) if operand.channels_last else memory

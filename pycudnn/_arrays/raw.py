@@ -8,12 +8,12 @@ import numpy as np
 
 from pycudnn import _checks
 from pycudnn._arrays import dlpack
-from pycudnn._arrays.kind import Kind, NewArray, Operand
+from pycudnn._arrays.kind import Kind, NewArray
 from pycudnn._dtypes import ITEMSIZE, dtype_name
+from pycudnn._operands import Operand, Strided
 from pycudnn._runtime.gpu import gpu
 from pycudnn._runtime.memory import Allocation
 from pycudnn._strides import Shape, array_at, packed_strides
-from pycudnn._task import Tensor
 from pycudnn.errors import ArgumentError, CaptureError
 
 
@@ -65,18 +65,18 @@ class Array:
         raise ArgumentError("an Array is only ever a result; pycudnn.View describes existing memory")
 
     @classmethod
-    def _empty(cls, tensor: Tensor, device: int | None, stream: int) -> "Array":
+    def _empty(cls, operand: Operand, device: int | None, stream: int) -> "Array":
         array = object.__new__(cls)
-        array.shape, array.dtype, array.strides, array.device = (tensor.shape, tensor.dtype, tensor.strides, device)
+        array.shape, array.dtype, array.strides, array.device = (operand.shape, operand.dtype, operand.strides, device)
         array._stream = stream
         if device is None:
             # JAX takes host memory without a copy only if it is aligned to 64 bytes.
-            array._memory = np.empty(tensor.nbytes + 64, np.uint8)
+            array._memory = np.empty(operand.nbytes + 64, np.uint8)
             array.ptr = array._memory.ctypes.data + -array._memory.ctypes.data % 64
         elif gpu(device).is_capturing(stream):
             raise CaptureError("a pycudnn.Array cannot be allocated while a CUDA graph is being captured; pass out=")
         else:
-            array._memory = Allocation(tensor.nbytes)
+            array._memory = Allocation(operand.nbytes)
             array.ptr = array._memory.ptr
         return array
 
@@ -126,12 +126,12 @@ class RawKind(Kind):
     def form(self, array: Any) -> Hashable:
         return array.shape, array.strides, array.dtype, array.device
 
-    def describe(self, name: str, array: Any) -> Operand:
-        return Operand(array.shape, array.strides, array.dtype, array.device)
+    def describe(self, name: str, array: Any) -> Strided:
+        return Strided(array.shape, array.strides, array.dtype, array.device)
 
-    def allocator(self, tensor: Tensor, device: int | None) -> NewArray:
+    def allocator(self, operand: Operand, device: int | None) -> NewArray:
         def allocate(stream: int | None) -> tuple[int, Any]:
-            result = Array._empty(tensor, device, stream or 0)
+            result = Array._empty(operand, device, stream or 0)
             return result.ptr, result
 
         return allocate

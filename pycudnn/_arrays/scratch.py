@@ -11,8 +11,8 @@ from pycudnn._arrays import dlpack
 from pycudnn._arrays.intake import direct_kind
 from pycudnn._arrays.raw import Array, View
 from pycudnn._dtypes import ITEMSIZE
+from pycudnn._operands import MAX_ALIGNMENT
 from pycudnn._strides import is_packed
-from pycudnn._task import MAX_ALIGNMENT
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 
 

@@ -1,20 +1,19 @@
 """torch tensors. Imported only once one has been seen."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 
-from pycudnn._arrays.kind import ALIGNMENT_BITS, NULL, Kind, NewArray, Operand
+from pycudnn import _torch_private as private
+from pycudnn._arrays.kind import ALIGNMENT_BITS, NULL, Kind, NewArray
 from pycudnn._dtypes import dtype_name
+from pycudnn._operands import Operand, Strided
 from pycudnn._strides import Shape
-from pycudnn._task import Tensor
 from pycudnn.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
-
-# How the code that Inductor writes allocates. It goes around the dispatcher, at a fraction of the cost.
-_empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda
 
 
 class TorchKind(Kind):
@@ -26,7 +25,7 @@ class TorchKind(Kind):
     def form(self, array: Any) -> Hashable:
         return array.shape, array.stride(), array.dtype, array.get_device(), array.is_neg()
 
-    def survey(self, arrays: list[Any], key: list[Any]) -> list[int] | None:
+    def read(self, arrays: list[Any], key: list[Any]) -> list[int] | None:
         """The base method with `address` and `form` written out, to spare two calls per operand on the hot path."""
         addresses, types = [], self.types
         try:
@@ -44,7 +43,7 @@ class TorchKind(Kind):
             key.append(object())  # It is sparse or has no memory. Missing the cache lets `describe` say so.
         return addresses
 
-    def describe(self, name: str, array: Any) -> Operand:
+    def describe(self, name: str, array: Any) -> Strided:
         if array.device.type not in ("cpu", "cuda") or not _is_dense(array):
             raise ArgumentTypeError(
                 f"{name} must be a dense tensor with memory of its own, not a {type(array).__name__} with "
@@ -53,21 +52,19 @@ class TorchKind(Kind):
         if array.is_neg():
             raise ArgumentError(f"{name} is lazily negated, so its memory has the wrong sign; call resolve_neg()")
         device = array.device.index if array.is_cuda else None
-        return Operand(tuple(array.shape), tuple(array.stride()), dtype_name(f"{name}.dtype", array.dtype), device)
+        return Strided(tuple(array.shape), tuple(array.stride()), dtype_name(f"{name}.dtype", array.dtype), device)
 
     def current_stream(self, device: int) -> int:
-        # The public spelling builds a Stream object, at forty times the cost.
-        return int(torch._C._cuda_getCurrentRawStream(device))
+        return int(private.current_stream(device))
 
     def stream_reader(self, device: int) -> Callable[[], int]:
-        return partial(torch._C._cuda_getCurrentRawStream, device)
+        return partial(private.current_stream, device)
 
-    def write_marker(self) -> Callable[[Sequence[Any]], object]:
-        # What torch.autograd.graph.increment_version calls.
-        return torch._C._increment_version  # type: ignore[no-any-return]
+    def mark_written(self, array: Any) -> None:
+        increment_version(array)
 
-    def allocator(self, tensor: Tensor, device: int | None) -> NewArray:
-        return partial(_empty, tuple(tensor.shape), tuple(tensor.strides), getattr(torch, tensor.dtype), device)
+    def allocator(self, operand: Operand, device: int | None) -> NewArray:
+        return partial(_empty, operand.shape, operand.strides, getattr(torch, operand.dtype), device)
 
     def scratch(self, nbytes: int, device: int, stream: int) -> tuple[int, Any]:
         return _empty((nbytes,), (1,), torch.uint8, device, stream)
@@ -85,13 +82,11 @@ def _empty(shape: Shape, strides: Shape, dtype: Any, device: int | None, stream:
     try:
         if device is None:
             result = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-        elif torch._C._cuda_getDevice() == device and (
-            stream is None or stream == torch._C._cuda_getCurrentRawStream(device)
-        ):
-            result = _empty_strided_cuda(shape, strides, dtype)
+        elif private.current_device() == device and (stream is None or stream == private.current_stream(device)):
+            result = private.empty_strided_cuda(shape, strides, dtype)
         else:
             with _made_current(device, stream):
-                result = _empty_strided_cuda(shape, strides, dtype)
+                result = private.empty_strided_cuda(shape, strides, dtype)
     except torch.cuda.OutOfMemoryError as error:
         raise OutOfMemoryError(str(error)) from None
     return result.data_ptr(), result

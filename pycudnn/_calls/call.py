@@ -1,25 +1,27 @@
-"""`Call`: a binding made ready to run, on the GPU or on the host."""
+"""`Call`: an operation bound to the forms of some arrays, ready to run on any that have those forms."""
 
 import sys
 import traceback
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from itertools import takewhile
-from operator import itemgetter
 from typing import Any
 
 from pycudnn._arrays.kind import Kind
 from pycudnn._arrays.scratch import scratch_address
-from pycudnn._calls.binding import Binding, OverlapGuard
+from pycudnn._calls.arguments import Arguments
+from pycudnn._calls.overlap import OverlapGuard
+from pycudnn._launch.program import Program
+from pycudnn._launch.replay import Replay, is_plain
+from pycudnn._operands import Operands
+from pycudnn._ops.operation import Operation
 from pycudnn._runtime.gpu import Gpu
-from pycudnn._search import Bench
-from pycudnn._steps.executable import Executable, Run
+from pycudnn._search import Testbed
 from pycudnn.errors import CopyWarning, OutOfMemoryError
 from pycudnn.options import Options
 
 # A CUDA graph holds addresses in the code that it captured, and nothing says when it is destroyed.
-_captured: set[Run] = set()
+_captured: set[Replay] = set()
 
 
 class ScratchShortage(OutOfMemoryError):
@@ -27,24 +29,19 @@ class ScratchShortage(OutOfMemoryError):
 
 
 class Call(ABC):
-    """`names` are those of the arrays that every call brings, None or not, in order."""
+    # The workspace limit to try next if scratch memory runs out, where another algorithm may take this one's place.
+    fallback_limit: int | None = None
 
-    def __init__(self, binding: Binding, names: Sequence[str], kind: Kind, device: int | None) -> None:
-        inputs, outputs = binding.operands
-        self._kind = kind
-        # What the algorithm needs, if one that needs less may take its place.
-        self.yielding_workspace_bytes = 0
-        self._mark_written = kind.write_marker()
-        # For each of the problem's operands, where its address is. An unused input borrows the first one.
-        self._arrange = itemgetter(*(names.index(name) if name in names else 0 for name in (*inputs, *outputs)))
-        self._given = tuple(names.index(name) for name in outputs if name in binding.arguments)
+    def __init__(self, arguments: Arguments, results: Operands) -> None:
+        self._kind, names = arguments.kind, list(arguments.arrays)
+        self.results = results
+        self._given = tuple(names.index(name) for name in results if name in arguments.given)
         self._to_allocate = tuple(
-            (names.index(name), kind.allocator(tensor, device))
-            for name, tensor in binding.results.items()
-            if name not in binding.arguments
+            (names.index(name), self._kind.allocator(operand, arguments.device))
+            for name, operand in results.items()
+            if name not in arguments.given
         )
-        arguments = {names.index(name): argument for name, argument in binding.arguments.items()}
-        self._guard = OverlapGuard(arguments, frozenset(self._given))
+        self._guard = OverlapGuard(arguments, self._given)
 
     @abstractmethod
     def run(
@@ -61,20 +58,14 @@ class Call(ABC):
 
 
 class GpuCall(Call):
-    def __init__(
-        self,
-        binding: Binding,
-        names: Sequence[str],
-        kind: Kind,
-        gpu: Gpu,
-        executable: Executable,
-        copy_warning: str | None = None,
-    ) -> None:
-        super().__init__(binding, names, kind, gpu.index)
-        self._gpu = gpu
-        self._enqueue, self._workspace_bytes = executable
-        self._current_stream = kind.stream_reader(gpu.index)
-        self._copy_warning = copy_warning
+    copy_warning: str | None = None
+
+    def __init__(self, operation: Operation, arguments: Arguments, results: Operands, gpu: Gpu, program: Program):
+        super().__init__(arguments, results)
+        alignments = {name: form.alignment for name, form in arguments.given.items()}
+        plain = is_plain(operation.operands, alignments, arguments.alpha, arguments.beta)
+        self.gpu, self.replay = gpu, Replay(program, tuple(arguments.arrays), gpu, plain)
+        self._current_stream = self._kind.stream_reader(gpu.index)
 
     def run(
         self,
@@ -86,31 +77,31 @@ class GpuCall(Call):
         options: Options,
         workspace: Any,
     ) -> None:
-        if not self._gpu.is_current():
-            with self._gpu.current():
+        gpu, replay = self.gpu, self.replay
+        if not gpu.is_current():
+            with gpu.current():
                 return self.run(arrays, addresses, alpha, beta, stream, options, workspace)
         if self._given:
             self._guard.check(addresses)
-        if self._copy_warning:
-            _warn_of_copy(self._copy_warning)
+        if self.copy_warning:
+            _warn_of_copy(self.copy_warning)
 
         chosen_stream, stream = stream, self._current_stream() if stream is None else stream
-        if not self._workspace_bytes:
+        if not (nbytes := replay.workspace_bytes):
             scratch = 0
         elif workspace is None:
-            scratch, _owner = allocate_scratch(self._workspace_bytes, self._kind, options, self._gpu, stream)
+            scratch, _owner = _allocate_scratch(nbytes, self._kind, options, gpu, stream)
         else:
-            scratch = scratch_address("workspace", workspace, self._workspace_bytes, self._gpu.index)
-            self._guard.check_apart("workspace", scratch, self._workspace_bytes, addresses)
-        if self._to_allocate:
-            for slot, allocate in self._to_allocate:
-                addresses[slot], arrays[slot] = allocate(chosen_stream)
+            scratch = scratch_address("workspace", workspace, nbytes, gpu.index)
+            self._guard.check_workspace(scratch, nbytes, addresses)
+        for at, allocate in self._to_allocate:
+            addresses[at], arrays[at] = allocate(chosen_stream)
         # The default stream cannot be captured.
-        if stream and self._enqueue not in _captured and self._gpu.is_capturing(stream):
-            _captured.add(self._enqueue)
-        self._enqueue(self._arrange(addresses), scratch, stream, alpha, beta)
-        for slot in self._given:
-            self._mark_written((arrays[slot],))
+        if capturing := stream != 0 and gpu.is_capturing(stream):
+            _captured.add(replay)
+        replay(addresses, scratch, stream, alpha, beta, capturing)
+        for at in self._given:
+            self._kind.mark_written(arrays[at])
         return None
 
 
@@ -121,7 +112,7 @@ def _warn_of_copy(message: str) -> None:
     warnings.warn(message, CopyWarning, stacklevel=ours + 1)
 
 
-def allocate_scratch(nbytes: int, kind: Kind, options: Options, gpu: Gpu, stream: int) -> tuple[int, Any]:
+def _allocate_scratch(nbytes: int, kind: Kind, options: Options, gpu: Gpu, stream: int) -> tuple[int, Any]:
     if not nbytes:
         return 0, None
     try:
@@ -136,5 +127,5 @@ def allocate_scratch(nbytes: int, kind: Kind, options: Options, gpu: Gpu, stream
     return scratch_address("the allocator's result", memory, nbytes, gpu.index), memory
 
 
-def bench_for(kind: Kind, options: Options, gpu: Gpu, stream: int) -> Bench:
-    return Bench(gpu, stream, lambda nbytes: allocate_scratch(nbytes, kind, options, gpu, stream))
+def new_testbed(kind: Kind, options: Options, gpu: Gpu, stream: int) -> Testbed:
+    return Testbed(gpu, stream, lambda nbytes: _allocate_scratch(nbytes, kind, options, gpu, stream))

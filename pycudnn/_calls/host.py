@@ -1,31 +1,24 @@
-"""Calls on arrays in host memory, which `pycudnn.reference` computes."""
+"""Calls on arrays in host memory, which the operation's reference computes."""
 
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pycudnn import reference
-from pycudnn._arrays.kind import Kind
-from pycudnn._calls.binding import Binding
+from pycudnn._calls.arguments import Arguments
 from pycudnn._calls.call import Call
-from pycudnn._steps.elementwise import Strided
+from pycudnn._operands import Operands, Strided
+from pycudnn._ops.operation import Operation, Values
 from pycudnn._strides import array_at
 from pycudnn.options import Options
-from pycudnn.problem import Problem
-
-Values = NDArray[np.float64]
-# Takes the name of an output, and the inputs by name.
-Evaluate = Callable[[str, Mapping[str, Values]], Values]
 
 
 class HostCall(Call):
-    def __init__(self, binding: Binding, names: Sequence[str], kind: Kind, compute: Evaluate) -> None:
-        super().__init__(binding, names, kind, None)
-        self._compute = compute
-        self._outputs = tuple(binding.results)
-        self._forms = {name: (names.index(name), form) for name, form in binding.memory_forms().items()}
+    def __init__(self, operation: Operation, arguments: Arguments, results: Operands) -> None:
+        super().__init__(arguments, results)
+        self._operation = operation
+        forms = {name: operand.strided for name, operand in results.items()} | arguments.given
+        self._forms = {name: (at, forms[name]) for at, name in enumerate(arguments.arrays) if name in forms}
 
     def run(
         self,
@@ -38,31 +31,16 @@ class HostCall(Call):
         workspace: Any,
     ) -> None:
         self._guard.check(addresses)
-        for slot, allocate in self._to_allocate:
-            addresses[slot], arrays[slot] = allocate(None)
-        memory = {name: _view(addresses[slot], form) for name, (slot, form) in self._forms.items()}
+        for at, allocate in self._to_allocate:
+            addresses[at], arrays[at] = allocate(None)
+        memory = {name: _view(addresses[at], form) for name, (at, form) in self._forms.items()}
         with np.errstate(all="ignore"):  # NaN and Inf are values here, as they are on the GPU.
-            inputs = {name: _widen(view) for name, view in memory.items() if name not in self._outputs}
-            results = {name: alpha * self._compute(name, inputs) for name in self._outputs}
+            inputs = {name: _widen(view) for name, view in memory.items() if name not in self.results}
+            results = {name: alpha * self._operation.reference(name, inputs) for name in self.results}
             for name, result in results.items():
                 _narrow(result + beta * _widen(memory[name]) if beta else result, memory[name])
-        for slot in self._given:
-            self._mark_written((arrays[slot],))
-
-
-def evaluate(p: Problem, output: str, inputs: Mapping[str, Any]) -> Values:
-    """One output of a problem, from its inputs by name."""
-    geometry: dict[str, Any] = {"stride": p.stride, "padding": p.padding, "dilation": p.dilation, "groups": p.groups}
-    if output == "y" and p.transposed:
-        return reference.conv_transpose(**inputs, output_padding=p.output_padding, **geometry)
-    if output == "y":
-        return reference.conv(**inputs, **geometry)
-    geometry |= {"transposed": p.transposed, "output_padding": p.output_padding}
-    if output == "dx":
-        return reference.conv_backward_data(inputs["dy"], inputs["w"], p.x_shape, **geometry)
-    if output == "dw":
-        return reference.conv_backward_filter(inputs["x"], inputs["dy"], p.w_shape, **geometry)
-    return reference.conv_backward_bias(inputs["dy"])
+        for at in self._given:
+            self._kind.mark_written(arrays[at])
 
 
 def _view(address: int, form: Strided) -> NDArray[Any]:

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from functools import partial
 
-from pycudnn._families import depthwise, fixed, graph, reshaped
+from pycudnn._families import depthwise, matmul, reshaped
 from pycudnn._families.candidate import Candidate
-from pycudnn._families.graph import unlisted
+from pycudnn._families.cudnn import fixed, graph
+from pycudnn._families.cudnn.graph import unlisted
 from pycudnn._runtime.device import Device
 from pycudnn._task import Task
 from pycudnn.errors import Error, OutOfMemoryError
@@ -16,8 +17,10 @@ __all__ = ["Candidate", "propose", "unlisted"]
 _HEURISTIC_ORDER: tuple[tuple[str, reshaped.Proposer], ...] = (
     ("depthwise", depthwise.propose_specialised),
     ("graph", partial(reshaped.in_batch_slices, graph.propose)),
+    ("graph", partial(reshaped.space_to_depth_if_it_pays, graph.propose)),
+    ("graph", partial(graph.propose, with_matmul=True)),
     ("graph", partial(reshaped.space_to_depth, graph.propose)),
-    ("graph", graph.propose),
+    ("matmul", matmul.propose),
     ("fixed", partial(reshaped.in_batch_slices, fixed.propose_fixed)),
     ("fixed", fixed.propose_fixed),
     ("loop", partial(reshaped.in_batch_slices, fixed.propose_loop)),
@@ -30,16 +33,26 @@ _HEURISTIC_ORDER: tuple[tuple[str, reshaped.Proposer], ...] = (
 def propose(task: Task, device: Device, family: str | None = None) -> Iterator[Candidate]:
     """Candidates of one family or of all, in the heuristic order. cuDNN is not loaded until it is reached."""
     order = _HEURISTIC_ORDER[:1] if task.direction == "backward" else _HEURISTIC_ORDER
-    refusals: set[tuple[str, str]] = set()
+    seen: set[object] = set()
     for name, proposer in order:
-        # With one group, the loop is the fixed family again.
-        if family != name and (family is not None or (name == "loop" and task.groups == 1)):
+        if not _is_asked(name, family, task):
             continue
         try:
-            yield from proposer(task, device)
+            for candidate in proposer(task, device):
+                # A family may propose another's candidate early, in the place of one of its own.
+                if candidate.name not in seen and family in (None, candidate.family):
+                    seen.add(candidate.name)
+                    yield candidate
         except OutOfMemoryError:
             raise
         except Error as error:
-            if (name, str(error)) not in refusals:
-                refusals.add((name, str(error)))
+            if (name, str(error)) not in seen:
+                seen.add((name, str(error)))
                 yield Candidate.refused(f"{name}:none", str(error))
+
+
+def _is_asked(name: str, family: str | None, task: Task) -> bool:
+    if family is not None:
+        return name == family
+    # With one group, the loop is the fixed family again.
+    return {"loop": task.groups > 1, "matmul": matmul.applies(task)}.get(name, True)

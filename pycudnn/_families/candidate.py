@@ -1,23 +1,43 @@
-"""`Candidate`: one way to compute a task, not yet built."""
+"""`Candidate`: one way to compute an operation, not yet built. `Choice`: the one that was picked, built."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import NamedTuple, NoReturn
 
-from pycudnn._steps.executable import Executable
+from pycudnn._launch.program import Program
 from pycudnn.errors import NotSupportedError
 
 
+class Reason(Enum):
+    """Why a candidate cannot be used."""
+
+    UNSUPPORTED = auto()
+    WORKSPACE = auto()
+    OUT_OF_MEMORY = auto()
+    NONDETERMINISTIC = auto()
+    PRECISION = auto()
+    BLOCKED = auto()
+    WRONG = auto()
+    FAILED = auto()
+
+    @property
+    def status(self) -> str:
+        """As a `SearchResult` gives it."""
+        return "workspace" if self is Reason.OUT_OF_MEMORY else self.name.lower()
+
+
 class Objection(NamedTuple):
-    status: str
-    reason: str
+    reason: Reason
+    # For people to read. No code looks into it.
+    detail: str
 
 
 @dataclass(frozen=True)
 class Candidate:
     name: str
     # May compile. Raises NotSupportedError if the candidate turns out not to apply.
-    build: Callable[[], Executable]
+    build: Callable[[], Program]
     deterministic: bool = True
     # Why it is less precise than float32, if it is.
     needs_tf32: str | None = None
@@ -25,6 +45,10 @@ class Candidate:
     banded: bool = False
     # Whether its values must be verified whatever the options say.
     suspect: bool = False
+    # False if verifying its parts is all that can be done.
+    verifiable: bool = True
+    # Whether it is a kernel of ours, which a cost model has ranked.
+    is_own_kernel: bool = False
     # Whether building it has cuDNN compile, which takes about a second.
     slow_to_build: bool = False
     # The fewest kernels that one call launches.
@@ -33,15 +57,23 @@ class Candidate:
     objection: Objection | None = None
 
     @classmethod
-    def refused(cls, name: str, reason: str) -> "Candidate":
+    def refused(cls, name: str, detail: str) -> "Candidate":
         def build() -> NoReturn:
-            raise NotSupportedError(reason)
+            raise NotSupportedError(detail)
 
-        return cls(name, build, objection=Objection("unsupported", reason))
+        return cls(name, build, objection=Objection(Reason.UNSUPPORTED, detail))
 
     @property
     def family(self) -> str:
         return self.name.partition(":")[0]
 
-    def wrapped(self, wrap: Callable[[Executable], Executable]) -> "Candidate":
+    def wrapped(self, wrap: Callable[[Program], Program]) -> "Candidate":
         return replace(self, build=lambda: wrap(self.build()))
+
+
+class Choice(NamedTuple):
+    name: str
+    program: Program
+    deterministic: bool
+    # Whether it is only as precise as TF32.
+    is_coarse: bool

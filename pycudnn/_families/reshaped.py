@@ -9,11 +9,12 @@ from itertools import islice
 from pycudnn._dtypes import ITEMSIZE
 from pycudnn._families import rewrites
 from pycudnn._families.candidate import Candidate
+from pycudnn._launch.elementwise import copy, scaled_zero
+from pycudnn._launch.program import Program, Slot
+from pycudnn._operands import MAX_ALIGNMENT, Operand, Strided
 from pycudnn._runtime.device import Device
-from pycudnn._steps.elementwise import Strided, copy, scaled_zero
-from pycudnn._steps.executable import Executable, Program, shifted
 from pycudnn._strides import ceil_div, layouts_coincide, round_up
-from pycudnn._task import MAX_ALIGNMENT, Axis, Task, Tensor
+from pycudnn._task import Axis, Task
 
 Proposer = Callable[[Task, Device], Iterator[Candidate]]
 
@@ -21,11 +22,13 @@ Proposer = Callable[[Task, Device], Iterator[Candidate]]
 _CUDNN_LIMIT_BYTES = 2**31
 # Small enough that cuDNN's own layout conversions fit the default workspace.
 _SLICE_BYTES = 2**27
+# Space-to-depth adds four launches and a pass over x. To repay them it must spare the tensor cores this share of
+# their products, and this many.
+_LEAST_SHARE_SPARED = 0.25
+_LEAST_PRODUCTS_SPARED = 2**29
 
 
-def _wrapped(
-    candidates: Iterable[Candidate], suffix: str, wrap: Callable[[Executable], Executable]
-) -> Iterator[Candidate]:
+def _wrapped(candidates: Iterable[Candidate], suffix: str, wrap: Callable[[Program], Program]) -> Iterator[Candidate]:
     return (replace(each.wrapped(wrap), name=f"{each.name},{suffix}") for each in candidates)
 
 
@@ -47,16 +50,16 @@ def in_batch_slices(propose: Proposer, task: Task, device: Device) -> Iterator[C
     # The slices' filter gradients are added up in float32.
     whole = replace(task, dw_dtype="float32") if sums and ITEMSIZE[task.dtype] == 2 else task
     part = replace(whole, batch=size, accumulate=task.accumulate or sums)
-    steps = [part.tensor(name).nbytes if name in ("x", "y", "dx", "dy") else 0 for name in task.operands]
-    part = replace(part, alignment=math.gcd(task.alignment, *steps))
+    steps = {name: operand.nbytes for name, operand in part.operands.items() if operand.batch_axis == 0}
+    part = replace(part, alignment=math.gcd(task.alignment, *steps.values()))
 
-    def wrap(one: Executable) -> Executable:
-        def run(pointers: Sequence[int], workspace: int, stream: int, alpha: float, beta: float) -> None:
-            for index in range(task.batch // size):
-                moved = [pointer + index * step for pointer, step in zip(pointers, steps, strict=True)]
-                one.run(moved, workspace, stream, alpha, 1.0 if sums and index else beta)
-
-        return rewrites.through_copies(Executable(run, one.workspace_bytes), task, whole, device)
+    def wrap(first: Program) -> Program:
+        later = first.bound(beta=1.0) if sums else first
+        rest = (
+            later.bound(**{name: Slot(name, index * step) for name, step in steps.items()})
+            for index in range(1, task.batch // size)
+        )
+        return rewrites.through_copies(Program.joined([first, *rest]), task, whole, device)
 
     yield from _wrapped(propose(part, device), f"batch={size}", wrap)
 
@@ -71,48 +74,65 @@ def in_other_layout(propose: Proposer, task: Task, device: Device) -> Iterator[C
     )
 
 
+def space_to_depth_if_it_pays(propose: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
+    if inner := _with_phases_as_channels(task):
+        at_once = MAX_ALIGNMENT // ITEMSIZE[task.dtype]
+        before, after = (task.y.size * each.taps * round_up(each.x_channels, at_once) for each in (task, inner))
+        if before - after >= max(_LEAST_SHARE_SPARED * before, _LEAST_PRODUCTS_SPARED):
+            yield from space_to_depth(propose, task, device)
+
+
 def space_to_depth(propose: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
     """A strided convolution over few channels, as an unstrided one whose channels are the stride's phases.
 
     Tensor cores take 16 bytes of channels at a time, so three channels leave most of them idle.
     """
+    if not (inner := _with_phases_as_channels(task)):
+        return
+    strides = [axis.stride for axis in task.axes]
+    depth = inner.x_channels // math.prod(strides)
+    taps = (axis.taps * stride for axis, stride in zip(inner.axes, strides, strict=True))
+    padded = Operand("padded", (*task.w.shape[:2], *taps), task.dtype)
+    lead = sum(_lead(axis) * stride for axis, stride in zip(task.axes, padded.strides[2:], strict=True))
+
+    def wrap(convolve: Program) -> Program:
+        into_padded = copy(task.w.strided, Strided(task.w.shape, padded.strides, task.dtype), device)
+        program = (
+            scaled_zero(padded, device).bound(beta=0.0)
+            + into_padded.bound(source="w", target=Slot(padded.name, lead * ITEMSIZE[task.dtype]))
+            + _fold_phases(padded, strides, depth, device).bound(target="deep_w")
+            + _fold_phases(task.x, strides, depth, device).bound(target="deep_x")
+            + convolve.bound(x="deep_x", w="deep_w")
+        )
+        return program.allocating(deep_x=inner.x.nbytes, deep_w=inner.w.nbytes, padded=padded.nbytes)
+
+    yield from _wrapped(_best(propose(inner, device), 8), "space_to_depth", wrap)
+
+
+def _with_phases_as_channels(task: Task) -> Task | None:
     phases = math.prod(axis.stride for axis in task.axes)
     itemsize = ITEMSIZE[task.dtype]
     suits = all(a.dilation == 1 and a.x_size % a.stride == 0 and a.taps >= a.stride for a in task.axes)
     is_stem = task.direction == "forward" and task.groups == 1 and task.x_channels <= 4 and phases > 1
     if not (suits and is_stem and itemsize == 2 and task.channels_last):
-        return
+        return None
     depth = round_up(task.x_channels, MAX_ALIGNMENT // itemsize // math.gcd(phases, MAX_ALIGNMENT // itemsize))
-    # Zeros ahead of the filter bring the padding up to whole strides.
-    leads = [-axis.before % axis.stride for axis in task.axes]
     axes = tuple(
-        Axis(a.x_size // a.stride, a.y_size, ceil_div(lead + a.taps, a.stride), before=ceil_div(a.before, a.stride))
-        for a, lead in zip(task.axes, leads, strict=True)
+        Axis(a.x_size // a.stride, a.y_size, ceil_div(_lead(a) + a.taps, a.stride), before=ceil_div(a.before, a.stride))
+        for a in task.axes
     )
-    inner = replace(task, x_channels=phases * depth, axes=axes, w_channels_last=True)
-    strides = [axis.stride for axis in task.axes]
-    padded = Tensor((*task.w.shape[:2], *(a.taps * s for a, s in zip(axes, strides, strict=True))), task.dtype)
-
-    def wrap(convolve: Executable) -> Executable:
-        program = Program(len(task.operands))
-        x, w, padded_w = (program.temporary(tensor.nbytes) for tensor in (inner.x, inner.w, padded))
-        into_padded = copy(Strided.of(task.w), Strided(task.w.shape, padded.strides, task.dtype), device)
-        lead_bytes = itemsize * sum(lead * stride for lead, stride in zip(leads, padded.strides[2:], strict=True))
-        program.add(scaled_zero(padded, device), padded_w)
-        program.add(shifted(into_padded, 0, lead_bytes), 1, padded_w)
-        program.add(_fold_phases(padded, strides, depth, device), padded_w, w)
-        program.add(_fold_phases(task.x, strides, depth, device), 0, x)
-        program.add(convolve, x, w, *range(2, len(task.operands)), scaled=True)
-        return program.finish()
-
-    yield from _wrapped(_best(propose(inner, device), 8), "space_to_depth", wrap)
+    return replace(task, x_channels=phases * depth, axes=axes, w_channels_last=True)
 
 
-def _fold_phases(source: Tensor, strides: Sequence[int], depth: int, device: Device) -> Executable:
+def _lead(axis: Axis) -> int:
+    """How many zeros ahead of the filter bring the padding up to whole strides."""
+    return -axis.before % axis.stride
+
+
+def _fold_phases(source: Operand, strides: Sequence[int], depth: int, device: Device) -> Program:
     """Copies (N, C, *sizes) to (N, *sizes / strides, *strides, depth), with zeros for the channels past C."""
     (batch, channels, *sizes), (batch_step, channel_step, *steps) = source.shape, source.strides
     shape = (batch, *(size // stride for size, stride in zip(sizes, strides, strict=True)), *strides)
     seen = (batch_step, *(step * stride for step, stride in zip(steps, strides, strict=True)), *steps, channel_step)
-    return copy(
-        Strided((*shape, channels), seen, source.dtype), Strided.of(Tensor((*shape, depth), source.dtype)), device
-    )
+    target = Operand("target", (*shape, depth), source.dtype)
+    return copy(Strided((*shape, channels), seen, source.dtype), target.strided, device).bound(source=source.name)

@@ -2,7 +2,6 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -10,17 +9,14 @@ from importlib import resources
 from typing import NamedTuple, NoReturn
 
 from pycudnn._cache import Cache
+from pycudnn._runtime.handles import Handles
 from pycudnn._runtime.nvrtc import compile_kernel
 from pycudnn._runtime.source import Source
 from pycudnn._strides import ceil_div, round_up
-from pycudnn.cudnn import Handle
 from pycudnn.cudnn._graph import Target, describe_device
 from pycudnn.errors import NotSupportedError
 
 WARP = 32
-
-# Takes a stream and the leading fields of the kernel's `Arguments` struct.
-Launcher = Callable[[int, Sequence[float]], None]
 
 
 @dataclass(frozen=True)
@@ -54,13 +50,18 @@ class LaunchShape(NamedTuple):
     shared_bytes: int = 0
 
 
-class Kernel(ABC):
+@dataclass(eq=False)
+class Kernel:
+    """A compiled kernel. The addresses are 0 unless it is loaded."""
+
+    name: str
     registers: int
     local_bytes: int
-
-    @abstractmethod
-    def launcher(self, shape: LaunchShape, fields: str, constants: bytes) -> Launcher:
-        """`Arguments` is `fields`, in the notation of the `struct` module, and then the packed `constants`."""
+    function: int = 0
+    # cuLaunchKernelEx
+    launcher: int = 0
+    # Whether it may be set up while the kernel before it finishes. Each of ours begins by waiting for that one.
+    starts_early: bool = False
 
 
 _kernels = Cache[Kernel](1024, "kernels")
@@ -75,13 +76,17 @@ class Device(ABC):
     @abstractmethod
     def _load(self, source: Source) -> Kernel: ...
 
+    @property
     @abstractmethod
-    def handle(self) -> Handle:
-        """The cuDNN handle that this device's convolutions run on."""
+    def handles(self) -> Handles: ...
 
-    @abstractmethod
     def planning_target(self) -> Target:
         """What cuDNN's graph API plans against."""
+        return self.handles.planning
+
+    def compiling_target(self) -> AbstractContextManager[Target]:
+        """The same, for a plan that compiles: the calling thread has it to itself for a while."""
+        return self.handles.spare()
 
     def current(self) -> AbstractContextManager[None]:
         """Makes this the calling thread's device for a while."""
@@ -107,10 +112,15 @@ class DescribedDevice(Device):
         )
 
     def _load(self, source: Source) -> Kernel:
-        return _CompiledKernel(source, self.limits.arch)
+        binary = compile_kernel(source, self.limits.arch)
+        return Kernel(source.name, binary.registers, binary.local_bytes)
 
-    def handle(self) -> NoReturn:
-        raise NotSupportedError("cuDNN's fixed-function API cannot plan without a GPU")
+    @property
+    def handles(self) -> NoReturn:
+        raise NotSupportedError("only cuDNN's graph API can plan without a GPU")
+
+    def compiling_target(self) -> AbstractContextManager[Target]:
+        return nullcontext(self._cudnn_description)
 
     def planning_target(self) -> Target:
         return self._cudnn_description
@@ -118,18 +128,6 @@ class DescribedDevice(Device):
     @cached_property
     def _cudnn_description(self) -> Target:
         return describe_device(self._description)
-
-
-class _CompiledKernel(Kernel):
-    def __init__(self, source: Source, arch: int) -> None:
-        _, self.registers, self.local_bytes = compile_kernel(source, arch)
-
-    def launcher(self, shape: LaunchShape, fields: str, constants: bytes) -> Launcher:
-        return refuse_to_run
-
-
-def refuse_to_run(*_: object) -> NoReturn:
-    raise NotSupportedError("nothing can run on a described device")
 
 
 @cache

@@ -1,5 +1,6 @@
 """The CUDA driver: loaded on first use, its failures raised as our errors."""
 
+import ctypes
 import os
 import weakref
 from functools import cache
@@ -32,6 +33,13 @@ def call(name: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
+@cache
+def address(name: str) -> int:
+    """Of a driver function, for the replays to call."""
+    bindings()
+    return ctypes.cast(ctypes.CDLL("libcuda.so.1")[name], ctypes.c_void_p).value or 0
+
+
 def release_with(owner: object, name: str, *arguments: Any) -> None:
     """Calls a driver function, in the context that is current now, when `owner` is collected."""
     finalizer = weakref.finalize(owner, _release, os.getpid(), call("cuCtxGetCurrent"), name, arguments)
@@ -48,6 +56,6 @@ def _release(process: int, context: Any, name: str, arguments: tuple[Any, ...]) 
         cuda.cuCtxPopCurrent()
 
 
-def failure(name: str, status: Any) -> CudaError | OutOfMemoryError:
+def failure(name: str, status: int) -> CudaError | OutOfMemoryError:
     kind = OutOfMemoryError if status == _OUT_OF_MEMORY else CudaError
-    return kind(f"{name} returned {status.name}")
+    return kind(f"{name} returned {bindings().CUresult(status).name}")

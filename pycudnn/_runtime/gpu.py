@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from pycudnn import _checks
 from pycudnn._runtime import driver
 from pycudnn._runtime.device import Device, Kernel, Limits
-from pycudnn._runtime.launch import LoadedKernel
+from pycudnn._runtime.handles import Handles
+from pycudnn._runtime.loading import load_kernel
 from pycudnn._runtime.memory import MemoryPool
 from pycudnn._runtime.source import Source
-from pycudnn.cudnn import Handle
 from pycudnn.errors import ArgumentError
 
 _gpus: dict[int, "Gpu"] = {}
@@ -27,17 +27,17 @@ class Gpu(Device):
         self.index = index
         device = driver.call("cuDeviceGet", index)
         self.limits = _read_limits(device)
-        self._context = int(driver.call("cuDevicePrimaryCtxRetain", device))
+        self.context = int(driver.call("cuDevicePrimaryCtxRetain", device))
         self._get_context = driver.bindings().cuCtxGetCurrent
         self._capture_status = driver.bindings().cuStreamIsCapturing
-        self._handles: dict[str, Handle] = {}
+        self._handles = Handles(self._creating_a_handle)
 
     def is_current(self) -> bool:
-        return int(self._get_context()[1]) == self._context
+        return int(self._get_context()[1]) == self.context
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        driver.call("cuCtxPushCurrent", self._context)
+        driver.call("cuCtxPushCurrent", self.context)
         try:
             yield
         finally:
@@ -49,19 +49,25 @@ class Gpu(Device):
             raise driver.failure("cuStreamIsCapturing", status)
         return bool(capture)
 
-    def handle(self) -> Handle:
-        return self._handle_for("running")
+    @property
+    def handles(self) -> Handles:
+        return self._handles
 
-    def planning_target(self) -> Handle:
-        """A second handle, so that a plan that compiles for seconds holds up no running call."""
-        return self._handle_for("planning")
+    @contextmanager
+    def _creating_a_handle(self) -> Iterator[None]:
+        """A new handle allocates memory, which ruins a capture unless the thread's capture mode is relaxed."""
+        relaxed = driver.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with self.current():
+            mode = driver.call("cuThreadExchangeStreamCaptureMode", relaxed)
+            try:
+                yield
+            finally:
+                driver.call("cuThreadExchangeStreamCaptureMode", mode)
 
-    def _handle_for(self, purpose: str) -> Handle:
-        with _lock:
-            if purpose not in self._handles:
-                with self.current():
-                    self._handles[purpose] = Handle()
-            return self._handles[purpose]
+    @cached_property
+    def capture_stream(self) -> int:
+        """For the search's own CUDA graphs. The device must be current."""
+        return int(driver.call("cuStreamCreate", driver.bindings().CUstream_flags.CU_STREAM_NON_BLOCKING))
 
     @cached_property
     def memory(self) -> MemoryPool:
@@ -99,7 +105,7 @@ class Gpu(Device):
 
     def _load(self, source: Source) -> Kernel:
         with self.current():
-            return LoadedKernel(source, self.limits)
+            return load_kernel(source, self.limits)
 
 
 def gpu(index: Any = None) -> Gpu:

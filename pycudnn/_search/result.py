@@ -6,14 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from pycudnn._families.candidate import Candidate, Objection
+from pycudnn._families.candidate import Candidate, Objection, Reason
+from pycudnn._launch.program import Program
 from pycudnn._runtime.device import Device
-from pycudnn._steps.executable import Executable
 from pycudnn.errors import Error, NotSupportedError, OutOfMemoryError
 from pycudnn.options import Options
 
-STATUSES = ("ok", "unsupported", "workspace", "nondeterministic", "precision", "blocked", "wrong", "failed")
-OUT_OF_MEMORY = "out of memory"
+STATUSES = {"ok", *(reason.status for reason in Reason)}
 # A fixed-function call takes the host five times as long as a graph engine's, and often runs the same kernel.
 # So it must win by more than the noise.
 _HANDICAPS = {"fixed": 1.05, "loop": 1.05}
@@ -46,54 +45,51 @@ class SearchResult:
     error: float | None = None
 
 
-class Choice(NamedTuple):
-    result: SearchResult
-    executable: Executable
-    # Whether it is only as precise as TF32.
-    is_coarse: bool
-
-
 class Trial(NamedTuple):
     result: SearchResult
-    # None unless the status is "ok".
-    executable: Executable | None
-    is_coarse: bool
-    is_suspect: bool
+    candidate: Candidate
+    # Exactly one of these is None.
+    program: Program | None = None
+    reason: Reason | None = None
 
-    def rejected(self, status: str, reason: str) -> "Trial":
-        result = replace(self.result, status=status, reason=reason, time_us=None, spread_us=None)
-        return self._replace(result=result, executable=None)
+    @property
+    def is_coarse(self) -> bool:
+        return self.candidate.needs_tf32 is not None
+
+    def rejected(self, reason: Reason, detail: str) -> "Trial":
+        result = replace(self.result, status=reason.status, reason=detail, time_us=None, spread_us=None)
+        return Trial(result, self.candidate, None, reason)
 
     def timed(self, time_us: float | None, spread_us: float | None = None) -> "Trial":
         return self._replace(result=replace(self.result, time_us=time_us, spread_us=spread_us))
 
     def failed(self, error: Error) -> "Trial":
         if isinstance(error, OutOfMemoryError):
-            return self.rejected("workspace", f"{OUT_OF_MEMORY}: {error}")
-        return self.rejected("unsupported" if isinstance(error, NotSupportedError) else "failed", str(error))
+            return self.rejected(Reason.OUT_OF_MEMORY, f"out of memory: {error}")
+        return self.rejected(Reason.UNSUPPORTED if isinstance(error, NotSupportedError) else Reason.FAILED, str(error))
 
 
 def attempt(candidate: Candidate, options: Options, device: Device) -> Trial:
     """Builds a candidate, unless the options rule it out."""
     result = SearchResult(candidate.name, candidate.family, None, 0, candidate.deterministic, "ok", "")
-    trial = Trial(result, None, candidate.needs_tf32 is not None, candidate.suspect)
     if objection := _objection(candidate, options):
-        return trial.rejected(*objection)
+        return Trial(result, candidate).rejected(*objection)
     start = time.perf_counter()
     try:
         with device.current():
-            executable = candidate.build()
+            program = candidate.build()
     except Error as error:
-        return trial.failed(error)
-    built = replace(result, workspace_bytes=executable.workspace_bytes, build_seconds=time.perf_counter() - start)
-    result = within_limit(built, options)
-    return trial._replace(result=result, executable=executable if result.status == "ok" else None)
+        return Trial(result, candidate).failed(error)
+    result = replace(result, workspace_bytes=program.workspace_bytes, build_seconds=time.perf_counter() - start)
+    if program.workspace_bytes > options.workspace_limit:
+        return Trial(within_limit(result, options), candidate, None, Reason.WORKSPACE)
+    return Trial(result, candidate, program)
 
 
-def tried(trial: Trial, run: Callable[[Trial, Executable], Trial]) -> Trial:
+def tried(trial: Trial, run: Callable[[Trial, Program], Trial]) -> Trial:
     """Runs a usable candidate. If that fails, only the candidate does."""
     try:
-        return run(trial, trial.executable) if trial.executable else trial
+        return run(trial, trial.program) if trial.program else trial
     except Error as error:
         return trial.failed(error)
 
@@ -107,16 +103,16 @@ def within_limit(result: SearchResult, options: Options) -> SearchResult:
     if result.status != "ok" or result.workspace_bytes <= options.workspace_limit:
         return result
     reason = f"needs {result.workspace_bytes} bytes; workspace_limit={options.workspace_limit}"
-    return replace(result, status="workspace", reason=reason)
+    return replace(result, status=Reason.WORKSPACE.status, reason=reason)
 
 
 def _objection(candidate: Candidate, options: Options) -> Objection | None:
     if candidate.objection:
         return candidate.objection
     if candidate.needs_tf32 and not options.allow_tf32:
-        return Objection("precision", f"{candidate.needs_tf32}; allow_tf32=False")
+        return Objection(Reason.PRECISION, f"{candidate.needs_tf32}; allow_tf32=False")
     if candidate.banded and not options.allow_banded:
-        return Objection("precision", "spreads a NaN or Inf beyond the filter's reach; allow_banded=False")
+        return Objection(Reason.PRECISION, "spreads a NaN or Inf beyond the filter's reach; allow_banded=False")
     if options.deterministic and not candidate.deterministic:
-        return Objection("nondeterministic", "its result varies from run to run; deterministic=True")
+        return Objection(Reason.NONDETERMINISTIC, "its result varies from run to run; deterministic=True")
     return None

@@ -64,7 +64,7 @@ class ForeignEntryError(ValueError):
     """Well-formed, but written by another program or in another format."""
 
 
-class Shelf:
+class Entries:
     """The entries of one key, numbered in the order of writing. Everyone takes the first that serves them."""
 
     def __init__(self, folder: Path, key: dict[str, Any]) -> None:

@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pycudnn._dtypes import ITEMSIZE
+from pycudnn._launch.elementwise import epilogue, fill_random
+from pycudnn._launch.program import Program
+from pycudnn._launch.replay import Replay, is_plain
+from pycudnn._operands import MAX_ALIGNMENT, Access, Operand, Operands
+from pycudnn._ops.operation import Operation
 from pycudnn._runtime.timer import replayer
-from pycudnn._search.bench import Bench
 from pycudnn._search.result import Trial, tried
-from pycudnn._steps.elementwise import epilogue, fill_random
-from pycudnn._steps.executable import Executable
+from pycudnn._search.testbed import Testbed
 from pycudnn._strides import ceil_div, round_up
-from pycudnn._task import MAX_ALIGNMENT, Tensor, problem_operands
-from pycudnn.problem import Problem
 
 _MOST_OPERAND_SETS = 16
 # One run is a rough measure: a candidate stays in the race within this factor and margin of the best.
@@ -35,22 +36,24 @@ class Time(NamedTuple):
     spread_us: float | None
 
 
-def timed(trials: Sequence[Trial], problem: Problem, bench: Bench, out_of_time: Callable[[], bool]) -> list[Trial]:
+def timed(
+    trials: Sequence[Trial], operation: Operation, testbed: Testbed, out_of_time: Callable[[], bool]
+) -> list[Trial]:
     """Each usable candidate runs once; those near the best are then measured properly, the most promising first."""
     trials = list(trials)
-    untimed = [index for index, trial in enumerate(trials) if trial.executable and trial.result.time_us is None]
+    untimed = [index for index, trial in enumerate(trials) if trial.program and trial.result.time_us is None]
     if not untimed:
         return trials
 
     def times() -> dict[int, float]:
         return {index: us for index, trial in enumerate(trials) if (us := trial.result.time_us) is not None}
 
-    def measure(indices: Sequence[int], method: Callable[[Executable], Time]) -> None:
+    def measure(indices: Sequence[int], method: Callable[[Program], Time]) -> None:
         for index in itertools.takewhile(lambda _: not (out_of_time() and times()), indices):
-            trials[index] = tried(trials[index], lambda trial, executable: trial.timed(*method(executable)))
+            trials[index] = tried(trials[index], lambda trial, program: trial.timed(*method(program)))
 
     with _one_at_a_time:
-        stopwatch = Stopwatch.of(problem, bench)
+        stopwatch = Stopwatch(operation.operands, operation.alignment, testbed)
         measure(untimed, stopwatch.roughly)
         rough = times()
         cutoff = min(rough.values(), default=0.0) * _FINALIST_FACTOR + _FINALIST_MARGIN_US
@@ -59,61 +62,55 @@ def timed(trials: Sequence[Trial], problem: Problem, bench: Bench, out_of_time: 
     return trials
 
 
-def copy_time(problem: Problem, bench: Bench) -> float:
-    """Microseconds for an elementwise kernel that moves the problem's bytes: about the least that it can take."""
-    half = Tensor((max(sum(tensor.nbytes for tensor in _tensors(problem)) // 8, 1),), "float32")
-    launch = epilogue(half, MAX_ALIGNMENT, bench.gpu)
-    copy = Executable(lambda at, _workspace, stream, *_scales: launch(stream, (at[0], 0, at[1], 1.0, 0.0, 0.0)))
+def copy_time(operation: Operation, testbed: Testbed) -> float:
+    """Microseconds for an elementwise kernel that moves the operation's bytes: about the least that it can take."""
+    words = max(sum(operand.nbytes for operand in operation.operands.values()) // 8, 1)
+    source = Operand("source", (words,), "float32")
+    target = source._replace(name="target", access=Access.WRITE)
+    copy = epilogue(target, MAX_ALIGNMENT, testbed.gpu, source.name)
     with _one_at_a_time:
-        return Stopwatch([half, half], bench).precisely(copy).us
-
-
-def _tensors(problem: Problem) -> list[Tensor]:
-    inputs, outputs = problem_operands(problem)
-    return [*inputs.values(), *outputs.values()]
+        return Stopwatch(Operands.of([source, target]), MAX_ALIGNMENT, testbed).precisely(copy).us
 
 
 class Stopwatch:
     """Rotates through enough sets of random operands that no run finds its data in the L2 cache."""
 
-    def __init__(
-        self, tensors: Sequence[Tensor], bench: Bench, alignment: int = MAX_ALIGNMENT, beta: float = 0.0
-    ) -> None:
-        self._bench, self._beta = bench, beta
-        set_bytes = sum(tensor.nbytes for tensor in tensors)
-        self._sets = min(ceil_div(3 * bench.gpu.limits.l2_bytes, set_bytes), _MOST_OPERAND_SETS)
+    def __init__(self, operands: Operands, alignment: int, testbed: Testbed) -> None:
+        self._names, self._testbed = tuple(operands), testbed
+        self._beta = 0.5 if operands.accumulates else 0.0
+        self._is_plain = is_plain(operands, dict.fromkeys(operands, alignment), 1.0, self._beta)
+        set_bytes = sum(operand.nbytes for operand in operands.values())
+        self._sets = min(ceil_div(3 * testbed.gpu.limits.l2_bytes, set_bytes), _MOST_OPERAND_SETS)
         self._owners = []
         columns = []
-        for seed, tensor in enumerate(tensors):
-            itemsize, pitch = ITEMSIZE[tensor.dtype], round_up(tensor.nbytes + MAX_ALIGNMENT, 256)
-            address, owner = bench.allocate(self._sets * pitch)
+        for seed, operand in enumerate(operands.values()):
+            itemsize, pitch = ITEMSIZE[operand.dtype], round_up(operand.nbytes + MAX_ALIGNMENT, 256)
+            address, owner = testbed.allocate(self._sets * pitch)
             self._owners.append(owner)
-            fill_random(address, self._sets * pitch // itemsize, tensor.dtype, seed, bench.gpu, bench.stream)
+            testbed.run(fill_random(self._sets * pitch // itemsize, operand.dtype, seed, testbed.gpu), target=address)
             # Operands are aligned no better than promised.
             first = address + max(alignment, itemsize) % MAX_ALIGNMENT
             columns.append(range(first, first + self._sets * pitch, pitch))
         self._rotation = itertools.cycle(zip(*columns, strict=True))
 
-    @classmethod
-    def of(cls, problem: Problem, bench: Bench) -> "Stopwatch":
-        return cls(_tensors(problem), bench, problem.alignment, 0.5 if problem.accumulate else 0.0)
+    def roughly(self, program: Program) -> Time:
+        first = self._microseconds(program, runs=1, most_replays=1)
+        return first if first.us > _SURELY_SLOW_US else self._microseconds(program, runs=1, most_replays=1)
 
-    def roughly(self, executable: Executable) -> Time:
-        first = self._microseconds(executable, runs=1, most_replays=1)
-        return first if first.us > _SURELY_SLOW_US else self._microseconds(executable, runs=1, most_replays=1)
+    def precisely(self, program: Program) -> Time:
+        return self._microseconds(program, max(self._sets, 2), _MOST_REPLAYS)
 
-    def precisely(self, executable: Executable) -> Time:
-        return self._microseconds(executable, max(self._sets, 2), _MOST_REPLAYS)
+    def _microseconds(self, program: Program, runs: int, most_replays: int) -> Time:
+        gpu, stream, allocate = self._testbed
+        workspace, _owner = allocate(program.workspace_bytes)
+        run = Replay(program, self._names, gpu, self._is_plain)
 
-    def _microseconds(self, executable: Executable, runs: int, most_replays: int) -> Time:
-        workspace, _owner = self._bench.allocate(executable.workspace_bytes)
-
-        def enqueue(stream: int) -> None:
-            for pointers in itertools.islice(self._rotation, runs):
-                executable.run(pointers, workspace, stream, 1.0, self._beta)
+        def enqueue(captured: int) -> None:
+            for addresses in itertools.islice(self._rotation, runs):
+                run(addresses, workspace, captured, 1.0, self._beta, True)
 
         times: list[float] = []
-        with replayer(enqueue, self._bench.stream) as replay:
+        with replayer(enqueue, gpu, stream) as replay:
             while len(times) < most_replays and not (
                 len(times) >= 3 and max(times[-3:]) <= min(times[-3:]) * (1 + _STABLE)
             ):

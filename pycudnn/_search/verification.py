@@ -1,20 +1,19 @@
 """Checks a candidate's values, the memory around them, and that it repeats."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from pycudnn._dtypes import ROUNDING, accumulator
-from pycudnn._search import sampling
-from pycudnn._search.bench import Bench
+from pycudnn._families.candidate import Reason
+from pycudnn._launch.program import Program
+from pycudnn._launch.replay import Replay, is_plain
+from pycudnn._operands import MAX_ALIGNMENT
+from pycudnn._ops.operation import Expectation, Operation, Sample
 from pycudnn._search.probe import NAN_BYTE, Guarded, Probe
 from pycudnn._search.result import Trial
-from pycudnn._steps.executable import Executable
-from pycudnn._task import MAX_ALIGNMENT, problem_operands
-from pycudnn.problem import Problem
+from pycudnn._search.testbed import Testbed
 
 # Each of the two factors may be truncated to TF32's ten bits.
 _TF32_ERROR = 2.0**-9
@@ -24,90 +23,59 @@ class _Fault(Exception):
     pass
 
 
-class _Check(NamedTuple):
-    output: str
-    # None is the whole tensor.
-    positions: sampling.Positions | None
-    expected: sampling.Expectation
-    bias: sampling.Values | float = 0.0
-
-
 class Verifier:
-    """y and dx are compared at sampled positions. dw and db are compared whole, for a dy that is zero elsewhere:
-    that keeps the reference cheap, and a fault at one border is not drowned in a sum over millions of terms.
-    """
-
-    def __init__(self, problem: Problem, bench: Bench) -> None:
-        self._problem, self._bench = problem, bench
-        inputs, outputs = problem_operands(problem)
-        misalignment = problem.alignment % MAX_ALIGNMENT
-        self._probes = {name: Probe(tensor, bench, misalignment) for name, tensor in (inputs | outputs).items()}
-        self._inputs, self._outputs = tuple(inputs), tuple(outputs)
-        self._checks: dict[bool, list[_Check]] = {}
-        self._sparse_dy: tuple[sampling.Positions, sampling.Values] | None = None
+    def __init__(self, operation: Operation, testbed: Testbed) -> None:
+        self._operation, self._testbed = operation, testbed
+        self._inputs, self._outputs = tuple(operation.operands.inputs), tuple(operation.operands.outputs)
+        self._allocate()
+        self._randomize()
+        self._samples = list(operation.samples(self._probes))
 
     def verified(self, trial: Trial) -> Trial:
-        assert trial.executable is not None
+        assert trial.program is not None
         try:
-            kinds = dict.fromkeys(name in ("dw", "db") for name in self._outputs)
-            error = max(self._verify(trial, trial.executable, sparse) for sparse in kinds)
+            error = max(self._verify(trial, trial.program, sample) for sample in self._samples)
         except _Fault as fault:
-            # It may have spoiled the guard bands.
-            vars(self).update(vars(Verifier(self._problem, self._bench)))
-            return trial.rejected("wrong", str(fault))
+            self._allocate()  # It may have spoiled the guard bands.
+            return trial.rejected(Reason.WRONG, str(fault))
         return trial._replace(result=replace(trial.result, error=error))
 
-    def _verify(self, trial: Trial, executable: Executable, sparse: bool) -> float:
-        checks = self._prepare(sparse)
-        inputs = self._digests(self._inputs)
-        first = self._run(executable, beta=0.0)
-        if self._digests(self._inputs) != inputs:
-            raise _Fault("it changed an input")
-        error = max(self._compare(check, 1, trial.is_coarse) for check in checks)
-        if self._run(executable, beta=0.0) != first and trial.result.deterministic:
-            raise _Fault("two runs gave different bits, although it claims to be deterministic")
-        if self._problem.accumulate:
-            self._run(executable, beta=1.0)
-            for check in checks:
-                self._compare(check, 2, trial.is_coarse)
-        return error
+    def _allocate(self) -> None:
+        misalignment = self._operation.alignment % MAX_ALIGNMENT
+        operands = self._operation.operands
+        self._probes = {name: Probe(operand, self._testbed, misalignment) for name, operand in operands.items()}
 
-    def _prepare(self, sparse: bool) -> list[_Check]:
+    def _randomize(self) -> None:
         for seed, name in enumerate(self._inputs):
             self._probes[name].randomize(seed)
-        if sparse:
-            dy = self._probes["dy"]
-            if self._sparse_dy is None:
-                positions = sampling.sample_positions(dy.tensor.shape, self._problem)
-                self._sparse_dy = positions, dy.read(positions)
-            dy.fill(0)
-            dy.write(*self._sparse_dy)
-        if sparse not in self._checks:
-            self._checks[sparse] = list(self._sum_checks() if sparse else self._activation_checks())
-        return self._checks[sparse]
 
-    def _activation_checks(self) -> Iterator[_Check]:
-        probes, name = self._probes, self._outputs[0]
-        positions = sampling.sample_positions(probes[name].tensor.shape, self._problem)
-        expected = sampling.activation(
-            self._problem, name, positions, probes[self._inputs[0]].read, probes["w"].read_all()
-        )
-        yield _Check(name, positions, expected, probes["bias"].read_all() if "bias" in probes else 0.0)
+    def _verify(self, trial: Trial, program: Program, sample: Sample) -> float:
+        self._randomize()
+        for name, positions in sample.sparse.items():
+            rows = self._probes[name].read(positions)
+            self._probes[name].fill(0)
+            self._probes[name].write(positions, rows)
+        inputs = self._digests(self._inputs)
+        first = self._run(program, beta=0.0)
+        if self._digests(self._inputs) != inputs:
+            raise _Fault("it changed an input")
+        error = max(self._compare(expectation, 1, trial.is_coarse) for expectation in sample.expectations)
+        if self._run(program, beta=0.0) != first and trial.result.deterministic:
+            raise _Fault("two runs gave different bits, although it claims to be deterministic")
+        if self._operation.operands.accumulates:
+            self._run(program, beta=1.0)
+            for expectation in sample.expectations:
+                self._compare(expectation, 2, trial.is_coarse)
+        return error
 
-    def _sum_checks(self) -> Iterator[_Check]:
-        assert self._sparse_dy is not None
-        positions, dy = self._sparse_dy
-        if "dw" in self._outputs:
-            yield _Check("dw", None, sampling.filter_gradient(self._problem, positions, dy, self._probes["x"].read))
-        if "db" in self._outputs:
-            yield _Check("db", None, sampling.Expectation(dy.sum(0), np.abs(dy).sum(0), len(dy)))
-
-    def _run(self, executable: Executable, beta: float) -> list[tuple[int, int]]:
-        workspace = Guarded(executable.workspace_bytes, self._bench)
+    def _run(self, program: Program, beta: float) -> list[tuple[int, int]]:
+        gpu, stream, _ = self._testbed
+        workspace = Guarded(program.workspace_bytes, self._testbed)
         for name in self._outputs if beta == 0 else ():
             self._probes[name].fill(NAN_BYTE)
-        addresses = [probe.address for probe in self._probes.values()]
-        executable.run(addresses, workspace.address, self._bench.stream, 1.0, beta)
+        addresses = {name: probe.address for name, probe in self._probes.items()}
+        replay = Replay(program, tuple(addresses), gpu, is_plain(self._operation.operands, addresses, 1.0, beta))
+        replay(tuple(addresses.values()), workspace.address, stream, 1.0, beta, False)
         for name, memory in (*self._probes.items(), ("its workspace", workspace)):
             if not memory.guards_are_intact():
                 raise _Fault(f"it wrote outside {name}")
@@ -120,22 +88,22 @@ class Verifier:
     def _digests(self, names: tuple[str, ...]) -> list[tuple[int, int]]:
         return [self._probes[name].digest() for name in names]
 
-    def _compare(self, check: _Check, times: int, coarse: bool) -> float:
+    def _compare(self, expectation: Expectation, times: int, coarse: bool) -> float:
         """Returns the largest error as a share of the largest value."""
-        probe = self._probes[check.output]
-        actual = probe.read_all() if check.positions is None else probe.read(check.positions)
-        sums, magnitudes, terms = check.expected
-        expected = times * (sums + check.bias)
+        output, positions, sums, magnitudes, terms, addend = expectation
+        probe, dtype = self._probes[output], self._probes[self._inputs[0]].operand.dtype
+        actual = probe.read_all() if positions is None else probe.read(positions)
+        expected = times * (sums + addend)
         # The sum may be rounded on its own, after beta and after the bias. FFT and Winograd spread the error
         # of summing evenly, so every element is allowed that of the largest.
-        roundings = (2 * times - 1) * (np.abs(sums) + np.abs(expected)) + (times - 1) * np.abs(sums + check.bias)
-        summing = _TF32_ERROR if coarse else ROUNDING[accumulator(self._problem.dtype)] * (8 + 2 * math.sqrt(terms))
-        bound = ROUNDING[probe.tensor.dtype] * roundings + times * summing * (magnitudes.max() + 1)
+        roundings = (2 * times - 1) * (np.abs(sums) + np.abs(expected)) + (times - 1) * np.abs(sums + addend)
+        summing = _TF32_ERROR if coarse else ROUNDING[accumulator(dtype)] * (8 + 2 * math.sqrt(terms))
+        bound = ROUNDING[probe.operand.dtype] * roundings + times * summing * (magnitudes.max() + 1)
         errors = np.abs(actual - expected)
         if (wrong := ~(errors <= bound)).any():
             at = np.unravel_index(np.argmax(errors / bound), wrong.shape)
             raise _Fault(
-                f"{wrong.sum()} of {wrong.size} checked elements of {check.output} are wrong; "
+                f"{wrong.sum()} of {wrong.size} checked elements of {output} are wrong; "
                 f"one is {actual[at]:.6g} instead of {expected[at]:.6g}"
             )
         return float(errors.max() / (np.abs(expected).max() or 1.0))

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from pycudnn._families import graph
+from pycudnn._families.cudnn import graph
+from pycudnn._operands import MAX_ALIGNMENT
 from pycudnn._strides import Shape, is_channels_last, is_packed, layouts_coincide, packed_strides
-from pycudnn._task import MAX_ALIGNMENT
 from pycudnn._workloads.cudnn_records import Node
 from pycudnn._workloads.fields import layouts, problem_from_fields
 from pycudnn.cudnn._abi import MathType

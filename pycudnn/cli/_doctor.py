@@ -8,6 +8,7 @@ from typing import NamedTuple
 from typer import Exit
 
 import pycudnn
+from pycudnn._launch import native
 from pycudnn.cli._probes import Facts, gather
 from pycudnn.cli._terminal import JsonFlag, print_json, say
 
@@ -47,7 +48,7 @@ def doctor(as_json: JsonFlag = False) -> None:
 
 
 def diagnose(facts: Facts) -> list[Check]:
-    rules = (_gpus, _libraries, _wheels, _torch, _kernel_cache, _self_test)
+    rules = (_gpus, _libraries, _wheels, _torch, _kernel_cache, _replay, _self_test)
     return [check for rule in rules for check in rule(facts)]
 
 
@@ -154,6 +155,14 @@ def _kernel_cache(facts: Facts) -> Iterator[Check]:
         yield Check("kernel cache", "ok", cache["folder"])
 
 
+def _replay(facts: Facts) -> Iterator[Check]:
+    if "error" in (replay := facts["replay"]):
+        remedy = "Unset $PYCUDNN_NATIVE." if facts["environment"].get("PYCUDNN_NATIVE") == "0" else native.REMEDY
+        yield Check("replay", "warning", f"{replay['error']}, so every call takes the host longer", remedy)
+    else:
+        yield Check("replay", "ok", f"in C, {replay['file']}")
+
+
 def _self_test(facts: Facts) -> Iterator[Check]:
     test = facts["self_test"]
     remedy = "Mend any problem above first. If there is none, report this with the output of `pycudnn doctor --json`."
@@ -168,7 +177,7 @@ def _self_test(facts: Facts) -> Iterator[Check]:
             )
         elif "error" in result:
             # Older cuDNNs cannot plan without a GPU, and are none the worse for that.
-            is_excused = part == "cudnn" and not test["ran"] and ": unsupported: " in result["error"]
+            is_excused = part == "cudnn" and not test["ran"] and result.get("status") == "unsupported"
             yield Check(
                 "self-test", "warning" if is_excused else "problem", result["error"], "" if is_excused else remedy
             )

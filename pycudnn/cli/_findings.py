@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from pycudnn import Options, SearchResult
 from pycudnn._checks import INT64_MAX
-from pycudnn._families import precision
+from pycudnn._families.cudnn import precision
 from pycudnn._search.result import handicapped_us
 from pycudnn._task import lower
 from pycudnn._workloads import Item

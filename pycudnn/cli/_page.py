@@ -74,7 +74,8 @@ def _details(report: Report, rank: int, finding: Finding) -> Element:
         details.append(element("figure", _charts.legend(*keys), chart))
     if finding.usable:
         details.append(_table(_wording.candidate_table(finding), "tall names"))
-    if passed := [(status, f"{' '.join(names)}: {reason}") for status, names, reason in _wording.passed_over(finding)]:
+    unusable = _wording.passed_over(finding, report.options.workspace_limit)
+    if passed := [(status, f"{' '.join(names)}: {reason}") for status, names, reason in unusable]:
         details.extend((element("h3", "Passed over"), _terms(passed)))
     return details
 

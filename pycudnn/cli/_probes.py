@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import pycudnn
+from pycudnn._launch import native
 from pycudnn._runtime import disk_cache, driver, nvrtc
 from pycudnn._runtime.gpu import gpu
 from pycudnn.cudnn._library import library
@@ -40,6 +41,7 @@ def gather() -> Facts:
         for name, value in sorted(os.environ.items())
         if name.startswith("PYCUDNN_") or name in ("CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH", "NVIDIA_TF32_OVERRIDE")
     }
+    found["replay"] = _caught(lambda: {"file": native.require()._name})
     return {"torch": None, **found, "packages": packages, "kernel_cache": _kernel_cache(), "environment": variables}
 
 
@@ -127,7 +129,8 @@ def _self_test() -> Facts:
         options = pycudnn.Options(algorithm=family, verify=True, time_budget=0)
         results = pycudnn.search(problem, options, device=device)
         if bad := [each for each in results if each.status == "wrong"] or [results[0]] * (results[0].status != "ok"):
-            return {"error": f"{bad[0].name}: {bad[0].status}: {' '.join(bad[0].reason.split())}"}
+            name, status, reason = bad[0].name, bad[0].status, " ".join(bad[0].reason.split())
+            return {"error": f"{name}: {status}: {reason}", "status": status}
         return {"candidate": results[0].name}
 
     ours = _caught(lambda: attempt("depthwise", 8))

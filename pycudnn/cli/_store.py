@@ -8,10 +8,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from pycudnn._ops.convolution import w_layout_matters
 from pycudnn._runtime import driver
 from pycudnn._runtime.gpu import gpu
 from pycudnn._search.store import Entry
-from pycudnn._search.store_key import gpu_model, versions, w_layout_matters
+from pycudnn._search.store_key import gpu_model, versions
 from pycudnn._workloads import describe, problem_from_fields
 from pycudnn.cli import _upkeep, _wording
 from pycudnn.cli._report import result_data

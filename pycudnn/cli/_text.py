@@ -15,7 +15,7 @@ def print_report(report: Report, top: int | None) -> None:
     for rank, finding in enumerate(report.findings, 1):
         say()
         say(f"{rank}. {_wording.title(finding.item)}" if report.source else finding.item.problem.direction, "bold")
-        _print_finding(finding, top)
+        _print_finding(finding, top, report.options.workspace_limit)
     # The summary comes last, where a terminal leaves it in view.
     if report.source and report.findings:
         say()
@@ -26,7 +26,7 @@ def print_report(report: Report, top: int | None) -> None:
             say(trouble, "red")
 
 
-def _print_finding(finding: Finding, top: int | None) -> None:
+def _print_finding(finding: Finding, top: int | None, workspace_limit: int) -> None:
     table = _wording.candidate_table(finding, top)
     if table.rows:
         print_table(table)
@@ -36,7 +36,7 @@ def _print_finding(finding: Finding, top: int | None) -> None:
     width = max((len(heading) for heading, _ in remarks), default=0)
     for heading, text in remarks:
         say(f"  {heading:<{width}}  {' '.join(text.split())}", "red" if heading == "failed" else None)
-    for status, names, reason in _wording.passed_over(finding):
+    for status, names, reason in _wording.passed_over(finding, workspace_limit):
         who = " and ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1} more"
         say(f"  {status}: {who}: {' '.join(reason.split())}", "red" if status == "wrong" else "dim")
 

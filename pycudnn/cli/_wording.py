@@ -64,7 +64,10 @@ def troubles(report: Report) -> Iterator[str]:
     findings = report.findings
     refused = [each.ran for each in findings if each.ran and each.ran.status in ("precision", "blocked", "wrong")]
     if refused:
-        hint = " --allow-tf32 admits TF32." if any("allow_tf32" in each.reason for each in refused) else ""
+        # What is too imprecise in float32 is so only without that option.
+        float32 = (each.ran for each in findings if each.item.problem.dtype == "float32")
+        is_tf32 = not report.options.allow_tf32 and any(ran and ran.status == "precision" for ran in float32)
+        hint = " --allow-tf32 admits TF32." * is_tf32
         passes = counted(len(refused), "pass", "passes")
         yield f"In {passes}, pycudnn refuses what ran: it may be imprecise or wrong.{hint}"
     if lost := sum(each.ran is not None and each.ran.status == "unsupported" for each in findings):
@@ -184,13 +187,13 @@ def _price(cost: Cost, names_within: bool) -> str:
     return f"{price}: {beyond}; {scope}"
 
 
-def passed_over(finding: Finding) -> list[tuple[str, list[str], str]]:
+def passed_over(finding: Finding, workspace_limit: int) -> list[tuple[str, list[str], str]]:
     """The status, the names and the reason, once for each reason."""
     by_reason = defaultdict(list)
     for result in finding.candidates:
         if not is_usable(result):
             # Each has a size of its own in its reason.
-            is_too_big = result.status == "workspace" and "workspace_limit=" in result.reason
+            is_too_big = result.status == "workspace" and result.workspace_bytes > workspace_limit
             by_reason[result.status, "" if is_too_big else result.reason].append(result)
     return [
         (status, [each.name.removesuffix(":none") for each in results], reason or _needs(results))

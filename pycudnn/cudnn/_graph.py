@@ -1,10 +1,9 @@
 """One convolution through the backend API: its operation graph, engine configurations and execution plans."""
 
-import ctypes
-from collections.abc import Callable, Iterator, Sequence
-from ctypes import byref, c_int64, c_void_p
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pycudnn._dtypes import accumulator
 from pycudnn._strides import Shape, fix_size_one_dim_stride
@@ -26,16 +25,12 @@ _OPERATIONS = {
         ("X", "DY", "DW"),
     ),
 }
-_UIDS = (c_int64 * 3)(1, 2, 3)
+# Of the two inputs and the result.
+UIDS = (1, 2, 3)
 _MOST_KNOBS = 32
-# Enough for the layers of one shape in a deep network.
-_MOST_PACKS = 64
 
 # What plans are made for: the device of a handle, or one known only from `describe_device`.
 Target = Handle | Descriptor
-
-# Takes the addresses of the two inputs, the result and the workspace, and a stream.
-Execute = Callable[[tuple[int, int, int, int], int], None]
 
 
 class GraphTensor(NamedTuple):
@@ -80,7 +75,7 @@ def operation_graph(direction: str, tensors: Sequence[GraphTensor], geometry: Ge
     compute_dtype = accumulator(tensors[0].dtype)
     scale_type = AttributeType.DOUBLE if compute_dtype == "float64" else AttributeType.FLOAT
     operation = Descriptor(kind)
-    for role, uid, tensor in zip(roles, _UIDS, tensors, strict=True):
+    for role, uid, tensor in zip(roles, UIDS, tensors, strict=True):
         operation.set_object(Attribute[f"OPERATION_CONVOLUTION_{stem}_{role}"], tensor_descriptor(tensor, uid))
     operation.set_object(Attribute[f"OPERATION_CONVOLUTION_{stem}_CONV_DESC"], _convolution(geometry, compute_dtype))
     operation.set(Attribute[f"OPERATION_CONVOLUTION_{stem}_ALPHA"], scale_type, 1.0)
@@ -90,7 +85,8 @@ def operation_graph(direction: str, tensors: Sequence[GraphTensor], geometry: Ge
     graph.set_object(Attribute.OPERATIONGRAPH_OPS, operation.finalize())
     if isinstance(target, Handle):
         graph.set_object(Attribute.OPERATIONGRAPH_HANDLE, target)
-    return graph.finalize()
+    with _alone_with(target):
+        return graph.finalize()
 
 
 def tensor_descriptor(tensor: GraphTensor, uid: int) -> Descriptor:
@@ -125,9 +121,9 @@ def engine_configs(graph: Descriptor, target: Target) -> Iterator[EngineConfig]:
         if not isinstance(target, Handle):
             heuristic.set_object(Attribute.ENGINEHEUR_DEVICEPROP, target)
         try:
-            configs = heuristic.finalize().get_objects(
-                Attribute.ENGINEHEUR_RESULTS, DescriptorType.ENGINECFG_DESCRIPTOR
-            )
+            with _alone_with(target):
+                heuristic.finalize()
+                configs = heuristic.get_objects(Attribute.ENGINEHEUR_RESULTS, DescriptorType.ENGINECFG_DESCRIPTOR)
         except (CudnnNotSupportedError, CudnnArgumentError):
             if mode is HeuristicMode.MODE_FALLBACK:
                 raise
@@ -143,10 +139,12 @@ def engine_config(graph: Descriptor, index: int, knobs: Sequence[tuple[int, int]
     if not isinstance(target, Handle):
         engine.set_object(Attribute.ENGINE_DEVICEPROP, target)
     config = Descriptor(DescriptorType.ENGINECFG_DESCRIPTOR)
-    config.set_object(Attribute.ENGINECFG_ENGINE, engine.finalize())
-    if choices := [_knob_choice(*knob) for knob in knobs]:
-        config.set_object(Attribute.ENGINECFG_KNOB_CHOICES, *choices)
-    return _read_config(config.finalize(), target)
+    with _alone_with(target):
+        config.set_object(Attribute.ENGINECFG_ENGINE, engine.finalize())
+        if choices := [_knob_choice(*knob) for knob in knobs]:
+            config.set_object(Attribute.ENGINECFG_KNOB_CHOICES, *choices)
+        config.finalize()
+    return _read_config(config, target)
 
 
 def _knob_choice(kind: int, value: int) -> Descriptor:
@@ -157,7 +155,8 @@ def _knob_choice(kind: int, value: int) -> Descriptor:
 
 
 def _read_config(config: Descriptor, target: Target) -> EngineConfig:
-    (engine,) = config.get_objects(Attribute.ENGINECFG_ENGINE, DescriptorType.ENGINE_DESCRIPTOR, 1)
+    with _alone_with(target):
+        (engine,) = config.get_objects(Attribute.ENGINECFG_ENGINE, DescriptorType.ENGINE_DESCRIPTOR, 1)
     choices = config.get_objects(Attribute.ENGINECFG_KNOB_CHOICES, DescriptorType.KNOB_CHOICE_DESCRIPTOR, _MOST_KNOBS)
     knobs = (
         (
@@ -178,78 +177,21 @@ def _read_config(config: Descriptor, target: Target) -> EngineConfig:
     )
 
 
-class ExecutionPlan:
+class ExecutionPlan(Descriptor):
     """A built engine. Making one may compile for a second or more."""
 
     def __init__(self, config: EngineConfig) -> None:
-        self._plan = Descriptor(DescriptorType.EXECUTION_PLAN_DESCRIPTOR)
-        self._plan.set_object(Attribute.EXECUTION_PLAN_ENGINE_CONFIG, config.descriptor)
+        super().__init__(DescriptorType.EXECUTION_PLAN_DESCRIPTOR)
+        self.engine = config.engine
+        self.set_object(Attribute.EXECUTION_PLAN_ENGINE_CONFIG, config.descriptor)
         on_gpu = isinstance(config.target, Handle)
-        self._plan.set_object(
+        self.set_object(
             Attribute.EXECUTION_PLAN_HANDLE if on_gpu else Attribute.EXECUTION_PLAN_DEVICEPROP, config.target
         )
-        self.workspace_bytes = self._plan.finalize().get_one(Attribute.EXECUTION_PLAN_WORKSPACE_SIZE)
-
-    def executor(self, handle: Handle) -> Execute:
-        """The handle's lock also guards the plan, which cuDNN does not promise to be thread-safe."""
-        packs, execute = _VariantPacks(), library().unchecked("cudnnBackendExecute")
-        execute.argtypes = None  # These are converted already.
-        handle_address, plan_address = c_void_p(handle._address), c_void_p(self._plan._address)
-
-        def run(pointers: tuple[int, int, int, int], stream: int, _alive: Descriptor = self._plan) -> None:
-            with handle._lock:
-                if stream != handle._stream:
-                    handle._set_stream(stream)
-                if status := execute(handle_address, plan_address, packs[pointers]):
-                    raise library().error("cudnnBackendExecute", status)
-
-        return run
+        with _alone_with(config.target):
+            self.workspace_bytes = self.finalize().get_one(Attribute.EXECUTION_PLAN_WORKSPACE_SIZE)
 
 
-class _VariantPacks(dict[tuple[int, ...], c_void_p]):
-    """A plan's latest packs, by their pointers. A pack cannot be changed, but a training step repeats its addresses.
-
-    Other pointers mean a new pack, on the hot path. That is why these are not `Descriptor`s: ctypes is called
-    directly, with arguments converted in advance.
-    """
-
-    def __init__(self) -> None:
-        self._create, self._set, self._finalize, self._destroy = (
-            library().unchecked(f"cudnnBackend{name}")
-            for name in ("CreateDescriptor", "SetAttribute", "Finalize", "DestroyDescriptor")
-        )
-        self._pointers: Any = (c_void_p * 4)()
-        workspace = byref(self._pointers, 3 * ctypes.sizeof(c_void_p))
-        self._set.argtypes = None
-        self._kind = int(DescriptorType.VARIANT_PACK_DESCRIPTOR)
-        self._attributes = [
-            (int(attribute), int(kind), c_int64(count), values)
-            for attribute, kind, count, values in (
-                (Attribute.VARIANT_PACK_UNIQUE_IDS, AttributeType.INT64, 3, _UIDS),
-                (Attribute.VARIANT_PACK_DATA_POINTERS, AttributeType.VOID_PTR, 3, self._pointers),
-                (Attribute.VARIANT_PACK_WORKSPACE, AttributeType.VOID_PTR, 1, workspace),
-            )
-        ]
-
-    def __missing__(self, pointers: tuple[int, ...]) -> c_void_p:
-        if len(self) == _MOST_PACKS:
-            self._destroy(self.pop(next(iter(self))))
-        self._pointers[:] = pointers
-        pack, (uids, data, workspace) = c_void_p(), self._attributes
-        if status := (
-            self._create(self._kind, byref(pack))
-            or self._set(pack, *uids)
-            or self._set(pack, *data)
-            or self._set(pack, *workspace)
-            or self._finalize(pack)
-        ):
-            error = library().error("building a variant pack", status)
-            if pack:
-                self._destroy(pack)
-            raise error
-        self[pointers] = pack
-        return pack
-
-    def __del__(self) -> None:
-        for pack in self.values():
-            self._destroy(pack)
+def _alone_with(target: Target) -> AbstractContextManager[object]:
+    """cuDNN forbids using a handle from two threads at once, and planning uses the one that it was given."""
+    return target._lock if isinstance(target, Handle) else nullcontext()

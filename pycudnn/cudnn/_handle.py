@@ -48,6 +48,30 @@ class Algorithm:
     time_us: float | None = None
 
 
+class FixedCall(NamedTuple):
+    """What a fixed-function convolution takes besides its addresses and scales."""
+
+    function: str
+    # Where the first input, the second input and the result stand in (x, w, y), and their descriptors.
+    order: tuple[int, int, int]
+    tensors: tuple[Resource, ...]
+    convolution: ConvolutionDescriptor
+    algorithm: Algorithm
+    # The scales are passed as void*, so cuDNN would not notice a wrong width.
+    is_double: bool
+
+
+def fixed_call(
+    algorithm: Algorithm,
+    descriptors: tuple[TensorDescriptor, FilterDescriptor, TensorDescriptor],
+    conv: ConvolutionDescriptor,
+) -> FixedCall:
+    pass_ = _PASSES[algorithm.direction]
+    tensors = tuple(descriptors[position] for position in pass_.order)
+    function, is_double = f"cudnnConvolution{pass_.name}", descriptors[0].dtype == "float64"
+    return FixedCall(function, pass_.order, tensors, conv._with_math(algorithm.math), algorithm, is_double)
+
+
 class Handle(Resource):
     """A cuDNN handle on the current device. Threads may share one; their calls take turns."""
 
@@ -133,29 +157,13 @@ class Handle(Resource):
         scratch = _checked_workspace(workspace, algorithm.workspace_bytes)
         queue = 0 if stream is None else _checks.stream(stream)
         scales = _checks.real("alpha", alpha), _checks.real("beta", beta)
-        self._enqueue(algorithm, (x, w, y), conv, pointers, scratch, queue, *scales)
-
-    def _enqueue(
-        self,
-        algorithm: Algorithm,
-        descriptors: tuple[TensorDescriptor, FilterDescriptor, TensorDescriptor],
-        conv: ConvolutionDescriptor,
-        pointers: tuple[int, ...],
-        workspace: int,
-        stream: int,
-        alpha: float,
-        beta: float,
-    ) -> None:
-        """`run` without its checks."""
-        pass_ = _PASSES[algorithm.direction]
-        first, second, result = ((descriptors[position], pointers[position]) for position in pass_.order)
-        # The scales are passed as void*, so cuDNN would not notice a wrong width.
-        scale = c_double if descriptors[0].dtype == "float64" else c_float
-        how = (conv._with_math(algorithm.math), algorithm.index, workspace, algorithm.workspace_bytes)
-        convolve = getattr(library(), f"cudnnConvolution{pass_.name}")
+        call = fixed_call(algorithm, (x, w, y), conv)
+        first, second, result = zip(call.tensors, (pointers[position] for position in call.order), strict=True)
+        how = (call.convolution, algorithm.index, scratch, algorithm.workspace_bytes)
+        alpha_at, beta_at = (byref(c_double(each) if call.is_double else c_float(each)) for each in scales)
         with self._lock:
-            self._set_stream(stream)
-            convolve(self, byref(scale(alpha)), *first, *second, *how, byref(scale(beta)), *result)
+            self._set_stream(queue)
+            getattr(library(), call.function)(self, alpha_at, *first, *second, *how, beta_at, *result)
 
     def _set_stream(self, stream: int) -> None:
         if stream != self._stream:

@@ -49,14 +49,16 @@ class Library:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in _FUNCTIONS:
             raise AttributeError(name)
-        function = self.unchecked(name)
+        function = self._unchecked(name)
         if _FUNCTIONS[name][0] is _abi.Status:
             function.errcheck = self._check
         setattr(self, name, function)
         return function  # type: ignore[no-any-return]
 
-    def unchecked(self, name: str) -> Any:
-        """The function without its status check, for callers that cannot afford a Python frame per call."""
+    def address(self, name: str) -> int:
+        return ctypes.cast(self._unchecked(name), c_void_p).value or 0
+
+    def _unchecked(self, name: str) -> Any:
         result, parameters = _FUNCTIONS[name]
         try:
             function = self._shared_object[name]

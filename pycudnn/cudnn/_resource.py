@@ -44,6 +44,10 @@ class Resource:
         raise ArgumentTypeError(f"a {type(self).__name__} has one owner; it cannot be copied or pickled")
 
 
+def address_of(resource: Resource) -> int:
+    return resource._address
+
+
 def _destroy(destroy: Callable[[int], object], address: int, owner: int) -> None:
     # A forked child inherits the Python object but not the CUDA context.
     if os.getpid() == owner:

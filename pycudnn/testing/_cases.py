@@ -56,9 +56,9 @@ def stride_cases(
 
 def plain_case(name: str, layer: Layer, direction: str, backend: str, dtype: str) -> Case:
     geometry: dict[str, Any] = {key: value for key, value in layer._asdict().items() if not key.endswith("_shape")}
-    inputs, outputs = problem_operands(Problem(*layer[:2], dtype=dtype, direction=direction, **geometry))
-    (result,) = outputs.values()
-    operands = {operand: plain(tensor.shape, False) for operand, tensor in inputs.items()}
+    wanted = problem_operands(Problem(*layer[:2], dtype=dtype, direction=direction, **geometry))
+    (result,) = wanted.outputs.values()
+    operands = {operand: plain(tensor.shape, False) for operand, tensor in wanted.inputs.items()}
     return Case(name, direction, backend, operands, result.shape, geometry, dtype)
 
 

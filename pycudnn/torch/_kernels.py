@@ -1,24 +1,26 @@
-"""`aten::convolution` and `aten::convolution_backward`, computed by pycudnn. None leaves a call to torch.
+"""`aten::convolution` and `aten::convolution_backward`, computed by pycudnn or left to torch.
 
 They run below autograd and autocast, on arguments that nobody has checked yet. Whatever pycudnn finds invalid is
 left to torch too, so that the error is the one that the program expects.
 """
 
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from pycudnn._calls.binding import common_device
+from pycudnn import _torch_private as private
+from pycudnn._calls.arguments import Arguments
+from pycudnn._calls.binding import bind
 from pycudnn._calls.call import Call
-from pycudnn._calls.dispatch import Signature, Site, invoke, signature
-from pycudnn._calls.posing import Request, ResultLayouts, checked_problem, pose
-from pycudnn._calls.preparing import CALLS, prepare
+from pycudnn._calls.convolution import laid_out, problem_of
+from pycudnn._calls.dispatch import Function
 from pycudnn._dtypes import ITEMSIZE
+from pycudnn._ops.convolution import Convolution
 from pycudnn.errors import ArgumentError, ArgumentTypeError, CaptureError, NotSupportedError, OutOfMemoryError
 from pycudnn.problem import Problem
-from pycudnn.torch._state import STATE, is_cudnn_enabled, options_from_flags
+from pycudnn.torch._state import STATE, Flags, Settings
 
 Tensor = Any
 
@@ -26,34 +28,40 @@ _log = logging.getLogger("pycudnn")
 _DTYPES = frozenset(getattr(torch, name) for name in ITEMSIZE)
 
 
-def convolution(x: Tensor, w: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor | None:
+class Outcome(NamedTuple):
+    # None leaves the call to torch.
+    result: Any = None
+    call: Call | None = None
+    # Whether every call with these forms, settings and flags goes the same way.
+    repeats: bool = True
+
+
+# Takes the settings, torch's flags, and the arguments of aten's operator.
+Kernel = Callable[..., Outcome]
+
+
+def convolution(settings: Settings, flags: Flags, x: Tensor, w: Tensor, bias: Tensor | None, *geometry: Any) -> Outcome:
     """`geometry` is stride, padding, dilation, transposed, output_padding and groups."""
-    results = _run(_FORWARD, [x, w, bias, None], *geometry) if _takes(x, w, bias) else None
-    STATE.counts["pycudnn" if results else "torch"] += 1
-    return results[3] if results else None
+    return _counted(_run(_FORWARD, settings, flags, w, [x, w, bias, None], *geometry))
 
 
-def convolution_backward(dy: Tensor, x: Tensor, w: Tensor, _bias_sizes: Any, *rest: Any) -> tuple[Tensor, ...] | None:
+def convolution_backward(
+    settings: Settings, flags: Flags, dy: Tensor, x: Tensor, w: Tensor, _bias_sizes: Any, *rest: Any
+) -> Outcome:
     """`rest` is the geometry, and then which of (dx, dw, db) are needed."""
-    results = _run(_BACKWARD, [dy, x, w, None, None, None], *rest) if _takes(x, w, dy) else None
-    STATE.counts["pycudnn" if results else "torch"] += 1
-    return tuple(results[3:]) if results else None
+    return _counted(_run(_BACKWARD, settings, flags, w, [dy, x, w, None, None, None], *rest))
 
 
-def _takes(x: Tensor, w: Tensor, third: Tensor | None) -> bool:
-    dtype, whole = x.dtype, w._base
-    return bool(
-        dtype in _DTYPES
-        and w.dtype is dtype
-        and (third is None or third.dtype is dtype)
-        # torch turns a complex convolution into real ones, on views of the parts.
-        and (whole is None or not whole.is_complex())
-        and is_cudnn_enabled()
-    )
+def _counted(outcome: Outcome) -> Outcome:
+    STATE.counts["torch" if outcome.call is None else "pycudnn"] += 1
+    return outcome
 
 
 def _run(
-    function: Signature,
+    function: Function,
+    settings: Settings,
+    flags: Flags,
+    w: Tensor,
     arrays: list[Any],
     stride: Sequence[int],
     padding: Sequence[int],
@@ -62,19 +70,24 @@ def _run(
     output_padding: Sequence[int],
     groups: int,
     need: Sequence[bool] = (),
-) -> list[Any] | None:
+) -> Outcome:
     """torch's kernel would ignore options given to `enable`, so with those it stands in for no failure."""
-    given = STATE.options
-    key = given is None, (*stride,), (*padding,), (*dilation,), (*output_padding,), transposed, groups, (*need,)
+    if w.dtype not in _DTYPES or not flags.is_cudnn_enabled:
+        return Outcome()
+    # torch turns a complex convolution into real ones, on views of the parts.
+    if (whole := private.base_of(w)) is not None and whole.is_complex():
+        return Outcome(repeats=False)
+    keywords = settings, (*stride,), (*padding,), (*dilation,), (*output_padding,), transposed, groups, (*need,)
     try:
-        return invoke(function, key, arrays, 1.0, 0.0, None, given or options_from_flags())
+        call = function.invoke(arrays, keywords, 1.0, 0.0, None, settings.options or flags.options())
     except _LeftToTorch:
-        return None
+        return Outcome()
     except (CaptureError, OutOfMemoryError) as error:
-        if given is not None:
+        if settings.options is not None:
             raise
         _log.warning("torch computes this call, since %s", error)
-        return None
+        return Outcome(repeats=False)
+    return Outcome(tuple(arrays[3:]) if need else arrays[3], call)
 
 
 class _LeftToTorch(Exception):
@@ -91,26 +104,27 @@ class _Refusal(Call):
         raise _LeftToTorch
 
 
-def _bind(key: Any, site: Site) -> Call:
-    follows_flags, *per_axis, transposed, groups, need = key
-    x, w = (site.arrays[site.names.index(name)] for name in ("x", "w"))
+def _bind(arguments: Arguments) -> Call:
+    settings, *per_axis, transposed, groups, need = arguments.keywords
+    x, w = arguments.arrays["x"], arguments.arrays["w"]
     if not x.numel():
         return _Refusal("the input is empty")
     # For torch, a list of one entry stands for every axis.
     stride, padding, dilation, output_padding = (each * (x.dim() - 2) if len(each) == 1 else each for each in per_axis)
-    request = Request(
-        "backward" if need else "forward", stride, padding, dilation, groups, transposed, output_padding, need
-    )
+    geometry = stride, padding, dilation, groups, transposed, output_padding
     try:
-        common_device(site.arguments)
-        channels_last = _torch_gives_channels_last(x, w, checked_problem(request, site))
-        binding = pose(request, site, ResultLayouts(channels_last, channels_last))
+        arguments.device  # noqa: B018 (it raises if they are on several)
+        problem = problem_of(arguments, "backward" if need else "forward", *geometry, need)
+        operation, results = laid_out(Convolution, problem, arguments, _torch_gives_channels_last(x, w, problem))
+        arguments.check(operation.operands)
     except (ArgumentError, ArgumentTypeError) as error:
         return _Refusal(error)
+    if not settings.admits(operation.problem):
+        return _Refusal(f"only= declines {operation}")
     try:
-        return prepare(binding, site)
+        return bind(operation, arguments, results)
     except NotSupportedError as error:
-        if not follows_flags:
+        if settings.options is not None:
             raise
         return _Refusal(error)
 
@@ -123,14 +137,14 @@ def _torch_gives_channels_last(x: Tensor, w: Tensor, problem: Problem) -> bool:
     padding = [before for before, _ in problem.padding]
     geometry = (problem.stride, padding, problem.dilation, problem.transposed, problem.output_padding, problem.groups)
     try:
-        backend = torch._C._select_conv_backend(x, w, None, *geometry)
+        backend = private.select_conv_backend(x, w, None, *geometry)
     except RuntimeError as error:
         raise ArgumentError(f"torch refuses it: {error}") from None
     if x.dim() == 3:
         # It computes a 1-D convolution as a 2-D one, of a contiguous input.
         x, w = x.contiguous().unsqueeze(2), w.unsqueeze(2)
-    return bool(torch._C._conv_determine_backend_memory_format(x, w, backend) != torch.contiguous_format)
+    return bool(private.memory_format_of_backend(x, w, backend) != torch.contiguous_format)
 
 
-_FORWARD = signature(("x", "w", "bias"), ("y",), _bind, CALLS, keyed=True)
-_BACKWARD = signature(("dy", "x", "w"), ("dx", "dw", "db"), _bind, CALLS, keyed=True)
+_FORWARD = Function(("x", "w"), ("y",), _bind, optional=("bias",), keyed=True)
+_BACKWARD = Function(("dy", "x", "w"), ("dx", "dw", "db"), _bind, keyed=True)

@@ -8,12 +8,12 @@ from numbers import Integral
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
+from pycudnn import _torch_private as private
 from pycudnn.torch import _kernels
-from pycudnn.torch._kernels import Tensor
+from pycudnn.torch._kernels import Kernel, Tensor
 from pycudnn.torch._second_derivative import ATEN, Operators, second_derivative
-from pycudnn.torch._state import STATE
+from pycudnn.torch._state import STATE, Flags
 
 _GEOMETRY = (
     "SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups"
@@ -24,18 +24,22 @@ _library = torch.library.Library("pycudnn", "DEF")
 
 def _is_transformed() -> bool:
     """Whether `torch.func` or forward-mode AD is at work. They have rules for aten's operators only."""
-    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+    return bool(private.are_functorch_transforms_active() or private.is_in_forward_mode())
 
 
 def are_plain(*tensors: Any) -> bool:
     """Whether pycudnn's operators mean for these what aten's do."""
-    return not _is_transformed() and all(
-        type(tensor) in _PLAIN_TYPES
-        and tensor.device.type == STATE.device_type
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-        and tensor.is_floating_point()
-        for tensor in tensors
+    return (
+        private.IS_COMPLETE
+        and not _is_transformed()
+        and all(
+            type(tensor) in _PLAIN_TYPES
+            and tensor.device.type == STATE.device_type
+            and tensor.layout == torch.strided
+            and not tensor.is_nested
+            and tensor.is_floating_point()
+            for tensor in tensors
+        )
     )
 
 
@@ -48,7 +52,7 @@ def count_for_torch(tensor: Any) -> None:
     """Notes a call that is handed to one of torch's functions, unless `enable` is going to see it."""
     # Compiled code would depend on the count, and be compiled again for every value.
     if not torch.compiler.is_compiling() and not (
-        STATE.is_enabled and isinstance(tensor, torch.Tensor) and tensor.device.type == STATE.device_type
+        STATE.settings.is_enabled and isinstance(tensor, torch.Tensor) and tensor.device.type == STATE.device_type
     ):
         STATE.counts["torch"] += 1
 
@@ -57,7 +61,7 @@ def operators_for(*tensors: Tensor | None) -> Operators:
     """The dispatcher and its autograd wrapper cost several times a launch, so an eager call goes around them."""
     if _is_transformed():
         return ATEN
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or private.active_dispatch_modes() or torch.jit.is_tracing():
         return _DISPATCHED
     for tensor in tensors:
         if tensor is not None and not _holds_its_values(tensor):
@@ -68,8 +72,8 @@ def operators_for(*tensors: Tensor | None) -> Operators:
 def _holds_its_values(tensor: Tensor) -> bool:
     return bool(
         type(tensor) in _PLAIN_TYPES
-        and torch._C._has_storage(tensor)
-        and not (tensor.is_neg() or tensor._is_zerotensor())
+        and private.has_storage(tensor)
+        and not (tensor.is_neg() or private.is_zero_tensor(tensor))
     )
 
 
@@ -99,17 +103,18 @@ def _differentiate_backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tenso
 
 
 def _define(
-    name: str, schema: str, ours: Callable[..., Any], save: Callable[..., None], differentiate: Callable[..., Any]
+    name: str, schema: str, ours: Kernel, save: Callable[..., None], differentiate: Callable[..., Any]
 ) -> tuple[Any, Any, Any]:
     """One computation in three forms: as an operator, as an autograd function, and bare."""
     aten = getattr(torch.ops.aten, name).default
 
     def kernel(*arguments: Any) -> Any:
         # Once enabled, aten's operator is ours, and counts the call.
-        result = None if STATE.is_enabled else ours(*arguments)
+        settings = STATE.settings
+        result = None if settings.is_enabled else ours(settings, Flags.now(), *arguments).result
         return aten(*arguments) if result is None else result
 
-    uncompiled = torch._disable_dynamo(kernel)
+    uncompiled = private.uncompiled(kernel)
 
     def forward(ctx: Any, *arguments: Any) -> Any:
         save(ctx, arguments, result := uncompiled(*arguments))

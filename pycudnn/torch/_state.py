@@ -1,29 +1,91 @@
 """The settings and counts of the process. None is per thread, since backward runs on threads of autograd's."""
 
+import ctypes
+import itertools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
+from typing import NamedTuple
 
-import torch
+from pycudnn import _torch_private as private
+from pycudnn._cache import Cache
+from pycudnn._checks import INT64_MAX
+from pycudnn.options import DEFAULT_OPTIONS, Options
+from pycudnn.problem import Problem
 
-from pycudnn.options import Options
+Only = Callable[[Problem], bool]
 
-# What the properties of `torch.backends.cudnn` call. Each would add a frame or two to every convolution.
-is_cudnn_enabled = torch._C._get_cudnn_enabled
-_is_benchmarking = torch._C._get_cudnn_benchmark
-_is_cudnn_deterministic = torch._C._get_cudnn_deterministic
-_is_all_deterministic = torch._C._get_deterministic_algorithms
-_float32_precision = torch._C._get_fp32_precision_getter
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    """What `enable` or `disable` was given."""
+
+    is_enabled: bool = False
+    # None follows torch's flags.
+    options: Options | None = None
+    only: Only | None = None
+    # Stands for these settings in the keys of calls.
+    number: int = field(default_factory=itertools.count().__next__)
+    _answers: Cache[bool] = field(default_factory=lambda: Cache(1 << 16))
+
+    def is_like(self, other: "Settings") -> bool:
+        """Equal options can still differ in their hash, by the folder that a relative store was found in."""
+        return (self.options, hash(self.options), self.only) == (other.options, hash(other.options), other.only)
+
+    def admits(self, problem: Problem) -> bool:
+        only = self.only
+        return only is None or self._answers.get_or_build(problem, lambda: bool(only(problem)))
+
+
+class Flags(NamedTuple):
+    """Those of torch's that bear on a convolution."""
+
+    is_cudnn_enabled: bool
+    is_benchmarking: bool
+    is_cudnn_deterministic: bool
+    is_all_deterministic: bool
+    float32_precision: str
+
+    @classmethod
+    def now(cls) -> "Flags":
+        return cls(
+            private.is_cudnn_enabled(),
+            private.is_benchmarking(),
+            private.is_cudnn_deterministic(),
+            private.is_all_deterministic(),
+            # Reading `allow_tf32` raises once a program has used `conv.fp32_precision`, its newer spelling.
+            private.float32_precision("cuda", "conv"),
+        )
+
+    def options(self) -> Options:
+        return _options(self, bool(os.environ.get("PYCUDNN_STORE")))
+
+
+@cache
+def _options(flags: Flags, has_store: bool) -> Options:
+    deterministic = flags.is_cudnn_deterministic or flags.is_all_deterministic
+    # Timing would pick differently from run to run, unless a store keeps the pick.
+    timed = flags.is_benchmarking and (has_store or not deterministic)
+    return Options(
+        search="exhaustive" if timed else "heuristic",
+        deterministic=deterministic,
+        allow_tf32=flags.float32_precision == "tf32",
+        # torch's untimed choice has no limit. A store's entries, though, serve only the limit that they were made for.
+        workspace_limit=DEFAULT_OPTIONS.workspace_limit if timed or has_store else INT64_MAX,
+    )
 
 
 @dataclass(slots=True)
 class State:
-    # Whose tensors pycudnn takes. Tests without a GPU make it "cpu", and the reference computes them.
+    # Whose tensors pycudnn takes. Tests without a GPU make it "cpu".
     device_type: str = "cuda"
-    is_enabled: bool = False
-    # Those given to `enable`. None follows torch's flags.
-    options: Options | None = None
+    settings: Settings = field(default_factory=Settings)
     counts: dict[str, int] = field(default_factory=lambda: {"pycudnn": 0, "torch": 0})
+    # replay.c counts apart, with atomics.
+    native_counts: dict[str, ctypes.c_long] = field(
+        default_factory=lambda: {"pycudnn": ctypes.c_long(), "torch": ctypes.c_long()}
+    )
 
 
 STATE = State()
@@ -31,17 +93,4 @@ STATE = State()
 
 def stats() -> dict[str, int]:
     """How many forward and backward calls "pycudnn" has computed so far, and how many it has left to "torch"."""
-    return dict(STATE.counts)
-
-
-def options_from_flags() -> Options:
-    deterministic = _is_cudnn_deterministic() or _is_all_deterministic()
-    # Timing would pick differently from run to run, unless a store keeps the pick.
-    timed = _is_benchmarking() and (not deterministic or bool(os.environ.get("PYCUDNN_STORE")))
-    # Reading `allow_tf32` raises once a program has used `conv.fp32_precision`, its newer spelling.
-    return _options(timed, deterministic, _float32_precision("cuda", "conv") == "tf32")
-
-
-@cache
-def _options(timed: bool, deterministic: bool, allow_tf32: bool) -> Options:
-    return Options(search="exhaustive" if timed else "heuristic", deterministic=deterministic, allow_tf32=allow_tf32)
+    return {name: count + STATE.native_counts[name].value for name, count in STATE.counts.items()}

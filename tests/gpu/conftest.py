@@ -7,17 +7,21 @@ from pycudnn._runtime.gpu import gpu as find_gpu
 from tests.support.gpu_memory import GpuMemory
 
 
-def _missing(config, reason):
-    (pytest.fail if config.getoption("--require-gpu") else pytest.skip)(reason)
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--require-gpu") and not item.get_closest_marker("needs_memory"):
+        report.outcome, report.longrepr = "failed", f"--require-gpu forbids this skip. {report.longrepr[-1]}"
+    return report
 
 
 @pytest.fixture(scope="session")
-def _gpu(pytestconfig):
+def _gpu():
     try:
         return find_gpu(0)
     except pycudnn.UnavailableError as error:
         reason = f"needs a GPU: {error}"
-    return _missing(pytestconfig, reason)
+    return pytest.skip(reason)
 
 
 @pytest.fixture(autouse=True)
@@ -31,9 +35,9 @@ def memory(gpu):
 
 
 @pytest.fixture
-def torch(gpu, pytestconfig):
+def torch(gpu):
     module = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
     if module is None or not module.cuda.is_available():
-        _missing(pytestconfig, "needs a CUDA build of torch")
+        pytest.skip("needs a CUDA build of torch")
     module.manual_seed(0)
     return module

@@ -7,10 +7,10 @@ import pytest
 import pycudnn
 from pycudnn._families import rewrites
 from pycudnn._families.depthwise import banded, general
-from pycudnn._task import lower
+from pycudnn._task import TRANSPOSED_NAMES, lower
 from pycudnn.problem import DIRECTIONS, PASSES
 from tests.support.checks import check_family, check_random_banding, check_random_tiling
-from tests.support.harness import check_executable, oracle_for
+from tests.support.harness import check_program, oracle_for
 from tests.support.problems import random_problem
 from tests.support.storage import check_any_strides
 
@@ -63,7 +63,7 @@ def test_a_banded_block_walks_many_items(gpu, memory, direction, layout):
     problem = pycudnn.Problem(*shapes, dtype="float16", layout=layout, direction=direction, padding="same", groups=72)
     task = lower(problem)
     few_blocks = banded.build(task, banded.ranked_bandings(task, gpu.limits)[0], gpu, partitions=2)
-    check_executable(few_blocks, "depthwise:banded", oracle_for(problem, 0), gpu, memory)
+    check_program(few_blocks, "depthwise:banded", oracle_for(problem, 0), gpu, memory)
 
 
 @pytest.mark.parametrize("accumulate", [False, True])
@@ -76,11 +76,10 @@ def test_an_empty_batch(gpu, memory, accumulate):
 def test_the_epilogue(gpu, memory, seed):
     """Around our general kernel, so that nothing of cuDNN's runs under the sanitizer."""
     problem = random_problem(seed, depthwise=True, directions=("forward",), bias=True)
-    plain = general.build(lower(replace(problem, bias=False)), gpu)
-    complete = rewrites.with_bias_and_scales(
-        lambda pointers, stream: plain.run(pointers[:3], 0, stream, 1.0, 0.0), 0, lower(problem), gpu
-    )
-    check_executable(complete, "rounds twice", oracle_for(problem, seed // 8), gpu, memory)
+    plain = general.build(lower(replace(problem, bias=False)), gpu).bound(alpha=1.0, beta=0.0)
+    complete = rewrites.with_scales(plain, lower(problem), gpu, "bias")
+    complete = complete.bound(**TRANSPOSED_NAMES) if problem.transposed else complete
+    check_program(complete, "graph:stand-in", oracle_for(problem, seed // 8), gpu, memory)
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)

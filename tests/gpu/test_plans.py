@@ -57,7 +57,7 @@ def test_knobs_that_the_heuristics_do_not_list_are_verified_and_run(torch, monke
     (result,) = pycudnn.search(problem, pinned)
     assert (result.name, result.status, result.error is not None) == (pinned.algorithm, "ok", True)
     oracle = Oracle(problem)
-    oracle.assert_right("y", as_float64(Plan(problem, pinned)(*tensors_of(oracle, oracle.inputs).values())))
+    oracle.assert_right("y", as_float64(Plan(problem, pinned)(*tensors_of(oracle, oracle.inputs).values())), "graph")
 
 
 def test_the_workspace_limit_holds():

@@ -13,12 +13,12 @@ import pycudnn
 from pycudnn import Options, Problem
 from pycudnn.problem import LAYOUTS, PASSES
 from tests.support.calls import call_function
-from tests.support.oracle import Oracle
+from tests.support.oracle import Oracle, chosen_algorithms
 from tests.support.reported import CASES, REFUSED, call_refused_case, expanded_operands, problems
 from tests.support.tensors import as_float64, tensors_of
 from tests.support.whole_numbers import WholeNumbers
 
-FAMILIES = (None, "depthwise", "graph", "fixed", "loop")
+FAMILIES = (None, "depthwise", "graph", "fixed", "loop", "matmul")
 HUGE = ("pytorch#163539", "pytorch#152816", "Paddle#70837")
 EMPTY = "Theano#3715"
 ORDINARY = [name for name in CASES if name not in (*HUGE, *REFUSED, EMPTY)]
@@ -45,9 +45,10 @@ def rounding_fault(oracle, device):
 
     def fault(options):
         tensors = tensors_of(oracle, oracle.tensors, device)
-        results = call_function(oracle.problem, tensors, alpha=oracle.alpha, beta=oracle.beta, options=options)
+        with chosen_algorithms() as chosen:
+            results = call_function(oracle.problem, tensors, alpha=oracle.alpha, beta=oracle.beta, options=options)
         for name, result in results.items():
-            oracle.assert_right(name, as_float64(result), tf32=options.allow_tf32)
+            oracle.assert_right(name, as_float64(result), "+".join(chosen), tf32=options.allow_tf32)
         return ""
 
     return fault
@@ -60,8 +61,9 @@ def device(torch):
 
 
 @pytest.fixture
-def check_huge(torch, device, tmp_path_factory):
+def check_huge(torch, device, tmp_path_factory, request):
     """One worker at a time, since each takes up to 25 GiB."""
+    request.applymarker(pytest.mark.needs_memory)
 
     def check(problem):
         if torch.cuda.get_device_properties(device).total_memory < 40 << 30:

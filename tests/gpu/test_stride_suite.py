@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 import pycudnn
-from pycudnn._search import candidates
+from pycudnn._ops import convolution
 from pycudnn.testing import check_strides, stride_cases
 from pycudnn.testing._cases import LAYERS, Layer, layer_of, plain_case, storage_cases
 from tests.support.suite import FUNCTIONS, assert_all_right
@@ -57,12 +57,12 @@ def test_cudnn_passes_in_16_bits(layer, dtype, direction, family):
 @pytest.fixture
 def banded_first(monkeypatch):
     """The tensor-core kernels run wherever they apply, even on images too small for them to be the first choice."""
-    propose = candidates.propose
+    propose = convolution.propose
 
     def reordered(*arguments, **keywords):
         return sorted(propose(*arguments, **keywords), key=lambda each: not each.name.startswith("depthwise:banded"))
 
-    monkeypatch.setattr(candidates, "propose", reordered)
+    monkeypatch.setattr(convolution, "propose", reordered)
     pycudnn.clear_caches()
     yield
     pycudnn.clear_caches()

@@ -24,4 +24,4 @@ def test_every_listed_algorithm_runs(torch, direction, dtype, timed):
             operands = (x, at["x"], w, at["w"], conv, y, at["y"])
             handle.run(direction, algorithm, *operands, workspace=workspace.data_ptr(), stream=0, alpha=0.5, beta=2.0)
             (output,) = oracle.outputs
-            oracle.assert_right(output, as_float64(tensors[output]), algorithm.name)
+            oracle.assert_right(output, as_float64(tensors[output]), f"fixed:{algorithm.name}")

@@ -1,6 +1,7 @@
 """The functions on torch tensors."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,7 +9,7 @@ import pycudnn
 from pycudnn import Options
 from pycudnn.problem import DIRECTIONS
 from tests.support.calls import call_function
-from tests.support.oracle import Oracle
+from tests.support.oracle import Oracle, chosen_algorithms
 from tests.support.problems import random_problem
 from tests.support.tensors import as_float64, tensors_of
 
@@ -36,11 +37,12 @@ def test_results_are_allocated_and_right(torch, depthwise, seed):
     problem = replace(random_problem(seed, depthwise, DIRECTIONS), dw_dtype=None, db_dtype=None)
     oracle = Oracle(problem, seed)
     inputs = {name: tensor.requires_grad_() for name, tensor in tensors_of(oracle, oracle.inputs).items()}
-    results = call_function(problem, inputs)
+    with chosen_algorithms() as chosen:
+        results = call_function(problem, inputs)
     assert results.keys() == oracle.outputs.keys()
     for name, result in results.items():
         assert (result.is_cuda, result.requires_grad, result.dtype) == (True, False, getattr(torch, problem.dtype))
-        oracle.assert_right(name, as_float64(result))
+        oracle.assert_right(name, as_float64(result), "+".join(chosen))
 
 
 @pytest.mark.parametrize("groups", [1, 8])
@@ -104,19 +106,28 @@ def test_mixed_devices_are_refused(torch):
 
 def test_memory_is_taken_on_the_operands_device_while_torch_names_another(torch, monkeypatch):
     """That happens only with two GPUs, so torch's current device is made up."""
+    from pycudnn import _torch_private
+
     oracle = Oracle(pycudnn.Problem((4, 8, 6, 6), (8, 1, 3, 3), dtype="float32", groups=8, direction="backward_filter"))
-    inputs, devices = tensors_of(oracle, oracle.inputs), [1]
+    inputs, made_up = tensors_of(oracle, oracle.inputs), SimpleNamespace(device=1, allocated_on=set())
+    empty = _torch_private.empty_strided_cuda
 
     def exchange(index):
-        devices.append(index)
-        return devices[-2]
+        made_up.device, before = index, made_up.device
+        return before
+
+    def allocate(*arguments):
+        made_up.allocated_on.add(made_up.device)
+        return empty(*arguments)
 
     with monkeypatch.context() as patched:
-        patched.setattr(torch._C, "_cuda_getDevice", lambda: devices[-1])
+        patched.setattr(_torch_private, "current_device", lambda: made_up.device)
+        patched.setattr(_torch_private, "empty_strided_cuda", allocate)
+        patched.setattr(torch._C, "_cuda_getDevice", lambda: made_up.device)
         patched.setattr(torch.cuda, "_exchange_device", exchange)
         patched.setattr(torch.cuda, "_maybe_exchange_device", exchange)
         dw = call_function(oracle.problem, inputs)["dw"]
-    assert devices == [1, 0, 1, 0, 1]  # There and back, for the scratch memory and for the result.
+    assert (made_up.allocated_on, made_up.device) == ({0}, 1)
     oracle.assert_right("dw", as_float64(dw))
 
 
@@ -135,6 +146,7 @@ def test_scratch_comes_from_the_allocator(torch):
     assert requests == [(True, 0, side.cuda_stream)]
 
 
+@pytest.mark.needs_memory
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize(
     ("shape", "pad"),

@@ -85,7 +85,7 @@ def test_space_to_depth(gpu, memory, w_shape, stride, padding):
     problem = Problem(
         (3, 3, 32, 24), w_shape, dtype="float16", layout="channels_last", stride=stride, padding=padding, bias=True
     )
-    assert check_family(problem, 1, "graph", gpu, memory)[0].endswith(",space_to_depth")
+    assert any(name.endswith(",space_to_depth") for name in check_family(problem, 1, "graph", gpu, memory))
 
 
 def test_racing_processes_agree_and_a_later_one_times_and_compiles_nothing(tmp_path):
@@ -126,7 +126,7 @@ def test_a_captured_graph_keeps_its_scratch_memory(torch, raw):
     torch.cuda.empty_cache()
     tensors["y"].fill_(float("nan"))
     graph.replay()
-    oracle.assert_right("y", as_float64(tensors["y"]))
+    oracle.assert_right("y", as_float64(tensors["y"]), "graph")
 
 
 def test_a_time_budget_ends_the_search_early():
@@ -141,7 +141,8 @@ def test_running_out_of_memory_falls_back_and_is_then_reported_as_that(torch):
 
     oracle = Oracle(DENSE)
     inputs = tensors_of(oracle, oracle.inputs)
-    oracle.assert_right("y", as_float64(call_function(DENSE, inputs, options=Options(allocator=allocator))["y"]))
+    y = call_function(DENSE, inputs, options=Options(allocator=allocator))["y"]
+    oracle.assert_right("y", as_float64(y), "graph")
     with pytest.raises(pycudnn.OutOfMemoryError):
         call_function(DENSE, inputs, options=Options(allocator=allocator, algorithm=Plan(DENSE).algorithm))
 

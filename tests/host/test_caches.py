@@ -8,7 +8,6 @@ import pycudnn
 from pycudnn._cache import Cache
 from pycudnn._runtime import disk_cache, nvrtc
 from pycudnn._runtime.source import Binary, Source, kernel_files
-from pycudnn.cudnn import _graph
 
 SOURCE = Source.of("fill_random", T="float")
 
@@ -98,13 +97,3 @@ def test_threads_that_miss_together_build_once():
 
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(fetch, range(4)))) == 1
-
-
-def test_a_plan_reuses_its_latest_variant_packs_and_no_more():
-    packs = _graph._VariantPacks()
-    first = packs[256, 512, 768, 0]
-    assert packs[256, 512, 768, 0] is first
-    assert packs[256, 512, 1024, 0].value != first.value
-    for address in range(1, 200):
-        assert packs[256, 512, 768, 256 * address].value
-    assert (len(packs), (256, 512, 768, 0) in packs) == (_graph._MOST_PACKS, False)

@@ -21,6 +21,7 @@ HEALTHY = {
     "self_test": {"ran": True, "kernels": {"candidate": "a"}, "cudnn": {"candidate": "b"}, "cudnn_files": [CUDNN]},
     "packages": {"nvidia-cudnn-cu13": WHEEL},
     "kernel_cache": {"folder": "/cache"},
+    "replay": {"file": "/libreplay.abi3.so"},
     "environment": {},
 }
 
@@ -92,6 +93,7 @@ def test_a_healthy_machine_has_no_findings(monkeypatch):
         ("torch", {"error": "cuDNN version incompatibility"}, "problem", "incompatibility", "Reinstall torch"),
         ("self_test", {"cudnn_files": [CUDNN, "/usr/lib/libcudnn_ops.so.9"]}, "problem", "folders", "LD_LIBRARY_PATH"),
         ("self_test", {"cudnn": {"error": "b: wrong: NaN"}}, "problem", "wrong: NaN", "report this"),
+        ("replay", {"error": "it was not built"}, "warning", "it was not built", "C compiler"),
         ("kernel_cache", {"error": "/cache cannot be written"}, "warning", "/cache", "PYCUDNN_CACHE_DIR"),
     ],
 )

@@ -9,8 +9,8 @@ import pytest
 
 import pycudnn
 from pycudnn import _families
-from pycudnn._families.candidate import Candidate, Objection
-from pycudnn._steps.executable import Executable
+from pycudnn._families.candidate import Candidate, Objection, Reason
+from pycudnn._launch.program import Program
 from pycudnn._workloads import Item, Workload
 from pycudnn.cli import _report, _search
 from tests.support.command import command
@@ -26,7 +26,7 @@ CANDIDATES = {
     "graph:hungry": (6.0, 2 << 30, {}),
     "graph:slow": (50.0, 0, {}),
     "graph:tf32": (5.0, 0, {"needs_tf32": "rounds to TF32"}),
-    "graph:narrow": (1.0, 0, {"objection": Objection("precision", "adds partial sums in 16 bits")}),
+    "graph:narrow": (1.0, 0, {"objection": Objection(Reason.PRECISION, "adds partial sums in 16 bits")}),
 }
 
 
@@ -34,7 +34,7 @@ CANDIDATES = {
 def gpu(monkeypatch, tmp_path):
     def propose(task, device):
         for name, (_, nbytes, traits) in CANDIDATES.items():
-            yield Candidate(name, lambda nbytes=nbytes: Executable(print, nbytes), **traits)
+            yield Candidate(name, lambda nbytes=nbytes: Program((), nbytes), **traits)
 
     monkeypatch.setattr(_families, "_HEURISTIC_ORDER", [("graph", propose)])
     monkeypatch.chdir(tmp_path)

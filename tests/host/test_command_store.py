@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 from pycudnn import Options, Problem, SearchResult
+from pycudnn._ops.convolution import Convolution
 from pycudnn._runtime.device import described_h100
 from pycudnn._search import store
-from pycudnn._search.store import Shelf
+from pycudnn._search.store import Entries
 from pycudnn._search.store_key import gpu_model, store_key
 from pycudnn.cli import _store
 from pycudnn.errors import UnavailableError
@@ -17,7 +18,7 @@ PROBLEM = Problem((2, 4, 9, 9), (6, 4, 3, 3), dtype="float32")
 
 
 def key(**changes):
-    return store_key(PROBLEM, Options(), described_h100()) | changes
+    return store_key(Convolution(PROBLEM), Options(), described_h100()) | changes
 
 
 def shelve(folder, count=1, **changes):
@@ -25,12 +26,12 @@ def shelve(folder, count=1, **changes):
     paths = []
     for number in range(count):
         result = SearchResult(f"graph:number{number}", "graph", 5.0 + number, 100 - number, True, "ok", "")
-        paths.append(Shelf(folder, key(**changes)).add([result], Options(workspace_limit=100 - number)).path)
+        paths.append(Entries(folder, key(**changes)).add([result], Options(workspace_limit=100 - number)).path)
     return paths
 
 
 def served(folder, number):
-    entry = Shelf(folder, key()).find(Options(workspace_limit=100 - number))
+    entry = Entries(folder, key()).find(Options(workspace_limit=100 - number))
     return entry and entry.results[0].name
 
 
@@ -45,7 +46,7 @@ def states(folder):
 def test_list_shows_each_entry_under_its_gpu_and_versions(tmp_path, monkeypatch):
     shelve(tmp_path)
     shelve(tmp_path, gpu=["[red]Other\x1b[2J", 80, 108], deterministic=True)
-    Shelf(tmp_path, {"problem": 3}).add([], Options())
+    Entries(tmp_path, {"problem": 3}).add([], Options())
     monkeypatch.setenv("PYCUDNN_STORE", str(tmp_path))
     text = command("store", "list").stdout
     for words in (r"[red]Other\x1b[2J, cuDNN 9", "forward 2x4x9x9 * 6x4x3x3", "deterministic", "5.0 us", "3 entries"):

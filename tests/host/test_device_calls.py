@@ -23,7 +23,7 @@ def _any_strides(problem, seed):
 
 @pytest.mark.seeds(16)
 def test_depthwise_functions_take_any_strides(sanitized, seed):
-    sanitized(_any_strides, random_problem(seed, True, DIRECTIONS, dtype=("float16", "float32")[seed // 8]), seed)
+    sanitized(_any_strides, random_problem(seed, True, DIRECTIONS, dtype=("float16", "float32")[seed // 8 % 2]), seed)
 
 
 @pytest.mark.seeds(16)

@@ -2,13 +2,14 @@
 
 import re
 from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import pytest
 
 import pycudnn
 from pycudnn import Problem, _search, conv_double_backward
+from pycudnn._ops.double_backward import INPUTS, OUTPUTS, DoubleBackward
+from pycudnn._runtime.device import described_h100
 from tests.support.double_backward import (
     COTANGENTS,
     SUBSETS,
@@ -86,21 +87,26 @@ def test_bad_arguments_are_refused_before_anything_is_written():
 
 
 def _on_device(problem, given, seed):
-    with mock.patch.object(_search, "choose", wraps=_search.choose) as choose:
-        check_double_backward(problem, given, seed, host_device())
-    return [call.args[0].direction for call in choose.call_args_list]
+    check_double_backward(problem, given, seed, host_device())
 
 
 @pytest.mark.parametrize(
-    ("problem", "given", "seed", "passes"),
+    ("problem", "given", "seed"),
     [
-        (DEPTHWISE, COTANGENTS, 0, ["forward", "forward", "backward"]),
-        (replace(DENSE, accumulate=True), COTANGENTS, 1, ["forward", "forward", "backward"]),
-        (replace(DENSE, w_shape=(4, 3, 3, 2), transposed=True), ("ddw", "ddb"), 1, ["forward", "backward"]),
-        (DENSE, ("ddx",), 1, ["forward", "backward"]),
-        (replace(DENSE, accumulate=True), ("ddb",), 1, []),
-        (replace(DENSE, x_shape=(0, 4, 6, 5)), ("ddb",), 1, []),
+        (DEPTHWISE, COTANGENTS, 0),
+        (replace(DENSE, accumulate=True), COTANGENTS, 1),
+        (replace(DENSE, w_shape=(4, 3, 3, 2), transposed=True), ("ddw", "ddb"), 1),
+        (DENSE, ("ddx",), 1),
+        (replace(DENSE, accumulate=True), ("ddb",), 1),
+        (replace(DENSE, x_shape=(0, 4, 6, 5)), ("ddb",), 1),
     ],
 )
-def test_device_memory_of_any_strides(sanitized, problem, given, seed, passes):
-    assert sanitized(_on_device, problem, given, seed) == passes
+def test_device_memory_of_any_strides(sanitized, problem, given, seed):
+    sanitized(_on_device, problem, given, seed)
+
+
+@pytest.mark.parametrize("groups", [2, 64])
+def test_it_takes_four_launches_whatever_the_number_of_groups(groups):
+    problem = Problem((2, groups, 8, 8), (groups, 1, 3, 3), dtype="float32", groups=groups)
+    operation = DoubleBackward(problem, frozenset(INPUTS + OUTPUTS))
+    assert len(_search.choose(operation, pycudnn.Options(), described_h100(), None).program.launches) == 4

@@ -33,7 +33,7 @@ def test_numpy_arrays(dtype, seed):
     arrays = {name: oracle.values[name].astype(tensor.dtype) for name, tensor in oracle.tensors.items()}
     for name, result in call_function(problem, arrays, alpha=oracle.alpha, beta=oracle.beta).items():
         assert result is arrays[name]
-        oracle.assert_right(name, result.astype(np.float64), "depthwise")
+        oracle.assert_right(name, result.astype(np.float64))
 
 
 @pytest.mark.seeds(8)
@@ -45,7 +45,7 @@ def test_torch_tensors_in_bfloat16(seed):
     inputs = {name: tensor.requires_grad_() for name, tensor in tensors_of(oracle, oracle.inputs, "cpu").items()}
     for name, result in call_function(oracle.problem, inputs).items():
         assert (result.dtype, result.requires_grad) == (torch.bfloat16, False)
-        oracle.assert_right(name, as_float64(result), "depthwise")
+        oracle.assert_right(name, as_float64(result))
 
 
 def test_torch_tensors_without_plain_memory_are_refused():

@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 import pycudnn
-from pycudnn._steps.elementwise import Strided, copy
-from pycudnn._steps.executable import Executable
+from pycudnn._launch.elementwise import copy
+from pycudnn._launch.program import Program
+from pycudnn._operands import Strided
+from pycudnn._ops.convolution import Convolution
+from pycudnn._search import Testbed
 from tests.support.checks import check_family, check_random_banding, check_random_tiling
-from tests.support.harness import check_executable, oracle_for
+from tests.support.harness import check_program, oracle_for
 from tests.support.host_device import host_device
 from tests.support.problems import random_problem
 
@@ -70,7 +73,8 @@ def _copied(source, target):
     def form(array):
         return Strided(array.shape, tuple(stride // array.itemsize for stride in array.strides), array.dtype.name)
 
-    copy(form(source), form(target), host_device()).run([source.ctypes.data, target.ctypes.data], 0, 0, 1.0, 0.0)
+    program = copy(form(source), form(target), host_device())
+    Testbed(host_device(), 0, None).run(program, source=source.ctypes.data, target=target.ctypes.data)
 
 
 def _check_copies():
@@ -100,11 +104,13 @@ def _check_faulty(fault):
         "shifted": replace(problem, padding=((1, 0),), x_shape=(1, 2, 8)),
         "overrun": replace(problem, x_shape=(2, 2, 9)),
     }
-    idle = Executable(lambda *arguments: None)
-    executable = (
-        pycudnn._search.choose(wrong[fault], options, host_device(), None).executable if fault in wrong else idle
+    idle = Program()
+    program = (
+        pycudnn._search.choose(Convolution(wrong[fault]), options, host_device(), None).program
+        if fault in wrong
+        else idle
     )
-    check_executable(executable, "depthwise:faulty", oracle_for(problem, 0), host_device())
+    check_program(program, "depthwise:faulty", oracle_for(problem, 0), host_device())
 
 
 @pytest.mark.parametrize(("fault", "report"), [("idle", "wrong"), ("shifted", "wrong"), ("overrun", "worker died")])

@@ -6,6 +6,7 @@ import pytest
 
 import pycudnn
 from pycudnn import cudnn
+from pycudnn._ops.convolution import Convolution
 from pycudnn._search import search
 from tests.support.checks import check_family
 from tests.support.host_device import host_device
@@ -19,7 +20,7 @@ def _default_choice(problem, seed):
 def _statuses(problem):
     return {
         result.name: (result.status, result.reason)
-        for result in search(problem, pycudnn.Options(), host_device(), None)
+        for result in search(Convolution(problem), pycudnn.Options(), host_device(), None)
     }
 
 

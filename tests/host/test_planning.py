@@ -11,10 +11,11 @@ import pytest
 
 import pycudnn
 from pycudnn import Options, Problem, _families
-from pycudnn._families import errata
+from pycudnn._families.cudnn import errata
 from pycudnn._families.depthwise.banded import ranked_bandings
 from pycudnn._families.depthwise.choice import ranked_tilings
 from pycudnn._families.depthwise.launch import without_spills
+from pycudnn._ops.convolution import Convolution
 from pycudnn._runtime.device import DescribedDevice, described_h100
 from pycudnn._search import choose
 from pycudnn._task import lower
@@ -50,7 +51,7 @@ def test_every_benchmark_layer_has_its_family(dtype, layout, direction):
     for _, layer in read_layers(LAYERS):
         problem = replace(layer, dtype=dtype, layout=layout, direction=direction)
         if kind_of(problem) in ("dense", "grouped"):
-            assert choose(problem, Options(), described_h100(), None).result.family == "graph"
+            assert choose(Convolution(problem), Options(), described_h100(), None).name.partition(":")[0] == "graph"
         else:
             assert ranked_tilings(lower(problem), described_h100().limits)
 
@@ -90,7 +91,7 @@ def large_filter(batch=128, taps=7, **arguments):
 
 
 def default_kinds(problem, device, **options):
-    names = choose(problem, Options(**options), device, None).result.name.split("+")
+    names = choose(Convolution(problem), Options(**options), device, None).name.split("+")
     return [name.partition(",")[0].removeprefix("depthwise:") for name in names]
 
 
@@ -160,7 +161,7 @@ def test_a_blocked_engine_is_listed_but_cannot_be_pinned(monkeypatch):
     monkeypatch.setattr(errata, "ERRATA", [errata.Erratum(engine, ("forward",), (9,), (10,), "a test says so")])
     assert statuses(DENSE)[best] == "blocked"
     with pytest.raises(pycudnn.NotSupportedError, match="a test says so"):
-        choose(DENSE, Options(algorithm=best), described_h100(), None)
+        choose(Convolution(DENSE), Options(algorithm=best), described_h100(), None)
 
 
 @pytest.mark.parametrize(

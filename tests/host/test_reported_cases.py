@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import pycudnn
+from pycudnn._ops.convolution import Convolution
 from pycudnn._runtime.device import described_h100
 from pycudnn._search import choose
 from pycudnn.problem import PASSES
@@ -28,8 +29,8 @@ def test_an_empty_image_gets_a_clear_error(name):
 @pytest.mark.parametrize("name", [name for name in CASES if name not in REFUSED])
 def test_a_case_is_planned_without_tf32_or_a_runaway_workspace(name):
     for problem in problems(name):
-        choice = choose(problem, pycudnn.Options(), described_h100(), None)
-        assert choice.result.workspace_bytes <= 1 << 30
+        choice = choose(Convolution(problem), pycudnn.Options(), described_h100(), None)
+        assert choice.program.workspace_bytes <= 1 << 30
         assert not choice.is_coarse
 
 

@@ -8,19 +8,20 @@ import pytest
 
 import pycudnn
 from pycudnn import Options, Problem, View, _families
-from pycudnn._families import depthwise, fixed, reshaped
+from pycudnn._families import depthwise, reshaped
 from pycudnn._families.candidate import Candidate
-from pycudnn._steps.executable import Executable
+from pycudnn._families.cudnn import fixed
+from pycudnn._launch.program import Program
 from pycudnn._task import lower
 from pycudnn.problem import PASSES
-from tests.support.harness import check_executable, oracle_for
+from tests.support.harness import check_program, oracle_for
 from tests.support.host_device import host_device
 
 
 def _check(rewrite, propose, problem, seed):
     with mock.patch.multiple(reshaped, _CUDNN_LIMIT_BYTES=0, _SLICE_BYTES=1):
         candidate = next(rewrite(propose, lower(problem), host_device()))
-    check_executable(candidate.build(), "rewritten", oracle_for(problem, seed), host_device())
+    check_program(candidate.build(), candidate.name, oracle_for(problem, seed), host_device())
     return candidate.name
 
 
@@ -63,22 +64,26 @@ def test_huge_batches_are_sliced_and_stems_folded_unasked():
 
     assert re.search(r",batch=\d+$", first((4096, 64, 128, 128), (64, 64, 3, 3)))
     assert first((32, 3, 200, 200), (48, 3, 7, 7), stride=2, padding=3).endswith(",space_to_depth")
+    # Too little is spared: by a small filter, and in a small batch.
+    assert "space_to_depth" not in first((256, 3, 200, 200), (48, 3, 3, 3), stride=2, padding=1)
+    assert "space_to_depth" not in first((1, 3, 200, 200), (48, 3, 7, 7), stride=2, padding=3)
 
 
 def _check_shortage():
-    ran, arrays = [], [np.zeros((1, 1, 4), np.float32) for _ in range(3)]
+    granted, arrays = [], [np.zeros((1, 1, 4), np.float32) for _ in range(3)]
     x, w, out = (
         View(array.ctypes.data, shape, "float32")
         for array, shape in zip(arrays, [(1, 1, 4), (1, 1, 1), (1, 1, 4)], strict=True)
     )
 
     def propose(task, device):
-        return [Candidate(f"graph:{n}", lambda n=n: Executable(lambda *_: ran.append(n), n)) for n in (4000, 1500, 200)]
+        return [Candidate(f"graph:{n}", lambda n=n: Program((), n)) for n in (4000, 1500, 200)]
 
     def call(available, **options):
         def allocator(nbytes, device, stream):
             if nbytes > available:
                 raise MemoryError("the test's budget")
+            granted.append(nbytes)
             return host_device().allocate(nbytes, stream)
 
         pycudnn.conv(x, w, out=out, options=Options(allocator=allocator, **options))
@@ -87,7 +92,7 @@ def _check_shortage():
     with mock.patch.object(_families, "_HEURISTIC_ORDER", [("graph", propose)]):
         for available in (500, 2000, 5000):
             call(available)
-        assert ran == [200, 1500, 4000]
+        assert granted == [200, 1500, 4000]
         for available, options in ((100, {}), (2000, {"deterministic": True}), (2000, {"algorithm": "graph:4000"})):
             with pytest.raises(pycudnn.OutOfMemoryError, match="the test's budget"):
                 call(available, **options)

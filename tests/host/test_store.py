@@ -16,13 +16,14 @@ import pytest
 import pycudnn
 from pycudnn import Options, Problem, _families
 from pycudnn._families.candidate import Candidate
+from pycudnn._launch.program import Program
+from pycudnn._ops.convolution import Convolution
 from pycudnn._runtime.device import DescribedDevice, described_h100
-from pycudnn._search import Bench, choose, contest, search, store_key
-from pycudnn._search.store import Shelf
-from pycudnn._steps.executable import Executable
+from pycudnn._search import Testbed, choose, search, store_key, tuner
+from pycudnn._search.store import Entries
 
 PROBLEM = Problem((2, 4, 9, 9), (6, 4, 3, 3), dtype="float32")
-BENCH = Bench(SimpleNamespace(is_capturing=lambda stream: False), 0, None)
+TESTBED = Testbed(SimpleNamespace(is_capturing=lambda stream: False), 0, None)
 WORKSPACES = {"graph:first": 0, "graph:middle": 100, "graph:fastest": 1000}
 FORMAT_1 = Path(__file__).with_name("store_format_1.json")
 
@@ -33,20 +34,20 @@ def world(monkeypatch, tmp_path):
     state.folder = tmp_path / "store"
 
     def propose(task, device):
-        return [Candidate(name, lambda name=name: Executable(print, WORKSPACES[name])) for name in state.times]
+        return [Candidate(name, lambda name=name: Program((), WORKSPACES[name])) for name in state.times]
 
     def timed(trials, *_):
-        state.searches += any(trial.executable and trial.result.time_us is None for trial in trials)
-        return [trial.timed(state.times[trial.result.name]) if trial.executable else trial for trial in trials]
+        state.searches += any(trial.program and trial.result.time_us is None for trial in trials)
+        return [trial.timed(state.times[trial.result.name]) if trial.program else trial for trial in trials]
 
     def pick(search="exhaustive", problem=PROBLEM, device=None, **options):
         """What a new process would choose."""
         pycudnn.clear_caches()
         options = Options(**{"search": search, "store": state.folder} | options)
-        return choose(problem, options, device or described_h100(), BENCH).result.name
+        return choose(Convolution(problem), options, device or described_h100(), TESTBED).name
 
     monkeypatch.setattr(_families, "_HEURISTIC_ORDER", [("graph", propose)])
-    monkeypatch.setattr(contest, "timed", timed)
+    monkeypatch.setattr(tuner, "timed", timed)
     state.pick = pick
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -62,7 +63,11 @@ def test_a_stored_result_serves_every_kind_of_search(world, monkeypatch):
     assert [world.pick(kind) for kind in ("exhaustive", "exhaustive", "heuristic", "stored")] == ["graph:fastest"] * 4
     monkeypatch.setenv("PYCUDNN_STORE", str(world.folder))
     assert world.pick("heuristic", store=None) == "graph:fastest"
-    assert [result.time_us for result in search(PROBLEM, Options(), described_h100(), BENCH)] == [1, 2, 3]
+    assert [result.time_us for result in search(Convolution(PROBLEM), Options(), described_h100(), TESTBED)] == [
+        1,
+        2,
+        3,
+    ]
     assert world.searches == 1
 
 
@@ -78,7 +83,7 @@ def test_a_lower_workspace_limit_needs_no_new_search_and_a_higher_one_does(world
 
 
 def test_an_unverified_result_does_not_serve_verification(world, monkeypatch):
-    monkeypatch.setattr(contest, "Verifier", lambda *_: SimpleNamespace(verified=lambda trial: trial))
+    monkeypatch.setattr(tuner, "Verifier", lambda *_: SimpleNamespace(verified=lambda trial: trial))
     for verify in (False, True, True, False):
         world.pick(verify=verify)
     assert world.searches == 2
@@ -161,10 +166,10 @@ def test_the_choice_and_its_reason_are_logged(world, caplog):
 
 
 def test_an_entry_in_format_1_opens(tmp_path):
-    shelf = Shelf(tmp_path, json.loads(FORMAT_1.read_text())["key"])
+    entries = Entries(tmp_path, json.loads(FORMAT_1.read_text())["key"])
     # Saved again by an editor on Windows.
-    next(shelf._paths()).write_bytes(FORMAT_1.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
-    results = shelf.find(Options()).results
+    next(entries._paths()).write_bytes(FORMAT_1.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    results = entries.find(Options()).results
     assert [result.name for result in results] == ["graph:fastest", "graph:middle", "graph:first"]
     assert [asdict(result) for result in results] == [
         fields | {"spread_us": None, "build_seconds": None, "error": None}
@@ -174,15 +179,15 @@ def test_an_entry_in_format_1_opens(tmp_path):
 
 def test_an_entry_keeps_the_spread_the_build_time_and_the_error(tmp_path):
     result = pycudnn.SearchResult("graph:a", "graph", 5.0, 0, True, "ok", "", 0.25, 1.5, 1e-3)
-    Shelf(tmp_path, {}).add([result], Options())
-    assert Shelf(tmp_path, {}).find(Options()).results == (result,)
+    Entries(tmp_path, {}).add([result], Options())
+    assert Entries(tmp_path, {}).find(Options()).results == (result,)
 
 
 def _write_entries(folder, writer, count, report):
     result = pycudnn.SearchResult(f"graph:{writer}", "graph", 1.0, 0, True, "ok", "")
     ballast = replace(result, status="failed", reason="x" * 20_000)
     for key in range(count):
-        winner = Shelf(folder, {"key": key}).add([result, ballast], Options()).results[0].name
+        winner = Entries(folder, {"key": key}).add([result, ballast], Options()).results[0].name
         os.write(report, f"{key} {winner}\n".encode())
 
 
@@ -207,5 +212,5 @@ def test_racing_writers_agree_and_killed_ones_lose_nothing(tmp_path, kill):
     adopted = {tuple(line.split()) for line in (tmp_path / "report").read_text().splitlines()}
     assert len(adopted) == len(dict(adopted)) >= (1 if kill else count)
     for key, winner in adopted:
-        assert Shelf(tmp_path / "store", {"key": int(key)}).find(Options()).results[0].name == winner
+        assert Entries(tmp_path / "store", {"key": int(key)}).find(Options()).results[0].name == winner
     assert all(json.loads(entry.read_text()) for entry in (tmp_path / "store").glob("*.json"))

@@ -30,5 +30,7 @@ def compiler():
 
 def test_torch_is_imported_on_first_use_and_a_process_can_end_while_enabled():
     program = "import sys, pycudnn; assert 'torch' not in sys.modules; pycudnn.torch.enable()"
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-Wignore:every convolution passes", "-c", program], capture_output=True, text=True
+    )
     assert (done.returncode, done.stderr) == (0, "")

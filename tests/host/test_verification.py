@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import pycudnn
-from pycudnn._search import sampling
+from pycudnn._ops import sampling
 from pycudnn.problem import DIRECTIONS
 from tests.support.faults import check_faults_are_caught
 from tests.support.host_device import host_device
@@ -43,12 +43,12 @@ def test_sampled_expectations_agree_with_the_reference(seed):
     values = {name: rng.standard_normal(shape) for name, shape in shapes.items()}
     for output, source, shape in (("y", "x", problem.y_shape), ("dx", "dy", problem.x_shape)):
         positions = sampling.sample_positions(shape, problem)
-        expected = sampling.activation(problem, output, positions, reader(values[source]), values["w"]).values
+        expected = sampling.activation(problem, output, positions, reader(values[source]), values["w"]).sums
         np.testing.assert_allclose(expected, reader(evaluate(problem, output, values))(positions), rtol=0, atol=1e-11)
     positions = sampling.sample_positions(problem.y_shape, problem)[::3]
     rows, sparse = reader(values["dy"])(positions), np.zeros(problem.y_shape)
     np.moveaxis(sparse, 1, -1)[tuple(positions.T)] = rows
-    expected = sampling.filter_gradient(problem, positions, rows, reader(values["x"])).values
+    expected = sampling.filter_gradient(problem, positions, rows, reader(values["x"])).sums
     np.testing.assert_allclose(expected, evaluate(problem, "dw", values | {"dy": sparse}), rtol=0, atol=1e-10)
 
 

@@ -69,7 +69,7 @@ def test_knob_numbers_are_those_of_the_header():
 # Without a handle cuDNN runs nothing, but it logs the plan as it would for any call.
 LOGGING_PROGRAM = """
 import pycudnn
-from pycudnn._families import graph
+from pycudnn._families.cudnn import graph
 from pycudnn._runtime.device import described_h100
 from pycudnn._task import lower
 from pycudnn.cudnn._graph import ExecutionPlan, engine_configs, operation_graph
@@ -77,7 +77,7 @@ from pycudnn.cudnn._library import library
 
 task, target = lower(pycudnn.{problem!r}), described_h100().planning_target()
 plan = ExecutionPlan(next(engine_configs(operation_graph(task.direction, *graph._describe(task), target), target)))
-library().unchecked("cudnnBackendExecute")(None, plan._plan._address, None)
+library()._unchecked("cudnnBackendExecute")(None, plan, None)
 print(*(candidate.name for candidate in graph.propose(task, described_h100())))
 """
 

@@ -8,41 +8,41 @@ from functools import partial
 
 from pycudnn import NotSupportedError
 from pycudnn._arrays.raw import RawKind
-from pycudnn._calls.call import bench_for
+from pycudnn._calls.call import new_testbed
 from pycudnn._families.depthwise import banded, tiled
 from pycudnn._families.depthwise.banded_space import bandings, can_be_banded
+from pycudnn._ops.convolution import Convolution
 from pycudnn._search import choose
-from pycudnn._search.candidates import candidates
 from pycudnn._search.result import attempt
 from pycudnn._search.verification import Verifier
-from pycudnn._task import lower
+from pycudnn._task import TRANSPOSED_NAMES, lower
 from pycudnn.options import Options
 from pycudnn.problem import DIRECTIONS
-from tests.support.harness import check_executable, oracle_for
+from tests.support.harness import check_program, oracle_for
 from tests.support.problems import large_filter_problem, random_problem, random_tiling
 
 
 def check_family(problem, seed, family, device, memory=None, most=None, **more_options):
     """Every usable candidate of a family is right, and repeats if it says so. Returns their names."""
     options = Options(algorithm=family, allow_tf32=True, **more_options)
-    oracle = oracle_for(problem, seed)
+    oracle, operation = oracle_for(problem, seed), Convolution(problem)
     names, failures, refusals = [], [], []
     with device.current():
-        for candidate in candidates(problem, options, device, partial(choose, device=device, bench=None)):
+        for candidate in operation.candidates(options, device, partial(choose, device=device, testbed=None)):
             # An engine comes with dozens of tile shapes; a few of each will do.
             if candidate.family == "graph" and sum(_engine(name) == _engine(candidate.name) for name in names) >= 3:
                 continue
             trial = attempt(candidate, options, device)
-            if trial.executable and trial.is_suspect:
-                trial = Verifier(problem, bench_for(RawKind(), options, device, 0)).verified(trial)
-            result, executable, is_coarse, _ = trial
+            if trial.program and candidate.suspect:
+                trial = Verifier(operation, new_testbed(RawKind(), options, device, 0)).verified(trial)
+            result, program, is_coarse = trial.result, trial.program, trial.is_coarse
             assert result.status != "failed", result
-            if executable is None:
+            if program is None:
                 refusals.append(f"{result.name}: {result.reason}")
                 continue
             try:
                 runs = (
-                    check_executable(executable, result.name, oracle, device, memory, is_coarse)
+                    check_program(program, result.name, oracle, device, memory, is_coarse)
                     for _ in range(1 + result.deterministic)
                 )
                 assert len(set(map(tuple, runs))) == 1, f"{result.name} does not repeat for {problem}"
@@ -69,9 +69,10 @@ def check_random_tiling(seed, device, memory=None):
         task = lower(problem)
         with suppress(NotSupportedError):  # It spills registers.
             if tiling := random_tiling(task, device.limits, seed):
-                executable = tiled.build(task, tiling, device)
+                program = tiled.build(task, tiling, device)
                 break
-    check_executable(executable, f"depthwise:{tiling.name}", oracle_for(problem, seed // 32), device, memory)
+    program = program.bound(**TRANSPOSED_NAMES) if problem.transposed else program
+    check_program(program, f"depthwise:{tiling.name}", oracle_for(problem, seed // 32), device, memory)
 
 
 def check_random_banding(seed, device, memory=None):
@@ -82,6 +83,7 @@ def check_random_banding(seed, device, memory=None):
     drawn = list(bandings(replace(task, batch=(1, 6, 32, 128)[seed % 7 % 4]), device.limits))
     for banding in random.Random(seed).sample(drawn, len(drawn)):
         with suppress(NotSupportedError):  # It spills registers.
-            executable = banded.build(task, banding, device)
+            program = banded.build(task, banding, device)
             break
-    check_executable(executable, f"depthwise:{banding.name}", oracle_for(problem, seed // 12), device, memory)
+    program = program.bound(**TRANSPOSED_NAMES) if problem.transposed else program
+    check_program(program, f"depthwise:{banding.name}", oracle_for(problem, seed // 12), device, memory)

@@ -1,14 +1,17 @@
 """Candidates that are wrong on purpose, each in one way, ahead of a right one."""
 
-import itertools
 from contextlib import contextmanager
 from unittest import mock
+
+import numpy as np
 
 import pycudnn
 from pycudnn import _families
 from pycudnn._families.candidate import Candidate
 from pycudnn._families.depthwise import general
-from pycudnn._steps.executable import Executable
+from pycudnn._launch.elementwise import epilogue, scaled_zero
+from pycudnn._launch.program import WORKSPACE, Program, Slot
+from pycudnn._operands import Operand
 
 PROBLEM = pycudnn.Problem((3, 4, 40, 50), (4, 1, 3, 3), dtype="float32", padding=1, groups=4, accumulate=True)
 REPORTS = {
@@ -22,30 +25,32 @@ REPORTS = {
 }
 
 
+_COUNTERS = []
+
+
 def _faulty(task, device):
-    right = general.build(task, device).run
-    end, calls = task.y.nbytes, itertools.count()
+    right, end = general.build(task, device) + Program((), 64), task.y.nbytes
+    cell = Operand("cell", (1,), "float32")
 
-    def then(spoil):
-        def run(pointers, workspace, stream, alpha, beta):
-            right(pointers, workspace, stream, alpha, beta)
-            device.fill(*spoil(pointers, workspace), stream)
+    def zeroing(slot):
+        return right + scaled_zero(cell, device).bound(cell=slot, beta=0.0)
 
-        return run
-
-    runs = {
-        "idle": lambda *arguments: None,
-        "last_corner": then(lambda at, _: (at[2] + end - 4, 0, 4)),
-        "past_the_end": then(lambda at, _: (at[2] + end, 0, 1)),
-        "past_the_workspace": then(lambda _, workspace: (workspace + 64, 0, 1)),
-        "changes_input": then(lambda at, _: (at[0] + 400, 1, 1)),
-        "ignores_beta": lambda pointers, workspace, stream, alpha, beta: right(pointers, workspace, stream, alpha, 0.0),
-        "unrepeatable": lambda at, workspace, stream, alpha, beta: right(
-            at, workspace, stream, 1 + next(calls) % 2 * 2.0**-23, beta
-        ),
+    # Every run grows a number, and adds a trace of it to y.
+    _COUNTERS.append(counter := device.memory.allocate(4, 0))
+    device.write(counter.ptr, np.ones(1, np.float32), 0)
+    growing = scaled_zero(cell, device).bound(cell=counter.ptr, beta=1.5)
+    adding = epilogue(cell, 4, device, "counter").bound(cell="y", counter=counter.ptr, alpha=2.0**-22, beta=1.0)
+    programs = {
+        "idle": Program(),
+        "last_corner": zeroing(Slot("y", end - 4)),
+        "past_the_end": zeroing(Slot("y", end)),
+        "past_the_workspace": zeroing(WORKSPACE._replace(offset=64)),
+        "changes_input": right + scaled_zero(cell, device).bound(cell=Slot("x", 400), beta=1.0 + 2.0**-20),
+        "ignores_beta": right.bound(beta=0.0),
+        "unrepeatable": right + growing + adding,
         "right": right,
     }
-    return [Candidate(f"depthwise:{name}", lambda run=run: Executable(run, 64)) for name, run in runs.items()]
+    return [Candidate(f"depthwise:{name}", lambda program=program: program) for name, program in programs.items()]
 
 
 @contextmanager

@@ -1,8 +1,12 @@
-"""Runs an executable between guard bands, with outputs and workspace full of NaN, and checks every byte."""
+"""Runs a program between guard bands, with outputs and workspace full of NaN, and checks every byte."""
+
+from unittest import mock
 
 import numpy as np
 
 from pycudnn._dtypes import ITEMSIZE
+from pycudnn._launch import native
+from pycudnn._launch.replay import Replay, is_plain
 from pycudnn._strides import fastest_first
 from tests.support.oracle import Oracle, decode, encode
 
@@ -14,9 +18,21 @@ def oracle_for(problem, seed):
     return Oracle(problem, seed, alpha=-0.75 if seed % 2 else 1.0, beta=1.5 if problem.accumulate else 0.0)
 
 
-def check_executable(executable, name, oracle, device, memory=None, tf32=False):
-    """`memory` moves bytes to and from the device: upload, download and guard_bytes. Returns the outputs' bytes."""
-    memory = memory or device
+def check_program(program, name, oracle, device, memory=None, tf32=False):
+    """`memory` moves bytes to and from a GPU: upload, download and guard_bytes. Returns the outputs' bytes.
+
+    The host, which is its own memory, runs the program through both replays. They must give the same bits.
+    """
+    if memory is not None:
+        return _check(program, name, oracle, device, memory, tf32)
+    device.check_fields(program)
+    in_c = _check(program, name, oracle, device, device, tf32)
+    with mock.patch.object(native, "library", return_value=None):
+        assert _check(program, name, oracle, device, device, tf32) == in_c, f"the replays of {name} differ"
+    return in_c
+
+
+def _check(program, name, oracle, device, memory, tf32):
     misalignment = oracle.problem.alignment % 16
     buffers = {
         operand: _Guarded(
@@ -26,9 +42,11 @@ def check_executable(executable, name, oracle, device, memory=None, tf32=False):
         )
         for operand, tensor in oracle.tensors.items()
     }
-    workspace = _Guarded(memory, np.full(executable.workspace_bytes, NAN_BYTE, np.uint8), 0)
+    workspace = _Guarded(memory, np.full(program.workspace_bytes, NAN_BYTE, np.uint8), 0)
+    addresses = {operand: each.address for operand, each in buffers.items()}
+    replay = Replay(program, tuple(addresses), device, is_plain(oracle.tensors, addresses, oracle.alpha, oracle.beta))
     with device.current():
-        executable.run([each.address for each in buffers.values()], workspace.address, 0, oracle.alpha, oracle.beta)
+        replay(tuple(addresses.values()), workspace.address, 0, oracle.alpha, oracle.beta, False)
 
     workspace.read(f"{name}: the workspace")
     outputs = []

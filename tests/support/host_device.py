@@ -1,19 +1,22 @@
 """A device that is the host: the real launch code runs the real .cu files, compiled by g++ with the shim."""
 
 import ctypes
-import struct
+import os
 import subprocess
 import tempfile
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
 import pycudnn
+from pycudnn._launch import native
+from pycudnn._launch.routines import KernelCall
 from pycudnn._runtime import gpu
 from pycudnn._runtime.device import Device, Kernel, described_h100
+from pycudnn._runtime.handles import Handles
 
 SHIM = Path(__file__).parent / "shim"
 KERNELS = Path(pycudnn.__file__).parent / "_kernels"
@@ -21,9 +24,6 @@ SANITIZE = ["-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all", 
 
 
 class HostKernel(Kernel):
-    registers = 64
-    local_bytes = 0
-
     def __init__(self, source):
         text = f"{source.text}#define ENTRY {source.name}\n#include <launch.h>\n"
         with tempfile.TemporaryDirectory() as folder:
@@ -31,14 +31,9 @@ class HostKernel(Kernel):
             flags = ["-std=c++17", "-Og", "-fno-strict-aliasing", "-shared", "-fPIC", "-fvisibility-inlines-hidden"]
             command = ["g++", *flags, *SANITIZE, f"-I{SHIM}", f"-I{KERNELS}", "-xc++", "-", "-o", target]
             subprocess.run(command, input=text.encode(), check=True)
-            self._launch = ctypes.CDLL(str(target)).launch
-
-    def launcher(self, shape, fields, constants):
-        def launch(stream, values):
-            packed = struct.pack(fields, *values) + constants
-            self._launch(*shape, packed, ctypes.c_size_t(len(packed)))
-
-        return launch
+            library = ctypes.CDLL(str(target))
+        super().__init__(source.name, 64, 0, launcher=ctypes.cast(library.launch, ctypes.c_void_p).value)
+        self.argument_bytes = ctypes.c_size_t.in_dll(library, "argument_bytes").value
 
 
 class HostDevice(Device):
@@ -67,8 +62,14 @@ class HostDevice(Device):
     def _load(self, source):
         return HostKernel(source)
 
-    def handle(self):
-        return pycudnn.cudnn.Handle()
+    @cached_property
+    def handles(self):
+        return Handles()
+
+    def check_fields(self, program):
+        for routine, arguments in (*program.launches, *program.plain_launches):
+            if isinstance(routine, KernelCall):
+                assert 8 * (len(arguments) + len(routine.words()[1])) == routine.kernel.argument_bytes, routine
 
     def planning_target(self):
         raise pycudnn.NotSupportedError("the graph API does not run on the host")
@@ -92,5 +93,10 @@ class HostDevice(Device):
 
 @cache
 def host_device():
-    """From now on it is also GPU 0, so that the public functions reach it through `pycudnn.View`."""
+    """From now on it is also GPU 0, so that the public functions reach it through `pycudnn.View`.
+
+    The C replay is the one that was built with the sanitizers.
+    """
+    native.FILE = Path(os.environ["PYCUDNN_TEST_REPLAY"])
+    native.require()
     return gpu._gpus.setdefault(0, HostDevice())

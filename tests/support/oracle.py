@@ -1,15 +1,33 @@
 """Random operands, what the float64 reference makes of them, and how far off each element may be."""
 
 import math
+from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 
-from pycudnn import reference
+from pycudnn import _search, reference
+from pycudnn._calls.binding import CALLS
 from pycudnn._dtypes import ROUNDING
 from pycudnn._task import problem_operands
 
 TF32_ROUNDING = 2.0**-10  # The tensor cores may truncate.
 SMALLEST_FLOAT16 = 2.0**-24
+LIBRARY_FAMILIES = ("graph", "fixed", "loop", "matmul")
+
+
+@contextmanager
+def chosen_algorithms():
+    """Yields a list, which gains the name of each algorithm that a function runs on a device."""
+    names, choose = [], _search.choose
+
+    def noting(*arguments):
+        names.append((choice := choose(*arguments)).name)
+        return choice
+
+    CALLS.clear()
+    with mock.patch.object(_search, "choose", noting):
+        yield names
 
 
 def encode(values, dtype):
@@ -51,8 +69,8 @@ class Oracle:
 
     def __init__(self, problem, seed=0, alpha=1.0, beta=0.0):
         self.problem, self.alpha, self.beta = problem, alpha, beta
-        self.inputs, self.outputs = problem_operands(problem)
-        self.tensors = self.inputs | self.outputs
+        self.tensors = problem_operands(problem)
+        self.inputs, self.outputs = self.tensors.inputs, self.tensors.outputs
         rng = np.random.default_rng(seed)
         self.values = {
             name: decode(encode(rng.standard_normal(tensor.shape), tensor.dtype))
@@ -65,14 +83,16 @@ class Oracle:
         self._magnitudes = {name: abs(alpha) * evaluate(problem, name, magnitudes) for name in self.outputs}
 
     def assert_right(self, name, actual, algorithm="", tf32=False):
-        """Our kernels round once. cuDNN's result may be rounded again after beta and after the bias, and
-        its FFT and Winograd algorithms spread the error of the sums evenly over the elements.
+        """One rounding and each element's own sum are allowed for, unless `algorithm` names a library's family.
+
+        A library's result may be rounded again after beta and after the bias, and cuDNN's FFT and Winograd
+        algorithms spread the error of the sums evenly over the elements.
         """
         old = self.beta * self.values[name] if self.beta else 0.0
         expected = self._results[name] + old
         magnitude = self._magnitudes[name] + np.abs(old)
         rounded = np.abs(expected)
-        if not all(part.startswith("depthwise") for part in algorithm.split("+")):
+        if any(part.partition(":")[0] in LIBRARY_FAMILIES for part in algorithm.split("+")):
             magnitude = magnitude.max(initial=0.0)
             if self.beta or self.alpha != 1 or "bias" in self.inputs:
                 without_bias = expected - self._scaled_bias(expected.ndim)

@@ -13,7 +13,7 @@ from pycudnn._task import problem_operands
 from pycudnn.problem import DIRECTIONS, PASSES
 from tests.support.calls import call_function
 from tests.support.harness import oracle_for
-from tests.support.oracle import decode
+from tests.support.oracle import chosen_algorithms, decode
 from tests.support.storage import Stored
 
 # No sum has more than 256 terms, so that bfloat16 holds any sum of -1, 0 and 1 exactly.
@@ -80,8 +80,9 @@ def for_examples(check, strategy, count, first_seed, shrink=True):
 
 def _compute(problem, values, rng, memory, **keywords):
     """In random storage: NumPy's if `memory` is None, else a device's. No byte but the outputs' own may change."""
-    inputs, outputs = problem_operands(problem)
-    stored = {name: Stored(values[name], tensor.dtype, rng) for name, tensor in (inputs | outputs).items()}
+    operands = problem_operands(problem)
+    outputs = operands.outputs
+    stored = {name: Stored(values[name], tensor.dtype, rng) for name, tensor in operands.items()}
     if memory is None:
         after = {name: each.buffer.copy() for name, each in stored.items()}
         call_function(problem, {name: each.within(after[name]) for name, each in stored.items()}, **keywords)
@@ -99,9 +100,10 @@ def _compute(problem, values, rng, memory, **keywords):
 
 def check_matches_the_reference(problem, storage_seed, memory=None, options=None):
     oracle, rng = oracle_for(problem, storage_seed), random.Random(storage_seed)
-    results = _compute(problem, oracle.values, rng, memory, alpha=oracle.alpha, beta=oracle.beta, options=options)
+    with chosen_algorithms() as chosen:
+        results = _compute(problem, oracle.values, rng, memory, alpha=oracle.alpha, beta=oracle.beta, options=options)
     for name, result in results.items():
-        oracle.assert_right(name, result)
+        oracle.assert_right(name, result, "+".join(chosen))
 
 
 def check_the_passes_are_adjoint(problem, storage_seed, memory=None, options=None):

@@ -7,9 +7,10 @@ from unittest import mock
 
 import pycudnn
 from pycudnn import _search, plan
+from pycudnn._families.candidate import Reason
 from pycudnn._runtime import gpu
 from pycudnn._runtime.device import DescribedDevice, described_h100
-from pycudnn._search import contest
+from pycudnn._search import tuner
 
 COPY_US = 4.0
 
@@ -40,13 +41,13 @@ class SimulatedGpu(DescribedDevice):
             raise self.fault or time_us
         return time_us
 
-    def timed(self, trials, problem, *_):
+    def timed(self, trials, operation, *_):
         """Like the real one, it gives a spread only near the best, and is a little slow for the others."""
         trials = [
-            contest.tried(each, lambda trial, _: trial.timed(self.time_us(trial.result.name, problem)))
+            tuner.tried(each, lambda trial, _: trial.timed(self.time_us(trial.result.name, operation.problem)))
             for each in trials
         ]
-        best_us = min((trial.result.time_us for trial in trials if trial.executable), default=0)
+        best_us = min((trial.result.time_us for trial in trials if trial.program), default=0)
         for index, trial in enumerate(trials):
             if time_us := trial.result.time_us:
                 trials[index] = trial.timed(time_us, 0.1) if time_us < 1.25 * best_us else trial.timed(time_us + 2)
@@ -54,7 +55,7 @@ class SimulatedGpu(DescribedDevice):
 
     def verified(self, trial):
         if trial.result.name in self.wrong:
-            return trial.rejected("wrong", "3 of 100 checked elements of y are wrong")
+            return trial.rejected(Reason.WRONG, "3 of 100 checked elements of y are wrong")
         return trial._replace(result=replace(trial.result, error=1e-3))
 
 
@@ -64,10 +65,10 @@ def simulated_gpu():
     pycudnn.clear_caches()
     with (
         mock.patch.dict(gpu._gpus, {0: device}),
-        mock.patch.object(plan, "_own_bench", return_value=_search.Bench(device, 0, None)),
-        mock.patch.object(contest, "timed", device.timed),
-        mock.patch.object(contest, "Verifier", return_value=device),
-        mock.patch.object(contest, "copy_time", return_value=COPY_US),
+        mock.patch.object(plan, "_own_testbed", return_value=_search.Testbed(device, 0, None)),
+        mock.patch.object(tuner, "timed", device.timed),
+        mock.patch.object(tuner, "Verifier", return_value=device),
+        mock.patch.object(tuner, "copy_time", return_value=COPY_US),
         mock.patch.object(_search, "copy_time", return_value=COPY_US),
     ):
         yield device

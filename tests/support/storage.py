@@ -8,7 +8,7 @@ import pycudnn
 from pycudnn._strides import fastest_first
 from tests.support.calls import call_function
 from tests.support.harness import oracle_for
-from tests.support.oracle import decode, encode
+from tests.support.oracle import chosen_algorithms, decode, encode
 
 
 class Stored:
@@ -46,11 +46,12 @@ def check_any_strides(problem, seed, memory, options=None):
     stored = {name: Stored(oracle.values[name], tensor.dtype, rng) for name, tensor in oracle.tensors.items()}
     uploads = {name: memory.upload(each.buffer.view(np.uint8)) for name, each in stored.items()}
     views = {name: each.view_at(uploads[name][0]) for name, each in stored.items()}
-    results = call_function(problem, views, alpha=oracle.alpha, beta=oracle.beta, options=options)
+    with chosen_algorithms() as chosen:
+        results = call_function(problem, views, alpha=oracle.alpha, beta=oracle.beta, options=options)
     for name, each in stored.items():
         after = memory.download(uploads[name][1]).view(each.buffer.dtype)
         if name in oracle.outputs:
             assert results[name] is views[name]
-            oracle.assert_right(name, decode(each.within(after)))
+            oracle.assert_right(name, decode(each.within(after)), "+".join(chosen))
             each.within(after)[...] = each.within(each.buffer)
         assert after.tobytes() == each.buffer.tobytes(), f"{name} or the memory around it changed"

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from pycudnn._dtypes import ROUNDING
-from pycudnn._search import sampling
+from pycudnn._ops import sampling
 from pycudnn._task import problem_operands
 from tests.support.calls import call_function
 from tests.support.tensors import as_float64
@@ -26,10 +26,10 @@ class WholeNumbers:
             memory.fill_(2) if name in expanded else memory.random_(-2, 3)
             return memory.as_strided(form.shape, strides)
 
-        inputs, outputs = problem_operands(problem)
-        ((self._name, form),) = outputs.items()
+        operands = problem_operands(problem)
+        ((self._name, form),) = operands.outputs.items()
         self._problem, self._beta, self._rounding = problem, beta, ROUNDING[form.dtype]
-        self._tensors = {name: tensor(name, form) for name, form in (inputs | outputs).items()}
+        self._tensors = {name: tensor(name, form) for name, form in operands.items()}
         self._index, self._expected = self._sample_filter(form) if self._name == "dw" else self._sample_positions(form)
 
     def fault(self, options):
@@ -61,7 +61,7 @@ class WholeNumbers:
             return np.where(at[:, :1] < 0, 0.0, _rows(source, np.maximum(at, 0)))
 
         w = as_float64(self._tensors["w"])
-        return positions, sampling.activation(self._problem, self._name, positions, read, w).values
+        return positions, sampling.activation(self._problem, self._name, positions, read, w).sums
 
     def _sample_filter(self, form):
         """Each sampled element is the sum over all of a channel of dy and a shifted channel of x."""

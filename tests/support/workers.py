@@ -10,6 +10,8 @@ from unittest import mock
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
+from pycudnn._launch import native
+
 
 class Worker:
     """Call it with a function and its arguments. If a call kills the process, the next starts a new one."""
@@ -43,6 +45,13 @@ def sanitizer_environment():
     # Its dlopen ignores the caller's RUNPATH, which is how cuDNN finds its sub-libraries.
     cudnn_folder = Path(load_nvidia_dynamic_lib("cudnn").abs_path).parent
     return {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0", "LD_LIBRARY_PATH": str(cudnn_folder)}
+
+
+def build_sanitized_replay(folder):
+    source, target = Path(native.__file__).with_name("replay.c"), folder / "libreplay.so"
+    flags = ["-std=c11", "-O1", "-g", "-fexceptions", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    subprocess.run(["gcc", *flags, "-shared", "-fPIC", source, "-o", target], check=True)
+    return str(target)
 
 
 def build_cudnn6(folder, on_host):

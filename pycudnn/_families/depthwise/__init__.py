@@ -19,12 +19,12 @@ def propose_specialised(task: Task, device: Device) -> Iterator[Candidate]:
     if task.direction == "backward" and bands_win(replace(task, direction="backward_data", bias=False), limits):
         return
     tilings = [
-        Candidate(f"depthwise:{tiling.name}", partial(tiled.build, task, tiling, device))
+        Candidate(f"depthwise:{tiling.name}", partial(tiled.build, task, tiling, device), is_own_kernel=True)
         for tiling in choice.ranked_tilings(task, limits)
     ]
     bandings = [
-        Candidate(f"depthwise:{banding.name}", partial(banded.build, task, banding, device), banded=True)
-        for banding in banded.ranked_bandings(task, limits)
+        Candidate(f"depthwise:{each.name}", partial(banded.build, task, each, device), banded=True, is_own_kernel=True)
+        for each in banded.ranked_bandings(task, limits)
     ]
     yield from bandings + tilings if bands_win(task, limits) else tilings + bandings
 
@@ -39,7 +39,7 @@ def bands_win(task: Task, limits: Limits) -> bool:
 
 def propose_general(task: Task, device: Device) -> Iterator[Candidate]:
     _require_depthwise(task)
-    yield Candidate("depthwise:general", partial(general.build, task, device))
+    yield Candidate("depthwise:general", partial(general.build, task, device), is_own_kernel=True)
 
 
 def _require_depthwise(task: Task) -> None:

@@ -4,10 +4,10 @@ from pycudnn._cache import Cache
 from pycudnn._families.depthwise import banded_cost
 from pycudnn._families.depthwise.banded_space import bandings, can_be_banded
 from pycudnn._families.depthwise.banding import Banding
-from pycudnn._families.depthwise.launch import walking_executable, without_spills
+from pycudnn._families.depthwise.launch import walking_program, without_spills
 from pycudnn._families.depthwise.space import size_class
+from pycudnn._launch.program import Program
 from pycudnn._runtime.device import Device, Kernel, LaunchShape, Limits
-from pycudnn._steps.executable import Executable
 from pycudnn._task import Task
 
 _RANKED = 4
@@ -33,12 +33,12 @@ def predicted_cycles(banding: Banding, task: Task, limits: Limits) -> float:
     return banded_cost.best_grid(banding, task, limits, banding.resident_blocks(limits))[0]
 
 
-def build(task: Task, banding: Banding, device: Device, partitions: int | None = None) -> Executable:
+def build(task: Task, banding: Banding, device: Device, partitions: int | None = None) -> Program:
     """`partitions` overrides the rule that sizes the grid, for tuning that rule."""
     kernel = without_spills(banding, task.bias, device)
     partitions = partitions or usual_partitions(task, banding, kernel, device)
     shape = LaunchShape(partitions * banding.channel_blocks, banding.threads, banding.shared_bytes)
-    return walking_executable(task, kernel, shape, partitions, (), device)
+    return walking_program(task, kernel, shape, partitions, (), device)
 
 
 def usual_partitions(task: Task, banding: Banding, kernel: Kernel, device: Device) -> int:

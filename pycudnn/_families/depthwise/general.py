@@ -1,45 +1,32 @@
 """Launches depthwise_general.cu."""
 
-from collections.abc import Sequence
 from struct import pack
 
 from pycudnn._dtypes import ITEMSIZE, accumulator
+from pycudnn._launch.elementwise import THREADS, grid_for
+from pycudnn._launch.program import ALPHA, BETA, Program
+from pycudnn._launch.reduction import PARTIALS, folded
+from pycudnn._launch.routines import KernelCall
 from pycudnn._runtime.device import Device, LaunchShape
 from pycudnn._runtime.source import C_TYPES, Source
-from pycudnn._steps.elementwise import THREADS, grid_for
-from pycudnn._steps.executable import Executable
-from pycudnn._steps.reduction import fold
 from pycudnn._strides import ceil_div
-from pycudnn._task import Task
-
-_FIELDS = "4P2d"
+from pycudnn._task import INPUTS, Task
 
 
-def build(task: Task, device: Device) -> Executable:
+def build(task: Task, device: Device) -> Program:
     kernel = device.kernel(Source.of("depthwise_general", T=C_TYPES[task.dtype], **{task.direction.upper(): 1}))
-    result = task.tensor(task.outputs[0])
+    factors, result = INPUTS[task.direction], task.result
 
     if task.direction != "backward_filter":
-        launch = kernel.launcher(grid_for(result.size, device), _FIELDS, _geometry(task, 1))
-
-        def run(pointers: Sequence[int], _workspace: int, stream: int, alpha: float, beta: float) -> None:
-            bias = pointers[2] if task.bias else 0
-            launch(stream, (pointers[0], pointers[1], bias, pointers[-1], alpha, beta))
-
-        return Executable(run)
+        call = KernelCall(kernel, grid_for(result.size, device), _geometry(task, 1))
+        return Program.of(call, *factors, "bias" if task.bias else 0, result.name, ALPHA, BETA)
 
     positions = task.y.size // task.y_channels
     partitions = min(ceil_div(16 * device.limits.multiprocessors, result.size), ceil_div(positions, 4 * THREADS))
     blocks = grid_for(result.size * partitions * THREADS, device).blocks
     shape = LaunchShape(blocks, THREADS, THREADS * ITEMSIZE[accumulator(task.dtype)])
-    launch = kernel.launcher(shape, _FIELDS, _geometry(task, partitions))
-    finish = fold([result], partitions, device)
-
-    def reduce(pointers: Sequence[int], workspace: int, stream: int, alpha: float, beta: float) -> None:
-        launch(stream, (pointers[0], pointers[1], 0, workspace, 1.0, 0.0))
-        finish.launch(stream, (workspace, pointers[2], 0, alpha, beta))
-
-    return Executable(reduce, finish.partial_bytes)
+    call = KernelCall(kernel, shape, _geometry(task, partitions))
+    return folded(Program.of(call, *factors, 0, PARTIALS, 1.0, 0.0), [result], partitions, device)
 
 
 def _geometry(task: Task, partitions: int) -> bytes:

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from struct import pack
 from typing import Protocol
 
+from pycudnn._launch.program import ALPHA, BETA, Program
+from pycudnn._launch.reduction import PARTIALS, folded
+from pycudnn._launch.routines import KernelCall
 from pycudnn._runtime.device import Device, Kernel, LaunchShape, Limits
 from pycudnn._runtime.source import Source
-from pycudnn._steps.executable import Executable
-from pycudnn._steps.reduction import fold
 from pycudnn._task import Task
 from pycudnn.errors import NotSupportedError
 
@@ -39,26 +40,13 @@ def without_spills(specialisation: Specialisation, bias: bool, device: Device) -
     raise NotSupportedError(f"it spills {kernel.local_bytes} bytes of registers")
 
 
-def walking_executable(
+def walking_program(
     task: Task, kernel: Kernel, shape: LaunchShape, partitions: int, sizes: Sequence[int], device: Device
-) -> Executable:
+) -> Program:
     """The kernel, and the fold of its partitions' sums. `sizes` are its run-time sizes besides the batch."""
-    launch = kernel.launcher(shape, "6P2d", pack(f"{2 + len(sizes)}i", task.batch, partitions, *sizes))
-    # A kernel never follows the pointer of a role that its pass lacks, so any operand will do there.
-    operands, roles = task.operands, _ROLES[task.direction]
-    window, given, weights, bias, output = (operands.index(role) if role in operands else 0 for role in roles)
-
-    def run(at: Sequence[int], workspace: int, stream: int, alpha: float, beta: float) -> None:
-        launch(stream, (at[window], at[given], at[weights], at[bias], at[output], workspace, alpha, beta))
-
-    if "dw" not in operands:
-        return Executable(run)
-
-    dw_at = operands.index("dw")
-    finish = fold([task.tensor(operand) for operand in operands[dw_at:]], partitions, device)
-
-    def run_and_fold(pointers: Sequence[int], workspace: int, stream: int, alpha: float, beta: float) -> None:
-        run(pointers, workspace, stream, alpha, beta)
-        finish.launch(stream, (workspace, pointers[dw_at], pointers[-1], alpha, beta))
-
-    return Executable(run_and_fold, finish.partial_bytes)
+    call = KernelCall(kernel, shape, pack(f"{2 + len(sizes)}i", task.batch, partitions, *sizes))
+    # A kernel never follows the pointer of a role that its pass lacks.
+    roles = (role if role and role in task.operands else 0 for role in _ROLES[task.direction])
+    sums = [operand for operand in task.operands.outputs.values() if operand.batch_axis is None]
+    program = Program.of(call, *roles, PARTIALS if sums else 0, ALPHA, BETA)
+    return folded(program, sums, partitions, device) if sums else program

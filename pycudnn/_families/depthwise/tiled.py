@@ -5,29 +5,26 @@ from dataclasses import replace
 from pycudnn._families import rewrites
 from pycudnn._families.depthwise import cost
 from pycudnn._families.depthwise.axis import is_anchored
-from pycudnn._families.depthwise.launch import walking_executable, without_spills
+from pycudnn._families.depthwise.launch import walking_program, without_spills
 from pycudnn._families.depthwise.tiling import Tiling
+from pycudnn._launch.program import Program
+from pycudnn._launch.reduction import channel_sum
 from pycudnn._runtime.device import Device, Kernel, LaunchShape
-from pycudnn._steps.executable import Executable, Program
-from pycudnn._steps.reduction import channel_sum
 from pycudnn._task import Task
 
 
-def build(task: Task, tiling: Tiling, device: Device, partitions: int | None = None) -> Executable:
+def build(task: Task, tiling: Tiling, device: Device, partitions: int | None = None) -> Program:
     """`partitions` overrides the rule that sizes the grid, for tuning that rule."""
     if task.direction == "backward" and task.bias and not all(map(is_anchored, task.axes)):
-        program = Program(len(task.operands))
-        *fused, db = range(len(task.operands))
-        program.add(build(replace(task, bias=False), tiling, device, partitions), *fused, scaled=True)
-        program.add(channel_sum(task.y, task.tensor("db"), task.alignment, device), 0, db, scaled=True)
-        return program.finish()
+        fused = build(replace(task, bias=False), tiling, device, partitions)
+        return fused + channel_sum(task.operands["dy"], task.operands["db"], task.alignment, device)
     inner = replace(task, w_channels_last=False)
     kernel = without_spills(tiling, task.bias, device)
     partitions = partitions or usual_partitions(inner, tiling, kernel, device)
     shape = LaunchShape(partitions * tiling.group_blocks, tiling.threads, tiling.shared_bytes)
     widths = task.axes[-1][:2] if tiling.thread.in_x else task.axes[-1][1::-1]
-    executable = walking_executable(inner, kernel, shape, partitions, widths, device)
-    return rewrites.through_copies(executable, task, inner, device)
+    program = walking_program(inner, kernel, shape, partitions, widths, device)
+    return rewrites.through_copies(program, task, inner, device)
 
 
 def usual_partitions(task: Task, tiling: Tiling, kernel: Kernel, device: Device) -> int:

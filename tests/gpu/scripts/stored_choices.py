@@ -13,7 +13,7 @@ from pycudnn._runtime.gpu import gpu
 from pycudnn._search import timing
 from pycudnn.problem import DIRECTIONS
 from tests.support.gpu_memory import GpuMemory
-from tests.support.harness import check_executable
+from tests.support.harness import check_program
 from tests.support.oracle import Oracle
 
 os.environ["PYCUDNN_CACHE_DIR"] = sys.argv[1]
@@ -27,8 +27,6 @@ with (
     for layer in (dense, replace(dense, w_shape=(16, 1, 3, 3), groups=16)):
         for problem in (replace(layer, direction=direction) for direction in DIRECTIONS):
             plan = pycudnn.Plan(problem, options)
-            outputs = check_executable(
-                plan._choice.executable, plan.algorithm, Oracle(problem), gpu(), GpuMemory(gpu())
-            )
+            outputs = check_program(plan._choice.program, plan.algorithm, Oracle(problem), gpu(), GpuMemory(gpu()))
             choices.append([plan.algorithm, hashlib.sha256(b"".join(outputs)).hexdigest()])
 print(json.dumps({"choices": choices, "timings": timings.call_count, "compilations": compilations.call_count}))

@@ -4,6 +4,7 @@ from unittest import mock
 import torch
 
 import pycudnn.torch
+from pycudnn.torch import _override
 from pycudnn.torch._state import STATE
 
 
@@ -15,7 +16,7 @@ def serving(device):
         try:
             yield device
         finally:
-            pycudnn.torch.disable()
+            _override.unregister()
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 import itertools
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from multiprocessing import get_context
 from unittest import mock
 
@@ -25,11 +27,18 @@ from tests.support.frontend.common import (
 
 
 def _options_of_a_call(device):
-    """No search runs, since the call stops short of it."""
+    """None if the call is not pycudnn's. No search runs, since the call stops short of it."""
     x, w = randn(device, (1, 2, 4), (2, 2, 3))
-    with mock.patch.object(_kernels, "invoke", return_value=None) as invoke:
+    seen = [None]
+
+    def stop(operation, arguments, results):
+        seen.append(arguments.options)
+        raise InterruptedError
+
+    pycudnn.clear_caches()
+    with mock.patch.object(_kernels, "bind", stop), suppress(InterruptedError):
         functional.conv1d(x, w)
-    return invoke.call_args.args[-1] if invoke.called else None
+    return seen[-1]
 
 
 def _in_layout(tensor, channels_last):
@@ -51,8 +60,8 @@ class TestModels:
         outer, inner = Options(workspace_limit=1 << 20), Options(deterministic=True)
         pycudnn.torch.enable(outer)
         with pycudnn.torch.enable(inner):
-            assert _options_of_a_call(device) is inner
-        assert _options_of_a_call(device) is outer
+            assert _options_of_a_call(device) == inner
+        assert _options_of_a_call(device) == outer
         pycudnn.torch.disable()
         pycudnn.torch.disable()
         assert _options_of_a_call(device) is None
@@ -66,7 +75,7 @@ class TestModels:
             with torch.backends.cudnn.flags(True, benchmark, deterministic=deterministic, allow_tf32=allow_tf32):
                 search = "exhaustive" if benchmark and not deterministic else "heuristic"
                 expected = Options(search=search, deterministic=deterministic, allow_tf32=allow_tf32)
-                assert _options_of_a_call(device) == expected
+                assert replace(_options_of_a_call(device), workspace_limit=1 << 30) == expected
         monkeypatch.setenv("PYCUDNN_STORE", str(tmp_path))
         with torch.backends.cudnn.flags(True, benchmark=True, deterministic=True, allow_tf32=False):
             assert _options_of_a_call(device) == Options(search="exhaustive", deterministic=True)

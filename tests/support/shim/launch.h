@@ -2,6 +2,7 @@
 //
 // It is as unhelpful as CUDA allows, so that mistakes show: shared memory starts as NaN, a copy lands only
 // when it is waited for and spoils its target until then, and threads run in alternating order.
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <ucontext.h>
@@ -92,11 +93,17 @@ static void run_block(char* stacks) {
     }
 }
 
-extern "C" void launch(unsigned blocks, unsigned block_threads, unsigned shared_bytes,
-                       const void* packed, size_t size) {
-    require((size + 7) / 8 * 8 == sizeof arguments, "the launcher's fields do not match struct Arguments");
+struct LaunchConfig { unsigned grid[3], block[3], shared_bytes; };
+
+extern "C" const size_t argument_bytes = sizeof arguments;
+
+// Stands in for cuLaunchKernelEx.
+extern "C" int launch(const LaunchConfig* config, void*, void** parameters, void**) {
+    const unsigned blocks = config->grid[0], block_threads = config->block[0], shared_bytes = config->shared_bytes;
     require(blocks > 0 && block_threads > 0 && block_threads <= MOST_THREADS, "CUDA refuses this launch shape");
-    memcpy(&arguments, packed, size);
+    static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&turn);
+    memcpy(&arguments, parameters[0], sizeof arguments);
     gridDim.x = blocks;
     blockDim.x = block_threads;
     char* stacks = (char*)malloc(size_t(block_threads) * STACK_BYTES);
@@ -107,4 +114,6 @@ extern "C" void launch(unsigned blocks, unsigned block_threads, unsigned shared_
     }
     free(shared);
     free(stacks);
+    pthread_mutex_unlock(&turn);
+    return 0;
 }

@@ -5,13 +5,16 @@ from dataclasses import replace
 from functools import partial
 
 from pycudnn._dtypes import accumulator
-from pycudnn._families import errata, precision, rewrites
+from pycudnn._families import rewrites
 from pycudnn._families.candidate import Candidate
-from pycudnn._families.group_loop import GroupLoop
+from pycudnn._families.cudnn import errata, precision
+from pycudnn._families.cudnn.group_loop import GroupLoop
+from pycudnn._launch.program import ALPHA, BETA, WORKSPACE, Program
+from pycudnn._launch.routines import FixedFunctionCall
 from pycudnn._runtime.device import Device
-from pycudnn._steps.executable import Executable
 from pycudnn._task import Task
 from pycudnn.cudnn import Algorithm, ConvolutionDescriptor, FilterDescriptor, TensorDescriptor, version
+from pycudnn.cudnn._handle import fixed_call
 from pycudnn.errors import NotSupportedError
 
 
@@ -44,7 +47,7 @@ class _Described:
 
     def __init__(self, outer: Task, inner: Task, count: int, device: Device) -> None:
         self._outer, self._inner, self._count, self._device = outer, inner, count, device
-        self._handle = device.handle()
+        self._handle = device.handles.planning
         self._loop = GroupLoop(rewrites.with_two_axes(inner), count)
         x, w, y = self._loop.shares.values()
         self._descriptors = (
@@ -90,8 +93,11 @@ class _Described:
             math=math,
         )
 
-    def _build(self, algorithm: Algorithm, conv: ConvolutionDescriptor) -> Executable:
-        run_share = partial(self._handle._enqueue, algorithm, self._descriptors, conv)
-        looped = self._loop.executable(run_share, algorithm.workspace_bytes, self._device)
+    def _build(self, algorithm: Algorithm, conv: ConvolutionDescriptor) -> Program:
+        call = fixed_call(algorithm, self._descriptors, conv)
+        first, second, result = (self._inner.operand_for("xwy"[position]) for position in call.order)
+        arguments = first, second, result, WORKSPACE, ALPHA, BETA
+        share = Program.of(FixedFunctionCall(call), *arguments, workspace_bytes=algorithm.workspace_bytes)
+        looped = self._loop.program(share, self._device)
         complete = rewrites.with_bias(looped, self._inner, self._device)
         return rewrites.through_copies(complete, self._outer, self._inner, self._device)

@@ -1,23 +1,21 @@
 """What a pass must give at some positions, by the definition of convolution, in float64.
 
 It knows only the `Problem`: none of the lowering and rewriting that the candidates went through.
-A *position* is a batch index and spatial coordinates, with all its channels.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from pycudnn._operands import Operands
+from pycudnn._ops.operation import Expectation, Positions, Readable, Sample, Values
 from pycudnn._strides import Shape
 from pycudnn.problem import Problem
 
-Positions = NDArray[np.int64]
-Values = NDArray[np.float64]
-# Reads the channels of an input at some positions, as (positions, channels). A row of -1 reads as zeros.
+# As `Readable.read`.
 Reader = Callable[[Positions], Values]
 
 _MOST_POSITIONS = 4096
@@ -25,11 +23,22 @@ _FEWEST_POSITIONS = 256
 _MOST_PRODUCTS = 2**31
 
 
-class Expectation(NamedTuple):
-    values: Values
-    # The same sums over absolute values, which bound the rounding errors.
-    magnitudes: Values
-    terms: int
+def samples(problem: Problem, operands: Operands, inputs: Mapping[str, Readable]) -> Iterator[Sample]:
+    """y and dx are compared at sampled positions. dw and db are compared whole, for a dy that is zero elsewhere:
+    that keeps the reference cheap, and a fault at one border is not drowned in a sum over millions of terms.
+    """
+    outputs = operands.outputs
+    for name, source in (("y", "x"), ("dx", "dy")):
+        if name in outputs:
+            positions = sample_positions(outputs[name].shape, problem)
+            expected = activation(problem, name, positions, inputs[source].read, inputs["w"].read_all())
+            yield Sample([expected._replace(addend=inputs["bias"].read_all() if "bias" in inputs else 0.0)])
+    if outputs.keys() & {"dw", "db"}:
+        positions = sample_positions(problem.y_shape, problem)
+        dy = inputs["dy"].read(positions)
+        sums = [filter_gradient(problem, positions, dy, inputs["x"].read)] if "dw" in outputs else []
+        sums += [Expectation("db", None, dy.sum(0), np.abs(dy).sum(0), len(dy))] * ("db" in outputs)
+        yield Sample(sums, {"dy": positions})
 
 
 def sample_positions(shape: Shape, problem: Problem) -> Positions:
@@ -56,7 +65,7 @@ def activation(problem: Problem, name: str, positions: Positions, read: Reader, 
         matrices = grouped[tap].swapaxes(1, 2) if to_features else grouped[tap]
         sums = sums + np.stack([rows @ matrices, np.abs(rows) @ np.abs(matrices)])
     values, magnitudes = sums.swapaxes(1, 2).reshape(2, len(positions), -1)
-    return Expectation(values, magnitudes, w.size // values.shape[1])
+    return Expectation(name, positions, values, magnitudes, w.size // values.shape[1])
 
 
 def filter_gradient(problem: Problem, positions: Positions, dy: Values, read_x: Reader) -> Expectation:
@@ -67,7 +76,7 @@ def filter_gradient(problem: Problem, positions: Positions, dy: Values, read_x: 
         features, image = pair[::-1] if problem.transposed else pair
         products = [features.swapaxes(1, 2) @ image, np.abs(features).swapaxes(1, 2) @ np.abs(image)]
         sums[tap] = np.reshape(products, (2, *problem.w_shape[:2]))
-    return Expectation(sums[0], sums[1], len(positions))
+    return Expectation("dw", None, sums[0], sums[1], len(positions))
 
 
 def _by_group(rows: Values, groups: int) -> Values:

@@ -6,7 +6,7 @@ libcudnn filters none of them out. PyTorch keeps a list of its own, which is the
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pycudnn._families.candidate import Objection
+from pycudnn._families.candidate import Objection, Reason
 from pycudnn._task import Task
 
 _FOREVER = (999,)
@@ -68,5 +68,6 @@ def objection(culprit: int | str, task: Task, version: tuple[int, ...], arch: in
             and erratum.arch in (None, arch)
             and erratum.affects(task)
         ):
-            return Objection("blocked", f"known to be bad in cuDNN {'.'.join(map(str, version))}: {erratum.reason}")
+            detail = f"known to be bad in cuDNN {'.'.join(map(str, version))}: {erratum.reason}"
+            return Objection(Reason.BLOCKED, detail)
     return None

@@ -1,17 +1,14 @@
 """A task as several cuDNN calls, each on an equal share of the groups."""
 
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pycudnn._dtypes import ITEMSIZE
+from pycudnn._launch.elementwise import through_workspace
+from pycudnn._launch.program import Program, Slot
+from pycudnn._operands import MAX_ALIGNMENT, Operand, Strided
 from pycudnn._runtime.device import Device
-from pycudnn._steps.elementwise import Strided, through_workspace
-from pycudnn._steps.executable import Executable
 from pycudnn._strides import Shape, round_up
-from pycudnn._task import MAX_ALIGNMENT, Task, Tensor
-
-# Takes the addresses of one share's (x, w, y), then the workspace, the stream, alpha and beta.
-RunShare = Callable[[tuple[int, ...], int, int, float, float], None]
+from pycudnn._task import Task
 
 
 class Share(NamedTuple):
@@ -39,31 +36,27 @@ class GroupLoop:
         has_gaps = role != "w" and self._task.channels_last
         if self._count == 1 or not (has_gaps or share.step % unit):
             return share
-        packed = Tensor(share.shape, self._task.dtype, self._task.channels_last)
+        packed = Operand(role, share.shape, self._task.dtype, self._task.channels_last)
         return Share(share.shape, packed.strides, round_up(packed.size, unit))
 
-    def executable(self, run_share: RunShare, workspace_bytes: int, device: Device) -> Executable:
-        """Takes the task's operands but for the bias."""
-        task, count = self._task, self._count
-        operands = [operand for operand in task.operands if operand != "bias"]
-        slots = {role: operands.index(task.operand_for(role)) for role in "xwy"}
-        moves = [(slots[role], share.step * ITEMSIZE[task.dtype]) for role, share in self.shares.items()]
-
-        def run(pointers: Sequence[int], workspace: int, stream: int, alpha: float, beta: float) -> None:
-            for index in range(count):
-                run_share(tuple(pointers[slot] + index * step for slot, step in moves), workspace, stream, alpha, beta)
-
+    def program(self, first_share: Program, device: Device) -> Program:
+        task = self._task
+        steps = {task.operand_for(role): share.step * ITEMSIZE[task.dtype] for role, share in self.shares.items()}
+        looped = Program.joined(
+            first_share.bound(**{name: Slot(name, index * step) for name, step in steps.items()})
+            for index in range(self._count)
+        )
         changes = {
-            slots[role]: (self._all(self._in_place[role]), self._all(share))
+            task.operand_for(role): (self._all(self._in_place[role]), self._all(share))
             for role, share in self.shares.items()
             if share != self._in_place[role]
         }
-        return through_workspace(Executable(run, workspace_bytes), 2, 1, changes, task.accumulate, device)
+        return through_workspace(looped, task.operands, changes, device)
 
     def _all(self, share: Share) -> Strided:
         return Strided((self._count, *share.shape), (share.step, *share.strides), self._task.dtype)
 
 
-def _share(tensor: Tensor, axis: int, count: int) -> Share:
+def _share(tensor: Operand, axis: int, count: int) -> Share:
     size = tensor.shape[axis] // count
     return Share((*tensor.shape[:axis], size, *tensor.shape[axis + 1 :]), tensor.strides, size * tensor.strides[axis])

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pycudnn._dtypes import ITEMSIZE
-from pycudnn._families.candidate import Objection
+from pycudnn._families.candidate import Objection, Reason
 from pycudnn._task import Task
 from pycudnn.cudnn._abi import KnobType, NumericalNote
 from pycudnn.cudnn._graph import EngineConfig
@@ -47,19 +47,23 @@ def may_hide_narrow_sums(task: Task) -> bool:
     return ITEMSIZE[task.dtype] == 2 and (task.direction == "backward_filter" or narrow_data_gradient or task.taps == 1)
 
 
-def may_sum_narrowly(config: EngineConfig, task: Task) -> bool:
-    """cuBLAS adds partial sums in 16 bits for some shapes, and only running it tells which."""
-    return ITEMSIZE[task.dtype] == 2 and (config.uses_cublas or (task.direction, config.engine) in _CUBLAS_ENGINES)
+def calls_cublas(config: EngineConfig, direction: str) -> bool:
+    return config.uses_cublas or (direction, config.engine) in _CUBLAS_ENGINES
+
+
+def may_sum_narrowly(config: EngineConfig, task: Task, workspace_bytes: int) -> bool:
+    """cuBLAS splits some sums and adds the parts in 16 bits. It can split one only if it has a workspace."""
+    return ITEMSIZE[task.dtype] == 2 and calls_cublas(config, task.direction) and workspace_bytes > 0
 
 
 def objection(method: Method, task: Task) -> Objection | None:
     """What no option makes acceptable."""
     if method.narrow_inputs:
-        return Objection("precision", "rounds its inputs to a narrower type")
+        return Objection(Reason.PRECISION, "rounds its inputs to a narrower type")
     if ITEMSIZE[task.dtype] == 2 and method.narrow_sums:
-        return Objection("precision", "adds partial sums in 16 bits")
+        return Objection(Reason.PRECISION, "adds partial sums in 16 bits")
     if ITEMSIZE[task.dtype] == 2 and method.winograd:
-        return Objection("precision", "keeps Winograd transforms in 16 bits")
+        return Objection(Reason.PRECISION, "keeps Winograd transforms in 16 bits")
     return None
 
 

@@ -3,14 +3,17 @@
 import math
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from pycudnn._families import errata, precision, rewrites
+from pycudnn._families import matmul, rewrites
 from pycudnn._families.candidate import Candidate
-from pycudnn._runtime.device import DescribedDevice, Device, refuse_to_run
-from pycudnn._steps.executable import Executable
-from pycudnn._task import Task
+from pycudnn._families.cudnn import errata, precision
+from pycudnn._launch.program import WORKSPACE, Program
+from pycudnn._launch.routines import GraphCall
+from pycudnn._runtime.device import Device
+from pycudnn._task import INPUTS, Task
 from pycudnn.cudnn._abi import NumericalNote
 from pycudnn.cudnn._backend import Descriptor
 from pycudnn.cudnn._graph import (
@@ -23,7 +26,7 @@ from pycudnn.cudnn._graph import (
     operation_graph,
 )
 from pycudnn.cudnn._library import library
-from pycudnn.errors import Error, NotSupportedError
+from pycudnn.errors import Error, NotSupportedError, UnavailableError
 
 _NAME = re.compile(r"graph:engine([0-9]{1,9})((?:,k[0-9]{1,9}=-?[0-9]{1,18})*)")
 
@@ -32,20 +35,37 @@ def engine_name(index: int, knobs: Iterable[tuple[int, int]]) -> str:
     return f"graph:engine{index}" + "".join(f",k{kind}={value}" for kind, value in knobs)
 
 
-def propose(task: Task, device: Device) -> Iterator[Candidate]:
+def propose(task: Task, device: Device, with_matmul: bool = False) -> Iterator[Candidate]:
+    """In cuDNN's order, which is PyTorch's. `with_matmul` puts that family where cuDNN uses cuBLAS less well."""
     inner, graph = _graph_of(task, device)
     seen, postponed = set(), []
     for config in engine_configs(graph, device.planning_target()):
-        if (candidate := _candidate(config, task, inner, device)).name in seen:
+        if (name := engine_name(config.engine, config.knobs)) in seen:
             continue
-        seen.add(candidate.name)
-        if precision.may_sum_narrowly(config, inner):
-            postponed.append(candidate)  # That spares an untimed first call its verification.
+        seen.add(name)
+        if not precision.calls_cublas(config, task.direction):
+            yield _candidate(config, task, inner, device)
+            continue
+        workspace_bytes = _workspace_bytes(config)
+        may_sum_narrowly = precision.may_sum_narrowly(config, inner, workspace_bytes)
+        if with_matmul and (may_sum_narrowly or matmul.fuses_bias(task)):
+            with suppress(NotSupportedError, UnavailableError):
+                yield from matmul.propose(task, device, splits=[workspace_bytes > 0])
+        if may_sum_narrowly:
+            # That spares an untimed first call its verification.
+            postponed.append(replace(_candidate(config, task, inner, device), suspect=True))
         else:
-            yield candidate
+            yield _candidate(config, task, inner, device)
     yield from postponed
     if not seen:
         raise NotSupportedError(f"cuDNN {library()} has no engine for this problem")
+
+
+def _workspace_bytes(config: EngineConfig) -> int:
+    try:
+        return ExecutionPlan(config).workspace_bytes
+    except Error:
+        return 1  # Building the candidate will say what is wrong.
 
 
 def unlisted(name: str, task: Task, device: Device) -> Iterator[Candidate]:
@@ -81,9 +101,8 @@ def _candidate(config: EngineConfig, outer: Task, inner: Task, device: Device) -
         partial(_build, config, outer, inner, device),
         deterministic=NumericalNote.NONDETERMINISTIC not in config.numerical_notes,
         needs_tf32=precision.needs_tf32(method, outer, inner),
-        suspect=precision.may_sum_narrowly(config, inner)
         # cuDNN generates these for shapes it has never seen, and one gave NaN for a grouped convolution.
-        or config.compiles_at_run_time
+        suspect=config.compiles_at_run_time
         # Engines have accepted such sizes and then indexed with 32 bits.
         or max(inner.x.size, inner.y.size) >= 2**31,
         slow_to_build=config.compiles_at_run_time,
@@ -94,7 +113,7 @@ def _candidate(config: EngineConfig, outer: Task, inner: Task, device: Device) -
 
 def _describe(task: Task) -> tuple[list[GraphTensor], Geometry]:
     task = rewrites.with_two_axes(task)
-    tensors = (task.tensor(operand) for operand in task.operands if operand != "bias")
+    tensors = (task.operands[name] for name in _tensor_names(task))
     return (
         [GraphTensor(t.shape, t.strides, t.dtype, t.channels_last, task.alignment) for t in tensors],
         Geometry(
@@ -106,9 +125,20 @@ def _describe(task: Task) -> tuple[list[GraphTensor], Geometry]:
     )
 
 
-def _build(config: EngineConfig, outer: Task, inner: Task, device: Device) -> Executable:
-    plan = ExecutionPlan(config)
-    execute = refuse_to_run if isinstance(device, DescribedDevice) else plan.executor(device.handle())
+def _tensor_names(task: Task) -> tuple[str, ...]:
+    return *INPUTS[task.direction], task.result.name
+
+
+def _build(config: EngineConfig, outer: Task, inner: Task, device: Device) -> Program:
+    plan = _compiled_plan(config, inner, device) if config.compiles_at_run_time else ExecutionPlan(config)
+    convolve = Program.of(GraphCall(plan), *_tensor_names(inner), WORKSPACE, workspace_bytes=plan.workspace_bytes)
     # alpha and beta are fixed when a graph is built, but a call may bring any.
-    complete = rewrites.with_bias_and_scales(execute, plan.workspace_bytes, inner, device)
+    complete = rewrites.with_scales(convolve, inner, device, "bias" if inner.bias else None)
     return rewrites.through_copies(complete, outer, inner, device)
+
+
+def _compiled_plan(config: EngineConfig, inner: Task, device: Device) -> ExecutionPlan:
+    """A graph is tied to a handle, so it is described again for one that no other thread waits for."""
+    with device.compiling_target() as target:
+        graph = operation_graph(inner.direction, *_describe(inner), target)
+        return ExecutionPlan(engine_config(graph, config.engine, config.knobs, target))

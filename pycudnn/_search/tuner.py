@@ -1,4 +1,4 @@
-"""`Contest`: builds, verifies and times the candidates of one problem."""
+"""`Tuner`: builds, verifies and times the candidates of one operation."""
 
 import math
 import os
@@ -9,14 +9,13 @@ from functools import cached_property
 from itertools import islice
 
 from pycudnn._families import Candidate
+from pycudnn._ops.operation import Operation
 from pycudnn._runtime.device import Device
-from pycudnn._search.bench import Bench
-from pycudnn._search.candidates import likely_next
 from pycudnn._search.result import Trial, attempt, handicapped_us, tried
+from pycudnn._search.testbed import Testbed
 from pycudnn._search.timing import copy_time, timed
 from pycudnn._search.verification import Verifier
 from pycudnn.options import Options
-from pycudnn.problem import Problem
 
 # No kernel takes less, even in a CUDA graph.
 _LAUNCH_US = 1.0
@@ -25,18 +24,18 @@ _MOST_THREADS = 16
 # So near a copy's time, too little is left to gain for a second of compiling. The bar is lower for our own kernels,
 # whose first choice is within a few percent of their best. The margins are for small problems, and for the fold of a
 # filter gradient.
-_CUDNN_FACTOR = 1.4
-_CUDNN_MARGIN_US = 8.0
-_DEPTHWISE_FACTOR = 2.0
-_DEPTHWISE_MARGIN_US = 3.0
+_LIBRARY_FACTOR = 1.4
+_LIBRARY_MARGIN_US = 8.0
+_OWN_FACTOR = 2.0
+_OWN_MARGIN_US = 3.0
 
 
-class Contest:
-    """Without a bench, or with an empty batch, nothing is run."""
+class Tuner:
+    """Without a testbed, or with an empty batch, nothing is run."""
 
-    def __init__(self, problem: Problem, options: Options, device: Device, bench: Bench | None) -> None:
-        self._problem, self._options, self._device = problem, options, device
-        self._bench = bench if problem.x_shape[0] else None
+    def __init__(self, operation: Operation, options: Options, device: Device, testbed: Testbed | None) -> None:
+        self._operation, self._options, self._device = operation, options, device
+        self._testbed = testbed if all(operand.size for operand in operation.operands.values()) else None
         self._deadline = time.monotonic() + (math.inf if options.time_budget is None else options.time_budget)
 
     def attempt(self, candidate: Candidate) -> Trial:
@@ -44,7 +43,7 @@ class Contest:
 
     def verified(self, trial: Trial) -> Trial:
         """Where the options or the candidate call for that."""
-        if not (self._bench and self._is_unverified(trial)):
+        if not (self._testbed and self._is_unverified(trial)):
             return trial
         return tried(trial, lambda trial, _: self._verifier.verified(trial))
 
@@ -55,16 +54,18 @@ class Contest:
         """Leaves out the slow work that cannot change the winner by much, and with it the candidates it is for."""
         trials: list[Trial] = []
         rest = list(islice(candidates, 1))
-        # Trying anything beside a depthwise kernel of ours takes as long again as compiling it.
-        if rest and rest[0].family == "depthwise" and not with_runners_up:
+        # Trying anything beside a kernel of ours takes as long again as compiling it.
+        if rest and rest[0].is_own_kernel and not with_runners_up:
             trials = self._trusted(self._ranked(self._built_looking_ahead(rest.pop())))
-            if self._is_near_a_copy(trials, _DEPTHWISE_FACTOR, _DEPTHWISE_MARGIN_US):
+            if self._is_near_a_copy(trials, _OWN_FACTOR, _OWN_MARGIN_US):
                 return trials
         rest += candidates
         trials = self._joined(trials, [each for each in rest if not _is_costly(each)])
         best_us = _best_us(trials)
         costly = [each for each in rest if _is_costly(each) and each.launches * _LAUNCH_US < best_us]
-        if any(each.slow_to_build for each in costly) and self._is_near_a_copy(trials, _CUDNN_FACTOR, _CUDNN_MARGIN_US):
+        if any(each.slow_to_build for each in costly) and self._is_near_a_copy(
+            trials, _LIBRARY_FACTOR, _LIBRARY_MARGIN_US
+        ):
             costly = [each for each in costly if not each.slow_to_build]
         return self._joined(trials, costly)
 
@@ -76,7 +77,7 @@ class Contest:
     def _built_looking_ahead(self, candidate: Candidate) -> list[Trial]:
         """One kernel compiles on one core, so another core fills the cache with the kernel that is wanted next."""
         with ThreadPoolExecutor(1) as aside:
-            aside.submit(list, map(self.attempt, likely_next(self._problem, self._options, self._device)))
+            aside.submit(list, map(self.attempt, self._operation.likely_next(self._options, self._device)))
             return [self._verified_if_asked(self.attempt(candidate))]
 
     def _verified_if_asked(self, trial: Trial) -> Trial:
@@ -92,7 +93,7 @@ class Contest:
         pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
         try:
             for future in [pool.submit(self.attempt, candidate) for candidate in candidates]:
-                if self._out_of_time() and any(trial.executable for trial in trials):
+                if self._out_of_time() and any(trial.program for trial in trials):
                     break
                 trials.append(check(future.result()))
         finally:
@@ -101,33 +102,34 @@ class Contest:
 
     def _ranked(self, trials: list[Trial]) -> list[Trial]:
         vars(self).pop("_verifier", None)  # Its operands make room for the timer's.
-        if self._bench and self._options.search == "exhaustive":
-            trials = timed(trials, self._problem, self._bench, self._out_of_time)
+        if self._testbed and self._options.search == "exhaustive":
+            trials = timed(trials, self._operation, self._testbed, self._out_of_time)
         return sorted(trials, key=_rank)
 
     def _trusted(self, ranked: Sequence[Trial]) -> list[Trial]:
         """Verifies the suspects that lead, and drops the others."""
         kept: list[Trial] = []
         for trial in ranked:
-            if not (trial.executable and self._is_unverified(trial) and any(each.executable for each in kept)):
+            if not (trial.program and self._is_unverified(trial) and any(each.program for each in kept)):
                 kept.append(self.verified(trial))
         return sorted(kept, key=_rank)
 
     def _is_unverified(self, trial: Trial) -> bool:
-        return (self._options.verify or trial.is_suspect) and trial.result.error is None
+        is_due = self._options.verify or trial.candidate.suspect
+        return is_due and trial.candidate.verifiable and trial.result.error is None
 
     def _out_of_time(self) -> bool:
         return time.monotonic() > self._deadline
 
     @cached_property
     def _copy_us(self) -> float:
-        assert self._bench is not None
-        return copy_time(self._problem, self._bench)
+        assert self._testbed is not None
+        return copy_time(self._operation, self._testbed)
 
     @cached_property
     def _verifier(self) -> Verifier:
-        assert self._bench is not None
-        return Verifier(self._problem, self._bench)
+        assert self._testbed is not None
+        return Verifier(self._operation, self._testbed)
 
 
 def _best_us(ranked: Sequence[Trial]) -> float:
@@ -139,4 +141,4 @@ def _is_costly(candidate: Candidate) -> bool:
 
 
 def _rank(trial: Trial) -> tuple[bool, float]:
-    return trial.executable is None, handicapped_us(trial.result)
+    return trial.program is None, handicapped_us(trial.result)

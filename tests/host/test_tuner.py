@@ -7,12 +7,12 @@ import pytest
 import pycudnn
 from pycudnn import Options, _families
 from pycudnn._families.candidate import Candidate
-from pycudnn._steps.executable import Executable
+from pycudnn._launch.program import Program
 from tests.support.simulated_gpu import simulated_gpu
 
 PROBLEM = pycudnn.Problem((2, 4, 8, 8), (4, 1, 3, 3), dtype="float32", groups=4)
 TRAITS = {
-    "depthwise:first": {},
+    "depthwise:first": {"is_own_kernel": True},
     "graph:plain": {},
     "graph:suspect": {"suspect": True},
     "graph:compiled": {"slow_to_build": True, "suspect": True},
@@ -24,7 +24,7 @@ TRAITS = {
 def world(monkeypatch):
     def build(name):
         device.built.add(name.partition(":")[2])
-        return Executable(print)
+        return Program()
 
     def propose(task, _):
         return [Candidate(name, lambda name=name: build(name), **traits) for name, traits in TRAITS.items()]

@@ -1,0 +1,106 @@
+"""The `matmul` family: a pointwise convolution as a matrix product, by cuBLASLt.
+
+cuDNN hands such layers to cuBLASLt too, but lets it add the parts of a split sum in 16 bits, and cannot have it add
+the bias.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from pycudnn._cublas import Matrix, Product
+from pycudnn._families import rewrites
+from pycudnn._families.candidate import Candidate
+from pycudnn._launch.elementwise import copy
+from pycudnn._launch.program import WORKSPACE, Program
+from pycudnn._launch.reduction import PARTIALS, folded
+from pycudnn._launch.routines import MatmulCall
+from pycudnn._operands import MAX_ALIGNMENT
+from pycudnn._runtime.device import Device
+from pycudnn._task import Axis, Task
+from pycudnn.errors import NotSupportedError
+
+_RANKED = 2
+
+
+class _Factors(NamedTuple):
+    """result = left @ right, for each of a batch. `slots` are where the three lie."""
+
+    left: Matrix
+    right: Matrix
+    result: Matrix
+    slots: tuple[str, str, str]
+    batch: int = 1
+
+
+def propose(task: Task, device: Device, splits: Sequence[bool] = (True, False)) -> Iterator[Candidate]:
+    """`splits` says whether cuBLASLt may split a sum over several blocks, for each ranking that is wanted."""
+    if not applies(task):
+        raise NotSupportedError("it takes only pointwise layers: one group, one tap, no stride or padding; no float64")
+    inner = rewrites.for_library(task)
+    handle, factors = device.handles.cublas, _factors(inner)
+    has_tf32 = inner.dtype == "float32" and device.limits.arch >= 80
+    for tf32 in (True, False) if has_tf32 else (False,):
+        for may_split in splits:
+            product = Product(*factors[:3], factors.batch, fuses_bias(inner), tf32)
+            for rank, algorithm in enumerate(product.algorithms(handle, MAX_ALIGNMENT, may_split, _RANKED)):
+                yield Candidate(
+                    f"matmul:rank{rank}{',split' * may_split}{',tf32' * tf32}",
+                    partial(_build, MatmulCall(handle, product, algorithm), task, inner, device),
+                    # 16-bit values that were widened fit TF32 exactly.
+                    needs_tf32="rounds to TF32" if tf32 and task.dtype == "float32" else None,
+                )
+
+
+def applies(task: Task) -> bool:
+    is_pointwise = all(axis == Axis(axis.x_size, axis.x_size, dilation=axis.dilation) for axis in task.axes)
+    return is_pointwise and task.groups == 1 and task.dtype != "float64" and max(task.x.size, task.y.size) < 2**31
+
+
+def fuses_bias(task: Task) -> bool:
+    """cuBLASLt adds a bias only along the axis that is innermost in memory."""
+    return task.bias and applies(task) and _has_channels_innermost(task)
+
+
+def _has_channels_innermost(task: Task) -> bool:
+    return task.channels_last or task.x.size == task.batch * task.x_channels
+
+
+def _factors(task: Task) -> _Factors:
+    c, k, positions, dtype = task.x_channels, task.y_channels, math.prod(task.x.shape[2:]), task.dtype
+    w = Matrix(c, k, dtype)
+    if _has_channels_innermost(task):
+        x, y = (Matrix(channels, task.batch * positions, dtype) for channels in (c, k))
+        return {
+            "forward": _Factors(_transposed(w), x, y, ("w", "x", "y")),
+            "backward_data": _Factors(w, y, x, ("w", "dy", "dx")),
+            "backward_filter": _Factors(x, _transposed(y), w, ("x", "dy", "dw")),
+        }[task.direction]
+    x, y = (Matrix(positions, channels, dtype, step=positions * channels) for channels in (c, k))
+    per_sample = Matrix(c, k, "float32", step=c * k)
+    return {
+        "forward": _Factors(x, w, y, ("x", "w", "y"), task.batch),
+        "backward_data": _Factors(y, _transposed(w), x, ("dy", "w", "dx"), task.batch),
+        "backward_filter": _Factors(_transposed(x), y, per_sample, ("x", "dy", PARTIALS), task.batch),
+    }[task.direction]
+
+
+def _transposed(matrix: Matrix) -> Matrix:
+    return matrix._replace(transposed=True)
+
+
+def _build(call: MatmulCall, outer: Task, inner: Task, device: Device) -> Program:
+    slots, is_fused = _factors(inner).slots, call.product.has_bias
+    product = Program.of(call, *slots, "bias" if is_fused else 0, WORKSPACE, workspace_bytes=call.workspace_bytes)
+    if PARTIALS in slots:
+        complete = folded(product, [inner.result], inner.batch, device)
+    elif is_fused:
+        # cuBLASLt takes only a bias that is aligned, which no problem promises.
+        bias = inner.operands["bias"]
+        aligning = copy(bias.strided, bias.strided, device).bound(source="bias", target="aligned")
+        anywhere = (aligning + product.bound(bias="aligned")).allocating(aligned=bias.nbytes)
+        complete = rewrites.with_scales(anywhere.with_shortcut(product), inner, device, bias=None)
+    else:
+        complete = rewrites.with_scales(product, inner, device, "bias" if inner.bias else None)
+    return rewrites.through_copies(complete, outer, inner, device)

@@ -1,0 +1,1 @@
+"""Programs: what an algorithm launches, as data. And their replay, in C or in Python."""

@@ -1,0 +1,115 @@
+"""Copies, and the scaling and bias that follow a convolution."""
+
+import math
+from collections.abc import Mapping
+from struct import pack
+from typing import NamedTuple
+
+from pycudnn._dtypes import ITEMSIZE
+from pycudnn._launch.program import ALPHA, BETA, Argument, Program
+from pycudnn._launch.routines import KernelCall
+from pycudnn._operands import MAX_ALIGNMENT, Operand, Operands, Strided
+from pycudnn._runtime.device import Device, LaunchShape
+from pycudnn._runtime.source import C_TYPES, Source
+from pycudnn._strides import byte_span, ceil_div
+
+THREADS = 256
+
+
+class _CopyAxis(NamedTuple):
+    size: int = 1
+    stride: int = 0
+    source_size: int = 1
+    source_stride: int = 0
+
+    def packed(self) -> bytes:
+        shift = 31 + (self.size - 1).bit_length()
+        return pack("4q2I", *self, ceil_div(1 << shift, self.size), shift)
+
+
+def grid_for(work_items: int, device: Device) -> LaunchShape:
+    """A grid whose threads loop over the items; beyond some waves, more blocks gain nothing."""
+    return LaunchShape(max(1, min(ceil_div(work_items, THREADS), 64 * device.limits.multiprocessors)), THREADS)
+
+
+def index_type(count: int) -> str:
+    """64-bit division costs several times as much, so it is kept for the tensors that need it."""
+    return "unsigned" if count < 2**31 else "Offset"
+
+
+def copy(source: Strided, target: Strided, device: Device) -> Program:
+    """From the slot "source" to "target". Where the shapes differ, an axis is cut off or filled up with zeros."""
+    count = math.prod(target.shape)
+    axes = _merged_axes(source, target) or [_CopyAxis()]
+    small = all(max(map(abs, byte_span(*form[:2], 1))) < 2**31 for form in (source, target))
+    types = {"FROM": C_TYPES[source.dtype], "TO": C_TYPES[target.dtype]}
+    kernel = device.kernel(Source.of("copy", **types, RANK=len(axes), SMALL=small))
+    constants = pack("q", count) + b"".join(axis.packed() for axis in axes)
+    return Program.of(KernelCall(kernel, grid_for(count, device), constants), "source", "target")
+
+
+def through_workspace(
+    program: Program, operands: Operands, changes: Mapping[str, tuple[Strided, Strided]], device: Device
+) -> Program:
+    """Gives a program copies of some operands. `changes` has, by name, how each lies and how its copy is to."""
+    copies = {name: f"copy of {name}" for name in changes}
+    before, after = [], []
+    for name, (given, wanted) in changes.items():
+        if operands[name].is_read:
+            before.append(copy(given, wanted, device).bound(source=name, target=copies[name]))
+        if operands[name].is_written:
+            after.append(copy(wanted, given, device).bound(source=copies[name], target=name))
+    sizes = {copies[name]: wanted.span[1] for name, (_, wanted) in changes.items()}
+    return Program.joined([*before, program.bound(**copies), *after]).allocating(**sizes)
+
+
+def _merged_axes(source: Strided, target: Strided) -> list[_CopyAxis]:
+    """In the target's memory order, with axes that continue one another on both sides joined."""
+    axes = map(_CopyAxis, target.shape, target.strides, source.shape, source.strides)
+    merged: list[_CopyAxis] = []
+    for axis in sorted((axis for axis in axes if axis.size > 1), key=lambda axis: abs(axis.stride)):
+        last = merged[-1] if merged else _CopyAxis()
+        continues = (axis.stride, axis.source_stride) == (last.size * last.stride, last.size * last.source_stride)
+        if merged and continues and last.size == last.source_size:
+            merged[-1] = last._replace(size=last.size * axis.size, source_size=last.size * axis.source_size)
+        else:
+            merged.append(axis)
+    return merged
+
+
+def epilogue(
+    target: Operand,
+    alignment: int,
+    device: Device,
+    source: str | None = None,
+    bias: str | None = None,
+    scale: Argument = ALPHA,
+    bias_scale: Argument = ALPHA,
+    beta: Argument = BETA,
+) -> Program:
+    """target = scale * source + bias_scale * bias + beta * target. What is None counts as zero."""
+    vector = min(alignment, MAX_ALIGNMENT) // ITEMSIZE[target.dtype] or 1
+    kernel = device.kernel(Source.of("epilogue", T=C_TYPES[target.dtype], VECTOR=vector, INDEX=index_type(target.size)))
+    geometry = pack("3q", target.size, *channel_geometry(target))
+    call = KernelCall(kernel, grid_for(ceil_div(target.size, vector), device), geometry)
+    # An infinite alpha must not turn a missing term into NaN.
+    scales = scale if source else 0.0, bias_scale if bias else 0.0
+    return Program.of(call, source or 0, bias or 0, target.name, *scales, beta)
+
+
+def scaled_zero(target: Operand, device: Device) -> Program:
+    """Treats the result as zero: what a sum over an empty batch gives."""
+    return epilogue(target, ITEMSIZE[target.dtype], device) if target.size else Program()
+
+
+def channel_geometry(operand: Operand) -> tuple[int, int]:
+    """The number of channels, and how many elements of one channel lie side by side."""
+    if len(operand.shape) == 1:
+        return operand.size, 1
+    return operand.shape[1], 1 if operand.channels_last else math.prod(operand.shape[2:])
+
+
+def fill_random(count: int, dtype: str, seed: int, device: Device) -> Program:
+    """Fills the slot "target"."""
+    kernel = device.kernel(Source.of("fill_random", T=C_TYPES[dtype]))
+    return Program.of(KernelCall(kernel, grid_for(count, device), pack("2q", count, seed)), "target")

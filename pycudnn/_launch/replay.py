@@ -1,0 +1,102 @@
+"""`Replay`: a program made ready to run on one GPU, by replay.c or else by Python.
+
+Both read the same code. Each word of a launch is a pair (source, offset), which stands for values[source] + offset.
+The values are 0, for constants, and then what a call brings.
+"""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Mapping, Sequence
+from ctypes import c_uint64
+from itertools import chain
+
+from pycudnn._launch import native
+from pycudnn._launch.program import ALPHA, BETA, WORKSPACE, Argument, Launch, Program, Slot
+from pycudnn._launch.routines import KernelCall, call_address
+from pycudnn._operands import MAX_ALIGNMENT, Operands
+from pycudnn._runtime.gpu import Gpu
+from pycudnn.cudnn._library import library
+from pycudnn.cudnn._resource import address_of
+
+# The values ahead of the operands' addresses. No slot can name the first three.
+_LEADING = ("<zero>", "<stream>", "<cuDNN handle>", ALPHA.name, BETA.name, WORKSPACE.name)
+# Of one launch; replay.c has room for so many.
+MOST_WORDS = 64
+
+
+class _Queue:
+    """Calls of a device's libraries take turns, since neither handles nor plans are thread-safe."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.address = loaded.pycudnn_new_queue() if (loaded := native.library()) else 0
+        if self.address is None:
+            raise MemoryError
+
+
+_queues: dict[Gpu, _Queue] = {}
+
+
+class Replay:
+    """`names` are those of the addresses that each call brings. The GPU must be current in a call."""
+
+    def __init__(self, program: Program, names: Sequence[str], gpu: Gpu, plain: bool) -> None:
+        self.workspace_bytes = program.workspace_bytes
+        self._launches = program.plain_launches if plain else program.launches
+        self._gpu = gpu
+        self._queue = _queues.get(gpu) or _queues.setdefault(gpu, _Queue())
+        self._values = struct.Struct(f"3Q2d{1 + len(names)}Q")
+        sources = {name: index for index, name in enumerate((*_LEADING, *names))}
+        self._words = [_words(launch, sources) for launch in self._launches]
+        uses_cudnn = any(launch.routine.uses_cudnn for launch in self._launches)
+        self.cudnn = address_of(gpu.handles.eager) if uses_cudnn else 0
+        self._set_stream = library().address("cudnnSetStream") if uses_cudnn else 0
+        self._native = native.library()
+
+        flat = [self._queue.address, self._set_stream, len(self._launches)]
+        for launch, words in zip(self._launches, self._words, strict=True):
+            flat += launch.routine.kind, len(words), *chain.from_iterable(words)
+        # What replay.c calls a Program.
+        self.code: ctypes.Array[c_uint64] = (c_uint64 * len(flat))(*flat)
+
+    def __call__(
+        self, addresses: Sequence[int], workspace: int, stream: int, alpha: float, beta: float, capturing: bool
+    ) -> None:
+        cudnn = address_of(self._gpu.handles.capturing(stream)) if capturing and self.cudnn else self.cudnn
+        values = self._values.pack(0, stream, cudnn, alpha, beta, workspace, *addresses)
+        if self._native is None:
+            self._in_python(memoryview(values).cast("Q").tolist(), cudnn, stream)
+        elif failure := self._native.pycudnn_run(self.code, values):
+            index, status = divmod(failure, 1 << 32)
+            raise self._launches[index].routine.failure(status)
+
+    def _in_python(self, values: Sequence[int], cudnn: int, stream: int) -> None:
+        for (routine, _), pairs in zip(self._launches, self._words, strict=True):
+            words = [values[source] + offset for source, offset in pairs]
+            if routine.kind == KernelCall.kind:
+                status = routine.call(words, cudnn, stream)
+            else:
+                with self._queue.lock:
+                    status = call_address(self._set_stream, cudnn, stream) if routine.uses_cudnn else 0
+                    status = status or routine.call(words, cudnn, stream)
+            if status:
+                raise routine.failure(status)
+
+
+def is_plain(operands: Operands, alignments: Mapping[str, int], alpha: float, beta: float) -> bool:
+    """Whether a call may take a program's shortcut. `alignments` may be the addresses themselves."""
+    loose = (alignments.get(name, 0) for name, operand in operands.items() if not operand.aligned)
+    return alpha == 1 and beta == 0 and not any(each % MAX_ALIGNMENT for each in loose)
+
+
+def _words(launch: Launch, sources: Mapping[str, int]) -> list[tuple[int, int]]:
+    def pair(argument: Argument) -> tuple[int, int]:
+        if isinstance(argument, Slot):
+            return sources[argument.name], argument.offset
+        return 0, struct.unpack("Q", struct.pack("d", argument))[0] if isinstance(argument, float) else argument
+
+    before, after = launch.routine.words()
+    words = list(map(pair, (*before, *launch.arguments, *after)))
+    assert len(words) <= MOST_WORDS, launch
+    return words

@@ -1,0 +1,1 @@
+"""Operations: what the search and the call path know of a computation."""

@@ -1,0 +1,152 @@
+"""`Convolution`: a `Problem` as an operation. Its candidates are its task's, or those of its parts combined."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any
+
+from pycudnn import reference
+from pycudnn._families import propose, unlisted
+from pycudnn._families.candidate import Candidate, Choice
+from pycudnn._launch.elementwise import scaled_zero
+from pycudnn._launch.program import Program
+from pycudnn._launch.reduction import channel_sum
+from pycudnn._operands import MAX_ALIGNMENT, Operands
+from pycudnn._ops import sampling
+from pycudnn._ops.operation import Choose, Operation, Readable, Sample, Values
+from pycudnn._runtime.device import Device
+from pycudnn._task import TRANSPOSED_NAMES, lower, problem_operands
+from pycudnn.errors import NotSupportedError
+from pycudnn.options import Options, pin_for
+from pycudnn.problem import LAYOUTS, PASSES, Problem, arguments_of
+
+
+@dataclass(frozen=True)
+class Convolution(Operation):
+    problem: Problem
+
+    def __str__(self) -> str:
+        return str(self.problem)
+
+    @cached_property
+    def operands(self) -> Operands:
+        return problem_operands(self.problem)
+
+    @property
+    def alignment(self) -> int:
+        return min(self.problem.alignment, MAX_ALIGNMENT)
+
+    @property
+    def has_parts(self) -> bool:
+        return self.problem.direction == "backward"
+
+    def pin(self, options: Options) -> str | None:
+        return pin_for(options, self.problem.direction)
+
+    def candidates(self, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
+        pin = self.pin(options)
+        if self.problem.x_shape[0] == 0:
+            yield Candidate(f"{(pin or 'depthwise').partition(':')[0]}:empty", partial(self._zeros, device))
+        elif self.has_parts:
+            yield from self._backward_candidates(options, device, choose)
+        else:
+            yield from self._pinned(pin, device)
+
+    def likely_next(self, options: Options, device: Device) -> Iterator[Candidate]:
+        """After a depthwise data gradient, the first kernel for the filter gradient. Nothing follows a forward pass."""
+        if self.problem.direction == "backward_data" and pin_for(options, "backward_filter") in (None, "depthwise"):
+            yield from islice(self._part("backward_filter")._pinned("depthwise", device), 1)
+
+    def reference(self, output: str, inputs: Mapping[str, Values]) -> Values:
+        p = self.problem
+        geometry: dict[str, Any] = {name: getattr(p, name) for name in ("stride", "padding", "dilation", "groups")}
+        if output == "y" and p.transposed:
+            return reference.conv_transpose(inputs["x"], inputs["w"], inputs.get("bias"), p.output_padding, **geometry)
+        if output == "y":
+            return reference.conv(inputs["x"], inputs["w"], inputs.get("bias"), **geometry)
+        geometry |= {"transposed": p.transposed, "output_padding": p.output_padding}
+        if output == "dx":
+            return reference.conv_backward_data(inputs["dy"], inputs["w"], p.x_shape, **geometry)
+        if output == "dw":
+            return reference.conv_backward_filter(inputs["x"], inputs["dy"], p.w_shape, **geometry)
+        return reference.conv_backward_bias(inputs["dy"])
+
+    def samples(self, inputs: Mapping[str, Readable]) -> Iterator[Sample]:
+        return sampling.samples(self.problem, self.operands, inputs)
+
+    def store_key(self, options: Options) -> dict[str, Any] | None:
+        problem = self.problem
+        only_bias = self.has_parts and not any(problem.need[:2])
+        if problem.x_shape[0] == 0 or only_bias or ":" in (self.pin(options) or ""):
+            return None
+        # Fields that a direction ignores are levelled, so that the functions and hand-made problems meet.
+        described = arguments_of(problem) | {
+            "w_layout": LAYOUTS[(problem.w_layout or problem.layout) == "channels_last" and w_layout_matters(problem)],
+            "need": problem.need if self.has_parts else None,
+            "bias": problem.bias and problem.direction == "forward",
+            "alignment": self.alignment,
+        }
+        directions = (*PASSES[1:], "backward") if self.has_parts else (problem.direction,)
+        return {"problem": described, "algorithm": [pin_for(options, direction) for direction in directions]}
+
+    def _pinned(self, pin: str | None, device: Device) -> Iterator[Candidate]:
+        family, _, details = (pin or "").partition(":")
+        task = lower(self.problem)
+        for candidate in propose(task, device, family or None):
+            if not details or candidate.name in (pin, f"{family}:none"):
+                yield candidate.wrapped(self._with_own_names)
+            if candidate.name == pin:
+                return
+        if pin and task.direction != "backward":
+            yield from (candidate.wrapped(self._with_own_names) for candidate in unlisted(pin, task, device))
+
+    def _with_own_names(self, program: Program) -> Program:
+        return program.bound(**TRANSPOSED_NAMES) if self.problem.transposed else program
+
+    def _zeros(self, device: Device) -> Program:
+        return Program.joined(scaled_zero(operand, device) for operand in self.operands.outputs.values())
+
+    def _backward_candidates(self, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
+        """Kernels that make dx and dw together, then the best of each pass, one after the other."""
+        directions = [direction for direction, needed in zip(PASSES[1:], self.problem.need, strict=False) if needed]
+        joint = self.pin(options)
+        pins = {direction: joint or pin_for(options, direction) for direction in directions}
+        if joint and "+" in joint and len(names := joint.split("+")) == len(directions):
+            pins = dict(zip(directions, names, strict=True))
+        elif len(directions) == 2:
+            # Without a stored result for the whole, search="stored" falls back on the stored parts.
+            may_fuse = not self.problem.transposed and options.search != "stored"
+            if may_fuse and set(pins.values()) <= {None, "depthwise", joint}:
+                yield from (each for each in self._pinned(joint or "depthwise", device) if not each.objection)
+            if joint and ":" in joint:
+                return
+
+        pinned = replace(options, algorithm={direction: pin for direction, pin in pins.items() if pin} or None)
+        try:
+            parts = [choose(self._part(direction), pinned) for direction in pins]
+        except NotSupportedError as error:
+            yield Candidate.refused(f"{(joint or 'graph').partition(':')[0]}:none", str(error))
+            return
+        yield Candidate(
+            "+".join(part.name for part in parts) or "depthwise:channel_sum",
+            partial(self._one_after_another, parts, device),
+            deterministic=all(part.deterministic for part in parts),
+            needs_tf32="a part rounds to TF32" if any(part.is_coarse for part in parts) else None,
+        )
+
+    def _part(self, direction: str) -> "Convolution":
+        """As the pass's own function would ask for it, so that the two share one choice."""
+        dw_dtype = self.problem.dw_dtype if direction == "backward_filter" else None
+        alone: dict[str, Any] = {"need": (True, True, True), "bias": False, "dw_dtype": dw_dtype, "db_dtype": None}
+        return Convolution(replace(self.problem, direction=direction, **alone))
+
+    def _one_after_another(self, parts: list[Choice], device: Device) -> Program:
+        programs = [part.program for part in parts]
+        if db := self.operands.get("db"):
+            programs.append(channel_sum(self.operands["dy"], db, self.alignment, device))
+        return Program.joined(programs)
+
+
+def w_layout_matters(problem: Problem) -> bool:
+    return problem.w_shape[1] > 1 and max(problem.w_shape[2:]) > 1

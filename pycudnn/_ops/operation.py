@@ -1,0 +1,89 @@
+"""`Operation`: all that the search and the call path know of a computation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pycudnn._families.candidate import Candidate, Choice
+from pycudnn._operands import Operands
+from pycudnn._runtime.device import Device
+from pycudnn.options import Options
+
+Values = NDArray[np.float64]
+# A *position* is a batch index and spatial coordinates, and stands for all the channels there.
+Positions = NDArray[np.int64]
+# Searches for one of the operations that another is made of.
+Choose = Callable[["Operation", Options], Choice]
+
+
+class Readable(Protocol):
+    """An input in device memory."""
+
+    def read(self, positions: Positions) -> Values:
+        """As (positions, channels). A row of -1 reads as zeros."""
+
+    def read_all(self) -> Values: ...
+
+
+class Expectation(NamedTuple):
+    """What an output must be: `sums`, each of `terms` products, plus `addend`."""
+
+    output: str
+    # None is the whole output.
+    positions: Positions | None
+    sums: Values
+    # The same sums over absolute values, which bound the rounding errors.
+    magnitudes: Values
+    terms: int
+    addend: Values | float = 0.0
+
+
+class Sample(NamedTuple):
+    """A run that verifies a candidate. Its inputs are random, but those in `sparse` are zero outside some positions."""
+
+    expectations: list[Expectation]
+    sparse: Mapping[str, Positions] = {}
+
+
+class Operation(ABC):
+    """A frozen value, and so its own key in the caches. It prints as what users know it as."""
+
+    @property
+    @abstractmethod
+    def operands(self) -> Operands: ...
+
+    @property
+    @abstractmethod
+    def alignment(self) -> int:
+        """In bytes, of the operands that are `aligned`."""
+
+    @abstractmethod
+    def candidates(self, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
+        """In the heuristic order, and only those that the options' pin allows."""
+
+    @abstractmethod
+    def reference(self, output: str, inputs: Mapping[str, Values]) -> Values:
+        """One output, computed on the host."""
+
+    def samples(self, inputs: Mapping[str, Readable]) -> Iterator[Sample]:
+        """Given random inputs. Only an operation whose candidates are `verifiable` needs them."""
+        return iter(())
+
+    def store_key(self, options: Options) -> dict[str, Any] | None:
+        """Its part of a search store's key. None if it has one candidate at most, so that nothing is timed or kept."""
+        return None
+
+    def pin(self, options: Options) -> str | None:
+        return None
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether a candidate is made of other operations, whose stored results will do in the place of its own."""
+        return False
+
+    def likely_next(self, options: Options, device: Device) -> Iterator[Candidate]:
+        """What is worth compiling on another core meanwhile."""
+        return iter(())

@@ -1,0 +1,121 @@
+"""Every private name of torch's that pycudnn uses. Imported only once torch has been.
+
+A release of torch may drop any of them. Then its stand-in raises when it is called, and so does `require`.
+"""
+
+import ctypes
+from collections.abc import Callable
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from pycudnn.errors import UnavailableError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_paths: list[str] = []
+_missing: list[str] = []
+
+
+def _look_up(path: str) -> Any:
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        return None
+
+
+def _refuse(*paths: str) -> NoReturn:
+    names = ", ".join(f"torch.{path}" for path in paths)
+    raise UnavailableError(f"pycudnn does not work with torch {torch.__version__} on a GPU: it lacks {names}")
+
+
+def _find(path: str, needs_cuda: bool = False) -> Any:
+    found = _look_up(path)
+    if torch.version.cuda or not needs_cuda:
+        _paths.append(path)
+        _missing.extend([path] * (found is None))
+    return (lambda *_, **__: _refuse(path)) if found is None else found
+
+
+def require() -> None:
+    if missing := [path for path in _paths if path in _missing or _look_up(path) is None]:
+        _refuse(*missing)
+
+
+# The public spellings of these cost up to forty times as much, on every call.
+current_device = _find("_C._cuda_getDevice", needs_cuda=True)
+current_stream = _find("_C._cuda_getCurrentRawStream", needs_cuda=True)
+empty_strided_cuda = _find("_C._dynamo.guards._empty_strided_cuda")
+is_cudnn_enabled = _find("_C._get_cudnn_enabled")
+is_benchmarking = _find("_C._get_cudnn_benchmark")
+is_cudnn_deterministic = _find("_C._get_cudnn_deterministic")
+is_all_deterministic = _find("_C._get_deterministic_algorithms")
+float32_precision = _find("_C._get_fp32_precision_getter")
+
+# These have no public spelling.
+select_conv_backend = _find("_C._select_conv_backend")
+memory_format_of_backend = _find("_C._conv_determine_backend_memory_format")
+are_functorch_transforms_active = _find("_C._are_functorch_transforms_active")
+active_dispatch_modes = _find("_C._len_torch_dispatch_stack")
+has_storage = _find("_C._has_storage")
+is_zero_tensor = _find("Tensor._is_zerotensor")
+make_wrapper_subclass = _find("Tensor._make_wrapper_subclass")
+destroy_library = _find("library.Library._destroy")
+_key_set, _key = _find("_C.DispatchKeySet"), _find("_C.DispatchKey")
+_disable_dynamo = _find("_disable_dynamo")
+_set_strategy, _strategy, _action = (
+    _find(f"_C._dynamo.eval_frame.{name}") for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
+)
+for _path in ("Tensor._base", "Tensor._cdata", "autograd.forward_ad._current_level"):
+    _find(_path)
+base_of, impl_address_of = attrgetter("_base"), attrgetter("_cdata")
+
+IS_COMPLETE = not _missing
+
+
+def is_in_forward_mode() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def key_set(*names: str) -> Any:
+    first, *others = (getattr(_key, name) for name in names)
+    keys = _key_set(first)
+    for other in others:
+        keys = keys.add(other)
+    return keys
+
+
+def uncompiled(function: Function) -> Function:
+    """`torch.compiler.disable`, without importing the compiler."""
+    return _disable_dynamo(function) if IS_COMPLETE else function
+
+
+def never_compiled(function: Function) -> Function:
+    """The same for a kernel that the dispatcher calls, at no cost to a call."""
+    _set_strategy(function.__code__, _strategy(_action.SKIP, _action.SKIP))
+    return function
+
+
+# The C++ functions that replay.c needs beside torch's stable C ABI, as the linker names them.
+GLOBAL_CONTEXT = "_ZN2at13globalContextEv"
+FLAG_READERS = (
+    "_ZNK2at7Context16userEnabledCuDNNEv",
+    "_ZNK2at7Context14benchmarkCuDNNEv",
+    "_ZNK2at7Context18deterministicCuDNNEv",
+    "_ZNK2at7Context23deterministicAlgorithmsEv",
+)
+FLOAT32_PRECISION = "_ZNK2at7Context16float32PrecisionENS_14Float32BackendENS_9Float32OpE"
+# What that returns, by number.
+PRECISIONS = ("none", "ieee", "tf32", "bf16")
+DIM_FROM_PYTHON = "_ZNK3c1010TensorImpl10dim_customEv"
+OPERATOR_DELETE = "_ZdlPv"
+
+
+def c_function(name: str) -> Any:
+    """As torch's own code finds it: an allocator that was preloaded, for one, comes first."""
+    for library in (ctypes.CDLL(None), ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch.so"))):
+        if hasattr(library, name):
+            return library[name]
+    raise UnavailableError(f"torch {torch.__version__} has no C function {name}")
