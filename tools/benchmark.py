@@ -1,26 +1,24 @@
 """Times pycudnn against PyTorch and a copy, and checks the values of what it timed.
 
     python tools/benchmark.py --kind mainstream
+    python tools/benchmark.py --kind dense grouped
     python tools/benchmark.py --kind dense grouped --search exhaustive
     python tools/benchmark.py --layer w96x1x7x7 --format bf16-last --no-torch
-    python tools/benchmark.py --kind depthwise --format bf16-last bf16 --chart docs/depthwise.svg
     python tools/benchmark.py --host
     python tools/benchmark.py --first-calls --model mobilenetv2 --format bf16-last --search exhaustive
 
+Defaults run against PyTorch's defaults, and exhaustive search against its benchmark mode.
 docs/performance.md has the method.
 """
 
 import argparse
-import json
 import statistics
 import sys
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
-from itertools import repeat
+from itertools import islice, repeat
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
 
 # Measure this checkout, whatever is installed.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -28,26 +26,24 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import pycudnn
 from pycudnn._families import depthwise
 from pycudnn._families.cudnn import graph
-from pycudnn._runtime import nvrtc
 from pycudnn._runtime.device import described_h100
 from pycudnn._runtime.gpu import gpu
 from pycudnn._search.result import attempt
 from pycudnn._task import lower
-from tools import layers
-
-Row = dict[str, Any]
+from tools import layers, results
+from tools.results import Row, layer_speed_ups
 
 
 def precompile(problem: pycudnn.Problem, options: pycudnn.Options, with_cudnn: bool) -> None:
     """Warms the disk caches: ours, and NVRTC's own, which serves cuDNN's run-time engines for torch too."""
-    task = lower(problem)
+    task, most = lower(problem), 1 if options.search == "heuristic" else None
     if task.is_depthwise and not (problem.transposed and problem.direction == "backward"):
         candidates = list(depthwise.propose_specialised(task, described_h100()))
-        for candidate in candidates[: 1 if options.search == "heuristic" else None]:
+        for candidate in candidates[:most]:
             attempt(candidate, options, described_h100())
     if with_cudnn and problem.direction != "backward":
         with gpu().current():
-            for candidate in graph.propose(task, gpu()):
+            for candidate in islice(graph.propose(task, gpu()), most):
                 attempt(candidate, options, gpu())
 
 
@@ -81,8 +77,7 @@ def describe(row: Row) -> str:
 def summarize(rows: list[Row]) -> None:
     groups = defaultdict(list)
     for row in rows:
-        wider = "all depthwise" if row["kind"] in layers.KINDS[:2] else "dense and grouped"
-        for kind in (row["kind"], wider):
+        for kind in (row["kind"], f"all {layers.wider_kind(row['kind'])}"):
             groups[kind, row["format"], "conv_backward" if row["direction"] == "backward" else "passes"].append(row)
     print("\nGeometric means")
     for (kind, name, what), group in sorted(groups.items()):
@@ -90,27 +85,32 @@ def summarize(rows: list[Row]) -> None:
         line = f"{kind:18} {name:9} {len(group):3} {what}  {copies:5.2f} copies"
         for rival in ("torch", "separate"):
             if speedups := [row[f"{rival}_us"] / row["us"] for row in group if f"{rival}_us" in row]:
-                line += f"  {rival} {statistics.geometric_mean(speedups):5.2f}x (least {min(speedups):.2f}x)"
+                line += f"  {rival} {statistics.geometric_mean(speedups):5.2f}x (least pass {min(speedups):.2f}x)"
+        if "torch_us" in group[0]:
+            line += f"  least layer {min(layer_speed_ups(group)):.2f}x"
         print(line)
 
 
-def run(cases: list[layers.Case], options: pycudnn.Options, with_torch: bool, output: Path | None) -> list[Row]:
+def run(cases: list[layers.Case], options: pycudnn.Options, with_torch: bool) -> list[Row]:
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
         # torch has kernels of its own for contiguous depthwise layers.
-        with_cudnn = (case.kind not in layers.KINDS[:2] or (with_torch and "last" in case.format) for case in cases)
+        with_cudnn = (with_torch and "last" in c.format if c.kind in layers.KINDS[:2] else True for c in cases)
         list(pool.map(precompile, (case.problem for case in cases), repeat(options), with_cudnn))
     rows = []
-    with output.open("a", buffering=1) if output else nullcontext() as log:
-        for case in cases:
-            try:
-                rows.append(measure(case, options, with_torch))
-            except pycudnn.NotSupportedError as error:
-                print(f"{case}: {str(error).splitlines()[-1].strip()}")
-                continue
-            print(describe(rows[-1]), flush=True)
-            if log:
-                print(json.dumps({"format_version": 1, "device": gpu().limits.name, **rows[-1]}), file=log)
+    for case in cases:
+        try:
+            rows.append(measure(case, options, with_torch))
+        except pycudnn.NotSupportedError as error:
+            print(f"{case}: {str(error).splitlines()[-1].strip()}")
+            continue
+        print(describe(rows[-1]), flush=True)
     return rows
+
+
+def record(rows: list[Row], search: str) -> None:
+    for kind in {layers.wider_kind(row["kind"]) for row in rows}:
+        of_kind = [row for row in rows if layers.wider_kind(row["kind"]) == kind]
+        results.record(kind if search == "heuristic" else f"{kind}, {search}", of_kind)
 
 
 def main() -> None:
@@ -121,20 +121,19 @@ def main() -> None:
     parser.add_argument("--no-torch", action="store_true", help="leave out PyTorch, whose own search is slow")
     parser.add_argument("--host", action="store_true", help="measure host time per call instead")
     parser.add_argument("--first-calls", action="store_true", help="measure first calls with cold caches instead")
-    parser.add_argument("--chart", type=Path, help="draw pycudnn, PyTorch and the copy into this SVG; needs Matplotlib")
     parser.add_argument("--list", action="store_true", help="print the cases and measure nothing; needs no GPU")
-    parser.add_argument("--output", type=Path, help="append each case to this file as a line of JSON")
+    results.add_flag(parser)
     arguments = parser.parse_args()
     cases = layers.chosen_cases(parser, arguments)
-    if arguments.chart and arguments.no_torch:
-        parser.error("--chart shows PyTorch too, so it cannot go with --no-torch")
+    if arguments.record and (arguments.no_torch or arguments.first_calls):
+        parser.error("--record cannot go with --no-torch or --first-calls")
     if arguments.list:
         print(*cases, sep="\n")
         return
     try:
         # PyTorch allows TF32 in convolutions by default, so both sides do.
         options = pycudnn.Options(search=arguments.search, algorithm=arguments.algorithm, allow_tf32=True)
-        card = gpu().limits.name
+        gpu()
     except pycudnn.Error as error:
         parser.error(str(error))
 
@@ -143,22 +142,21 @@ def main() -> None:
     from tools import overheads
 
     torch.manual_seed(0)
-    torch.backends.cudnn.benchmark = True
-    cudnn, compiler = (".".join(map(str, version)) for version in (pycudnn.cudnn.version(), nvrtc.version()))
-    print(setting := f"{card}, torch {torch.__version__}, cuDNN {cudnn}, NVRTC {compiler}")
+    torch.backends.cudnn.benchmark = arguments.search == "exhaustive"
+    print(results.setting())
     if arguments.host:
-        overheads.report_host_times()
+        rows = overheads.host_times()
+        if arguments.record:
+            results.record("host", rows)
     elif arguments.first_calls:
         overheads.report_first_calls(cases, options, not arguments.no_torch)
     else:
-        rows = run(cases, options, not arguments.no_torch, arguments.output)
+        rows = run(cases, options, not arguments.no_torch)
         summarize(rows)
         if wrong := sum(not row["error"] <= 1 for row in rows):
             sys.exit(f"{wrong} cases gave wrong values")
-        if arguments.chart:
-            from tools import chart
-
-            chart.draw(rows, setting, arguments.chart)
+        if arguments.record:
+            record(rows, arguments.search)
 
 
 if __name__ == "__main__":

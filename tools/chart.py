@@ -1,6 +1,5 @@
 """The README's chart: for each layer, the time of pycudnn, of PyTorch and of a copy."""
 
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,20 +9,20 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
 from tools.layers import FORMATS
+from tools.results import layer_totals
 
 # The key of a time in a benchmark's row: its label, and how it is marked.
 _SERIES: dict[str, tuple[str, dict[str, Any]]] = {
     "copy_us": ("a copy of the same bytes", {"marker": "|", "color": "#222222", "s": 70, "zorder": 4}),
     "us": ("pycudnn", {"marker": "o", "color": "#1b7837", "s": 24, "zorder": 3}),
-    "torch_us": ("PyTorch in benchmark mode", {"marker": "D", "color": "#e66101", "s": 18, "zorder": 3}),
+    "torch_us": ("PyTorch", {"marker": "D", "color": "#e66101", "s": 18, "zorder": 3}),
 }
 
 
 def draw(rows: Sequence[dict[str, Any]], setting: str, path: Path) -> None:
     """One panel per format. A layer's passes are added up, and the layers with most to gain come last."""
-    totals: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
-    for row in rows:
-        totals[row["format"]][row["layer"]].update({key: row[key] for key in _SERIES})
+    formats = dict.fromkeys(row["format"] for row in rows)
+    totals = {name: layer_totals([row for row in rows if row["format"] == name]) for name in formats}
     first = next(iter(totals.values()))
     layers = sorted(first, key=lambda layer: first[layer]["torch_us"] / first[layer]["us"])
 

@@ -97,6 +97,10 @@ def kind_of(problem: pycudnn.Problem) -> str:
     return "mainstream" if plain and max(problem.w_shape[2:]) <= 7 else "other_depthwise"
 
 
+def wider_kind(kind: str) -> str:
+    return "depthwise" if kind in KINDS[:2] else "dense and grouped"
+
+
 def add_filters(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("which cases")
     group.add_argument("--layers", type=Path, nargs="+", help="tables like tools/layers.csv")

@@ -1,190 +1,190 @@
-"""Times training through `pycudnn.torch` against torch in benchmark mode, in one process.
+"""Times whole timm models under `pycudnn.torch.enable()` against plain PyTorch, with default options on both sides.
 
-python tools/training.py                          # everything
-python tools/training.py resnet50 --profile       # one case, with its costliest kernels
-python tools/training.py resnet50 --warm-up       # only compile and search; several may run at once
+    python tools/training.py                                # five models, both layouts, every workload
+    python tools/training.py densenet121 --workload train16 --layout channels_last --profile
+    python tools/training.py --penalty                      # a gradient penalty instead
+
+Each model and layout has a process. They warm up side by side, and are then timed one at a time.
 """
 
 import argparse
 import copy
+import itertools
 import statistics
-import time
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from typing import Any
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
-import pycudnn
+# Measure this checkout, whatever is installed.
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 import pycudnn.torch
+from pycudnn.problem import LAYOUTS
+from tools import results
+from tools.results import Row
+from tools.rivals import Rival, race
 
-# case: (timm's name, whether it is channels-last)
-MODELS = {
-    "convnext": ("convnext_tiny", True),
-    "mobilenetv2": ("mobilenetv2_100", False),
-    "resnet50": ("resnet50", True),
-    "resnet50-contiguous": ("resnet50", False),
+
+class Workload(NamedTuple):
+    batch: int
+    trains: bool
+    is_compiled: bool = False
+
+
+MODELS = ("resnet50", "regnety_016", "mobilenetv2_100", "efficientnet_b0", "convnext_tiny")
+WORKLOADS = {
+    "infer1": Workload(1, False),
+    "infer256": Workload(256, False),
+    "train16": Workload(16, True),
+    "train128": Workload(128, True),
+    "compiled128": Workload(128, True, True),
 }
-DEFAULT_CASES = ("penalty", "convnext", "mobilenetv2", "resnet50")
-LOSS_STEPS = 20
-
-# Takes a number of steps, and returns each one's result.
-Runner = Callable[[int], list[Any]]
-# By rival: its step, and what makes the context that it runs in.
-Steps = Mapping[str, tuple[Callable[[], Any], Callable[[], Any]]]
+# x, and the filter's size
+PENALTIES = (((32, 384, 14, 14), 7), ((24, 320, 16, 16), 5))
+# Of the outputs' norm. Rounding to bfloat16 alone moves those of a deep model in training by a tenth.
+MOST_DIFFERENCE = 0.25
 
 report = partial(print, flush=True)
 
 
-def runner(step: Callable[[], Any], context: Callable[[], Any] = nullcontext) -> Runner:
-    def run(count: int) -> list[Any]:
-        with context():
-            results = [step() for _ in range(count)]
-        torch.cuda.synchronize()
-        return results
-
-    return run
+def inference_step(model: Any, images: Any) -> Callable[[], Any]:
+    model, images = model.half().eval(), images.half()
+    return partial(torch.inference_mode()(model.forward), images)
 
 
-def seconds(run: Runner, count: int) -> float:
-    start = time.perf_counter()
-    run(count)
-    return time.perf_counter() - start
-
-
-def report_times(case: str, runners: Mapping[str, Runner], rounds: int, count: int) -> None:
-    """Median wall time per step. The rivals take turns, so drift hits all alike."""
-    samples: dict[str, list[float]] = {name: [] for name in runners}
-    for _ in range(rounds):
-        for name, run in runners.items():
-            run(1)
-            samples[name].append(1000 * seconds(run, count) / count)
-    for name, times in samples.items():
-        speed_up = statistics.median(samples["torch"]) / statistics.median(times)
-        spread = f"({min(times):.2f} to {max(times):.2f})"
-        report(f"{case}: {name:20} {statistics.median(times):7.2f} ms {spread:18} {speed_up:6.3f}x")
-
-
-def report_host_times(case: str, steps: Steps) -> None:
-    """How long the host takes to enqueue a step. Where that exceeds the GPU's time, it decides the figures."""
-    for name, (step, context) in steps.items():
-        times = []
-        with context():
-            for _ in range(9):
-                torch.cuda.synchronize()
-                start = time.perf_counter()
-                step()
-                times.append(1000 * (time.perf_counter() - start))
-        report(f"{case}: {name:20} takes the host {statistics.median(times):.2f} ms")
-
-
-def report_kernels(case: str, runners: Mapping[str, Runner], count: int = 3) -> None:
-    for name, run in runners.items():
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            run(count)
-        kernels = sorted((each.self_device_time_total, each.count, each.key) for each in profile.key_averages())
-        report(f"{case}: {name} keeps the GPU busy for {sum(each[0] for each in kernels) / count / 1000:.2f} ms a step")
-        for microseconds, launches, kernel in kernels[:-16:-1]:
-            report(f"  {microseconds / count / 1000:7.3f} ms {launches // count:4} x {kernel[:90]}")
-
-
-def gradient_penalty(enable: Callable[[], Any], arguments: argparse.Namespace) -> None:
-    x, w = (torch.randn(shape, device="cuda", requires_grad=True) for shape in ((32, 384, 14, 14), (384, 1, 7, 7)))
-
-    def step(conv2d: Any) -> Any:
-        y = conv2d(x, w, padding=3, groups=384)
-        (dx,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
-        return torch.autograd.grad(dx.square().sum(), w)[0]
-
-    plain = partial(step, torch.nn.functional.conv2d)
-    runners = {"enable()": runner(plain, enable), "pycudnn.torch.conv2d": runner(partial(step, pycudnn.torch.conv2d))}
-    results = {name: run(1)[0] for name, run in runners.items()}
-    if arguments.warm_up:
-        return
-    runners = {"torch": runner(plain)} | runners
-    (expected,) = runners["torch"](1)
-    for name, dw in results.items():
-        difference = ((dw - expected).abs().max() / expected.abs().max()).item()
-        report(f"penalty: {name} differs from torch by {difference:.1e} of the largest element")
-    # A step of ours is so short that ten would mostly measure the host's threads waking up.
-    report_times("penalty", runners, arguments.rounds, 50)
-
-
-def training_step(model: Any, images: Any, labels: Any, autocast: bool = True) -> Callable[[], Any]:
-    """Trains a copy of the model on one batch, again and again."""
-    model = copy.deepcopy(model)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+def training_step(model: Any, images: Any, is_compiled: bool) -> Callable[[], Any]:
+    labels = torch.randint(1000, images.shape[:1], device=images.device)
+    # A rate of 0 costs as much as any, and keeps the rivals' outputs comparable.
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.9)
+    forward = torch.compile(model) if is_compiled else model
 
     def step() -> Any:
-        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
-            loss = torch.nn.functional.cross_entropy(model(images), labels)
-        optimizer.zero_grad()
+        with torch.autocast(images.device.type, torch.bfloat16):
+            logits = forward(images)
+            loss = torch.nn.functional.cross_entropy(logits, labels)
         loss.backward()
         optimizer.step()
-        return loss.detach()
+        optimizer.zero_grad()
+        return logits.detach()
 
     return step
 
 
-def training(case: str, enable: Callable[[], Any], arguments: argparse.Namespace) -> Mapping[str, Runner]:
+def difference(actual: Any, expected: Any) -> float:
+    return float((actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30))
+
+
+def warmed_up(name: str, layout: str, workloads: list[str]) -> list[tuple[Row, dict[str, Rival]]]:
     import timm
 
-    name, channels_last = MODELS[case]
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    model = timm.create_model(name).to("cuda", memory_format=layout)
-    images = torch.randn(arguments.batch, 3, 224, 224, device="cuda").to(memory_format=layout)
-    labels = torch.randint(1000, (arguments.batch,), device="cuda")
-    new_step = partial(training_step, model, images, labels)
+    torch.manual_seed(0)
+    memory_format = torch.channels_last if layout == "channels_last" else torch.contiguous_format
+    original, ready = timm.create_model(name).to("cuda", memory_format=memory_format), []
+    for workload in workloads:
+        batch, trains, is_compiled = WORKLOADS[workload]
+        model = copy.deepcopy(original)
+        images = torch.randn(batch, 3, 224, 224, device="cuda").to(memory_format=memory_format)
+        step = training_step(model, images, is_compiled) if trains else inference_step(model, images)
+        rivals = {"torch": Rival(step), "pycudnn": Rival(step, pycudnn.torch.enable)}
+        expected, actual = (rival.once() for rival in rivals.values())
+        row = {"model": name, "layout": layout, "workload": workload, "difference": difference(actual, expected)}
+        ready.append((row, rivals))
+        torch.cuda.empty_cache()
+    return ready
 
-    report(f"{case}: the first step under enable() takes {seconds(runner(new_step(), enable), 1):.1f} s")
-    if arguments.warm_up:
-        return {}
-    report(f"{case}: torch's first step takes {seconds(runner(new_step()), 1):.1f} s")
 
-    steps: Steps = {"torch": (new_step(), nullcontext), "enable()": (new_step(), enable)}
-    runners = {name: runner(*step) for name, step in steps.items()}
-    before = pycudnn.torch.stats()
-    losses = {name: torch.stack(run(LOSS_STEPS)) for name, run in runners.items()}
-    counts = {name: (count - before[name]) / LOSS_STEPS for name, count in pycudnn.torch.stats().items()}
-    report(f"{case}: calls per step under enable(): {counts}")
-    report_times(case, runners, arguments.rounds, 10)
-    report_host_times(case, steps)
+def measure(name: str, layout: str, arguments: argparse.Namespace, all_warm: Any, turn: Any) -> list[Row]:
+    try:
+        ready = warmed_up(name, layout, arguments.workload)
+    finally:
+        all_warm.wait()
+    with turn:
+        for row, rivals in ready:
+            left_before = pycudnn.torch.stats()["torch"]
+            theirs, ours = race(rivals, arguments.rounds, 0.06).values()
+            row |= {"torch_ms": 1000 * theirs.seconds, "ms": 1000 * ours.seconds, "speed_up": ours.speed_up}
+            times = f"torch {row['torch_ms']:7.2f} ms  enable() {row['ms']:7.2f} ms  {ours.speed_up:5.3f}x"
+            notes = "  some calls were left to torch" * (pycudnn.torch.stats()["torch"] > left_before)
+            report(f"{name:18} {layout:13} {row['workload']:11} {times}  differ by {row['difference']:.0e}{notes}")
+            torch.cuda.empty_cache()
+        # Last of all, since the profiler slows every launch from then on.
+        for row, rivals in ready if arguments.profile else ():
+            report_kernels(f"{name} {layout} {row['workload']}", rivals)
+    return [row for row, _ in ready]
 
-    # How far rounding alone moves the losses: torch against itself, without autocast.
-    with torch.backends.cudnn.flags(enabled=True, benchmark=False):
-        losses["torch, no autocast"] = torch.stack(runner(new_step(autocast=False))(LOSS_STEPS))
-    for name, values in losses.items():
-        gap = (values - losses["torch"]).abs().max().item()
-        report(f"{case}: {name:20} is within {gap:.4f} of torch's losses:", *(f"{each:.3f}" for each in values))
-    return runners
+
+def report_kernels(title: str, rivals: dict[str, Rival]) -> None:
+    for name, rival in rivals.items():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            rival.once()
+            torch.cuda.synchronize()
+        kernels = sorted((each.self_device_time_total, each.count, each.key) for each in profile.key_averages())
+        report(f"{title}: {name} keeps the GPU busy for {sum(each[0] for each in kernels) / 1000:.2f} ms a step")
+        for microseconds, launches, kernel in kernels[:-16:-1]:
+            report(f"  {microseconds / 1000:7.3f} ms {launches:4} x {kernel[:90]}")
+
+
+def whole_models(arguments: argparse.Namespace) -> list[Row]:
+    cases, context = list(itertools.product(arguments.models, arguments.layout)), get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
+        work = partial(measure, arguments=arguments, all_warm=manager.Barrier(len(cases)), turn=manager.Lock())
+        rows = [row for of_case in pool.map(work, *zip(*cases, strict=True)) for row in of_case]
+    speed_ups = [row["speed_up"] for row in rows]
+    report(f"{len(rows)} runs: mean {statistics.geometric_mean(speed_ups):.3f}x, least {min(speed_ups):.3f}x")
+    return rows
+
+
+def gradient_penalty(x_shape: tuple[int, ...], taps: int, rounds: int) -> Row:
+    w_shape = (x_shape[1], 1, taps, taps)
+    x, w = (torch.randn(shape, device="cuda", requires_grad=True) for shape in (x_shape, w_shape))
+
+    def step(conv2d: Any) -> Any:
+        y = conv2d(x, w, padding=taps // 2, groups=len(w))
+        (dx,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), w)[0]
+
+    plain = partial(step, torch.nn.functional.conv2d)
+    rivals = {
+        "torch": Rival(plain),
+        "enable": Rival(plain, pycudnn.torch.enable),
+        "conv2d": Rival(partial(step, pycudnn.torch.conv2d)),
+    }
+    expected, *others = (rival.once() for rival in rivals.values())
+    row: Row = {"x_shape": x_shape, "taps": taps, "difference": max(difference(each, expected) for each in others)}
+    for name, timing in race(rivals, rounds, 0.06).items():
+        row |= {f"{name}_ms": 1000 * timing.seconds, f"{name}_speed_up": timing.speed_up}
+        report(f"{x_shape} {taps}x{taps} {name:6} {1000 * timing.seconds:6.2f} ms {timing.speed_up:5.1f}x")
+    return row
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", help=f"of penalty, {', '.join(MODELS)}")
-    parser.add_argument("--heuristic", action="store_true", help="untimed choices for pycudnn; torch still searches")
-    parser.add_argument("--warm-up", action="store_true", help="only fill the kernel cache and $PYCUDNN_STORE")
+    parser.add_argument("models", nargs="*", default=MODELS, help="timm's names")
+    parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--layout", nargs="+", choices=LAYOUTS, default=LAYOUTS)
+    parser.add_argument("--penalty", action="store_true", help="time a gradient penalty through a depthwise layer")
     parser.add_argument("--profile", action="store_true", help="also list the costliest kernels")
-    parser.add_argument("--batch", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=7, help="of 10 training steps or 50 penalties each")
+    parser.add_argument("--rounds", type=int, choices=range(1, 1000), default=11, metavar="N")
+    results.add_flag(parser)
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - {"penalty", *MODELS}:
-        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    if not torch.cuda.is_available():
+        parser.error("it needs a GPU and a CUDA build of torch")
 
-    torch.backends.cudnn.benchmark = True
-    enable = partial(pycudnn.torch.enable, pycudnn.Options(allow_tf32=True) if arguments.heuristic else None)
-    report(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")
-    trained = {}
-    for case in arguments.cases or DEFAULT_CASES:
-        torch.manual_seed(0)
-        if case == "penalty":
-            gradient_penalty(enable, arguments)
-        else:
-            trained[case] = training(case, enable, arguments)
-    # Last of all, since the profiler slows every launch from then on.
-    for case, runners in trained.items() if arguments.profile else ():
-        report_kernels(case, runners)
+    report(results.setting())
+    if arguments.penalty:
+        rows = [gradient_penalty(*layer, arguments.rounds) for layer in PENALTIES]
+    else:
+        rows = whole_models(arguments)
+    if arguments.record:
+        results.record("penalty" if arguments.penalty else "models", rows)
+    if wrong := sum(not row["difference"] <= MOST_DIFFERENCE for row in rows):
+        sys.exit(f"{wrong} runs differ from PyTorch")
 
 
 if __name__ == "__main__":

@@ -17,8 +17,9 @@ from tests.support.frontend.derivatives import TestDerivatives, route
 from tests.support.frontend.functions import TestFunctions
 from tests.support.frontend.models import TestModels
 from tests.support.frontend.opinfo import TestOpInfo, worker
+from tests.support.frontend.switching import TestSwitching
 
-__all__ = ["TestDerivatives", "TestFunctions", "TestModels", "TestOpInfo", "route", "worker"]
+__all__ = ["TestDerivatives", "TestFunctions", "TestModels", "TestOpInfo", "TestSwitching", "route", "worker"]
 
 
 @pytest.fixture
@@ -39,6 +40,32 @@ def test_cpu_tensors_are_left_alone(device):
     with pycudnn.torch.enable(), counting() as counts:
         small_model("cpu")(small_batch("cpu"))
     assert counts == {"pycudnn": 0, "torch": 0}
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_running_out_of_memory_in_a_repeated_call_raises_torchs_error(torch, device, enabled):
+    x, w = torch.ones(64, 8, 256, 256, device=device), torch.ones(8, 1, 3, 3, device=device)
+    with pycudnn.torch.enable(only=lambda problem: enabled):
+        expected = torch.conv2d(x, w, groups=8).sum().item()
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(1e-6)
+        try:
+            with pytest.raises(torch.OutOfMemoryError):
+                [torch.conv2d(x, w, groups=8) for _ in range(100)]
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        assert torch.conv2d(x, w, groups=8).sum().item() == expected
+
+
+def test_repeated_calls_follow_the_current_stream(torch, device):
+    model, x = small_model(device).requires_grad_(False), small_batch(device)
+    expected, late = model(x), torch.zeros_like(x)
+    with pycudnn.torch.enable(), only_pycudnn():
+        model(late)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(100_000_000)
+            torch.testing.assert_close(model(late.copy_(x)), expected)
 
 
 def test_a_training_step_in_a_cuda_graph(torch, device):

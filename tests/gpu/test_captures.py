@@ -1,0 +1,79 @@
+"""CUDA graph captures beside other work."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import pycudnn
+from pycudnn import Options
+
+# For these, cuDNN has engines that fork streams of their own.
+LAYERS = {"grouped": ((8, 96, 14, 14), 4, 1), "strided": ((8, 64, 28, 28), 1, 2), "depthwise": ((8, 32, 14, 14), 32, 1)}
+
+
+def gradients(torch, layer, route, dtype):
+    """Returns a function of nothing, on whole numbers, so that every algorithm gives the same bits."""
+    x_shape, groups, stride = LAYERS[layer]
+    shapes = x_shape, (x_shape[1], x_shape[1] // groups, 3, 3), (*x_shape[:2], *[x_shape[2] // stride] * 2)
+    x, w, dy = (torch.randint(-1, 2, shape, device="cuda", dtype=dtype) for shape in shapes)
+    if route == "enable":
+        geometry = [stride] * 2, [1, 1], [1, 1], False, [0, 0], groups, [True, True, False]
+        return lambda: torch.ops.aten.convolution_backward(dy, x, w, None, *geometry)[:2]
+    options = Options(algorithm=route)
+    return lambda: pycudnn.conv_backward(dy, x, w, stride=stride, padding=1, groups=groups, options=options)[:2]
+
+
+@pytest.fixture(params=["enable", "graph", "fixed"])
+def route(request, torch):
+    from tests.support.frontend.common import serving
+
+    with serving("cuda"):
+        if request.param == "enable":
+            pycudnn.torch.enable()
+        yield request.param
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_warm_call_on_another_stream_leaves_a_capture_alone(torch, route, layer, dtype):
+    call, other = gradients(torch, layer, route, getattr(torch, dtype)), torch.cuda.Stream()
+    expected = call()
+    other.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(other):
+        call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = [call()]
+        with torch.cuda.stream(other):
+            eager = call()
+        captured.append(call())
+    other.synchronize()
+    torch.testing.assert_close(eager, expected, rtol=0, atol=0.01)
+    graph.replay()
+    torch.testing.assert_close(captured, [expected] * 2, rtol=0, atol=0.01)
+
+
+def test_captures_on_many_streams_beside_a_thread_that_keeps_calling(torch, route):
+    call, stop = gradients(torch, "grouped", route, torch.float32), threading.Event()
+    expected = call()
+    torch.cuda.synchronize()
+
+    def keep_calling(stream):
+        with torch.cuda.stream(stream):
+            while not stop.is_set():
+                torch.testing.assert_close(call(), expected, rtol=0, atol=0.01)
+
+    with ThreadPoolExecutor(1) as pool:
+        # torch has a pool of streams for each priority.
+        thread = pool.submit(keep_calling, torch.cuda.Stream(priority=-1))
+        try:
+            for _ in range(20):
+                with torch.cuda.stream(torch.cuda.Stream()):
+                    (graph := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
+                    captured = [call() for _ in range(4)]
+                    graph.capture_end()
+                    graph.replay()
+                    torch.testing.assert_close(captured, [expected] * 4, rtol=0, atol=0.01)
+        finally:
+            stop.set()
+        thread.result()

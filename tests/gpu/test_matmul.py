@@ -1,0 +1,61 @@
+"""Pointwise layers: the `matmul` family, and the untimed choice between it and cuDNN."""
+
+import random
+
+import pytest
+
+import pycudnn
+from pycudnn import Options, Plan, Problem
+from pycudnn.problem import LAYOUTS, PASSES
+from tests.support.checks import check_family
+from tests.support.storage import check_any_strides
+
+
+def pointwise_problem(seed):
+    """The seed's remainders go through directions, layouts and dtypes in turn."""
+    rng = random.Random(seed)
+    dtype = ("bfloat16", "float16", "float32")[seed // 6 % 3]
+    sizes = rng.choice(((1, 1), (7, 7), (8, 16), (40,), (3, 4, 2)))
+    channels, filters, transposed = rng.choice((3, 8, 28, 64)), rng.choice((2, 10, 32, 72)), rng.random() < 0.2
+    return Problem(
+        (rng.choice((1, 2, 9)), channels, *sizes),
+        (*((channels, filters) if transposed else (filters, channels)), *[1] * len(sizes)),
+        dtype=dtype,
+        layout=LAYOUTS[seed // 3 % 2],
+        direction=PASSES[seed % 3],
+        transposed=transposed,
+        bias=rng.random() < 0.6,
+        accumulate=rng.random() < 0.3,
+        alignment=rng.choice((16, 16, 16, 4)),
+        dw_dtype=rng.choice((None, None, "float32")),
+    )
+
+
+@pytest.mark.seeds(72)
+def test_every_candidate_is_right(gpu, memory, seed):
+    check_family(pointwise_problem(seed), seed // 18, "matmul", gpu, memory)
+
+
+@pytest.mark.seeds(18)
+def test_any_strides_and_a_bias_at_any_address(memory, seed):
+    check_any_strides(pointwise_problem(seed), seed // 2, memory, Options(algorithm="matmul"))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("direction", PASSES)
+@pytest.mark.parametrize(
+    ("x_shape", "filters"),
+    # On the first four, cuDNN's first choice adds partial sums in 16 bits in some pass.
+    [((128, 28, 1, 1), 672), ((1, 1024, 14, 14), 256), ((1, 512, 7, 7), 2048), ((128, 256, 56, 56), 64)]
+    + [((batch, 4096, 4, 4), 24) for batch in (1, 32)],
+)
+def test_the_untimed_choice_sums_in_float32_and_can_be_pinned(x_shape, filters, direction, layout):
+    problem = Problem(x_shape, (filters, x_shape[1], 1, 1), dtype="bfloat16", layout=layout, direction=direction)
+    name = Plan(problem).algorithm
+    (result,) = pycudnn.search(problem, Options(algorithm=name, verify=True))
+    assert (result.name, result.status, result.reason) == (name, "ok", "")
+
+
+def test_a_bias_takes_no_launch_of_its_own():
+    problem = Problem((32, 96, 14, 14), (384, 96, 1, 1), dtype="bfloat16", layout="channels_last", bias=True)
+    assert len(Plan(problem)._choice.program.plain_launches) == 1

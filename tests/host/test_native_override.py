@@ -1,0 +1,132 @@
+"""replay.c as torch's kernel, under AddressSanitizer. CPU tensors pass for those of a GPU, which the host plays."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import pycudnn.torch
+from pycudnn import Options
+from pycudnn._arrays import torch_kind
+from pycudnn.torch import _kernels, _native
+from tests.support.frontend.common import counting, output_and_gradients, serving
+from tests.support.frontend.common import small_batch as batch
+from tests.support.frontend.common import small_model as model
+from tests.support.host_device import host_device
+
+conv2d = torch.nn.functional.conv2d
+
+
+@contextmanager
+def on_the_host_device():
+    """Yields a mock that counts the calls which reach Python."""
+    host_device()
+    describe, empty = torch_kind.TorchKind.describe, torch_kind._empty
+    pycudnn.clear_caches()
+    with (
+        serving("cpu"),
+        mock.patch.object(torch_kind.TorchKind, "describe", lambda *given: describe(*given)._replace(device=0)),
+        mock.patch.object(torch_kind.TorchKind, "current_stream", return_value=0),
+        mock.patch.object(torch_kind.TorchKind, "stream_reader", return_value=lambda: 0),
+        mock.patch.object(torch_kind, "_empty", lambda *given: empty(*given[:3], None, None)),
+        mock.patch.object(_kernels, "_run", wraps=_kernels._run) as in_python,
+    ):
+        yield in_python
+    pycudnn.clear_caches()
+
+
+def _check_repeats():
+    net, x = model("cpu"), batch("cpu").requires_grad_()
+    with on_the_host_device() as in_python:
+        expected = output_and_gradients(net, net, x)
+        runs = []
+        for _ in range(3):
+            with pycudnn.torch.enable(), counting() as counts:
+                runs.append(output_and_gradients(net, net, x))
+            assert (counts, in_python.call_count) == ({"pycudnn": 4, "torch": 0}, 4)
+    torch.testing.assert_close(runs[0], expected)
+    torch.testing.assert_close(runs[1:], runs[:1] * 2, rtol=0, atol=0)
+
+
+def test_a_repeated_call_stays_in_c_and_gives_the_same_bits(sanitized):
+    sanitized(_check_repeats)
+
+
+def _check_keys():
+    memory, w, bias = torch.randn(2 * 4 * 36 + 1), torch.randn(4, 1, 3, 3), torch.randn(4)
+    x = memory[:-1].view(2, 4, 6, 6)
+    calls = [
+        lambda: conv2d(x, w, groups=4),
+        lambda: conv2d(x, w, bias, groups=4),
+        lambda: conv2d(x, w, padding=(0, 1), groups=4),
+        lambda: conv2d(x, w, stride=(1, 2), groups=4),
+        lambda: conv2d(x, w, dilation=(1, 2), groups=4),
+        lambda: conv2d(x.transpose(2, 3), w, groups=4),
+        lambda: conv2d(memory[1:].view_as(x), w, groups=4),
+        lambda: conv2d(x.double(), w.double(), groups=4),
+        lambda: torch.nn.functional.conv_transpose2d(x, w, groups=4),
+    ]
+    with on_the_host_device() as in_python:
+        expected = [call() for call in calls]
+        pycudnn.torch.enable()
+        for _ in range(2):
+            torch.testing.assert_close([call() for call in calls], expected)
+            assert in_python.call_count == len(calls)
+        for flag, value in (("deterministic", True), ("allow_tf32", True), ("enabled", False)):
+            in_python.reset_mock()
+            with torch.backends.cudnn.flags(**{"enabled": True, "allow_tf32": False, flag: value}):
+                torch.testing.assert_close([calls[0](), calls[0]()], expected[:1] * 2)
+            assert in_python.call_count == 1, flag
+
+
+def test_whatever_can_change_the_program_is_in_the_key(sanitized):
+    sanitized(_check_keys)
+
+
+def _check_python_still_sees():
+    x, w, sizes = torch.randn(2, 4, 6, 12)[..., ::2], torch.randn(4, 1, 3, 3), []
+
+    def allocator(nbytes, device, stream):
+        sizes.append(nbytes)
+        return host_device().allocate(nbytes, stream)
+
+    with on_the_host_device():
+        for options in (Options(), Options(allocator=allocator)):
+            with pycudnn.torch.enable(options):
+                conv2d(x, w, groups=4), conv2d(x, w, groups=4)
+        with pycudnn.torch.enable(Options(copy="warn")), pytest.warns(pycudnn.CopyWarning) as caught:
+            conv2d(x, w, groups=4), conv2d(x, w, groups=4)
+    assert (len(sizes), len(caught)) == (2, 2)
+
+
+def test_an_allocator_and_a_copy_warning_serve_every_call(sanitized):
+    sanitized(_check_python_still_sees)
+
+
+def _check_eviction():
+    w, inputs = torch.randn(4, 1, 3), [torch.randn(2, 4, length) for length in range(40, 46)]
+    stop = threading.Event()
+
+    def convolve():
+        while not stop.is_set():
+            torch.testing.assert_close([torch.conv1d(x, w, groups=4) for x in inputs], expected)
+
+    with on_the_host_device(), mock.patch.object(_native._entries, "limit", 4), ThreadPoolExecutor(3) as pool:
+        expected = [torch.conv1d(x, w, groups=4) for x in inputs]
+        pycudnn.torch.enable()
+        threads = [pool.submit(convolve) for _ in range(3)]
+        while pycudnn.torch.stats()["pycudnn"] < 600 and not any(thread.done() for thread in threads):
+            stop.wait(0.02)
+            assert len(_native._entries) <= 5
+            _kernels._FORWARD._calls.clear()
+        stop.set()
+        for thread in threads:
+            thread.result()
+
+
+def test_entries_are_bounded_and_may_go_while_other_threads_run_them(sanitized):
+    sanitized(_check_eviction)

@@ -1,0 +1,60 @@
+"""Wall time of rivals that take turns, so that a host whose speed drifts hits all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from pycudnn.torch import _override
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """With nothing of ours registered, which `disable()` promises only where there is no other thread."""
+    _override.unregister()
+    yield
+
+
+class Rival(NamedTuple):
+    step: Callable[[], Any]
+    context: Callable[[], AbstractContextManager[Any]] = plain_torch
+
+    def once(self) -> Any:
+        with self.context():
+            return self.step()
+
+    def seconds(self, count: int, wait_for_gpu: bool) -> float:
+        """For one step, after another that is not timed."""
+        with self.context():
+            self.step()
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(count):
+                self.step()
+            if wait_for_gpu:
+                torch.cuda.synchronize()
+            return (time.perf_counter() - start) / count
+
+
+class Timing(NamedTuple):
+    seconds: float
+    # Over the first rival: the median of the rounds' ratios.
+    speed_up: float
+
+
+def race(
+    rivals: Mapping[str, Rival], rounds: int, round_seconds: float, wait_for_gpu: bool = True
+) -> dict[str, Timing]:
+    counts = {name: max(round(round_seconds / rival.seconds(2, True)), 3) for name, rival in rivals.items()}
+    samples: dict[str, list[float]] = {name: [] for name in rivals}
+    for index in range(rounds):
+        for name in reversed(list(rivals)) if index % 2 else rivals:
+            samples[name].append(rivals[name].seconds(counts[name], wait_for_gpu))
+    first = next(iter(samples.values()))
+    return {
+        name: Timing(statistics.median(times), statistics.median(a / b for a, b in zip(first, times, strict=True)))
+        for name, times in samples.items()
+    }
