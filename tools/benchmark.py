@@ -50,6 +50,7 @@ def precompile(problem: pycudnn.Problem, options: pycudnn.Options, with_cudnn: b
 def measure(case: layers.Case, options: pycudnn.Options, with_torch: bool) -> Row:
     from tools import measuring
 
+    measuring.free_old_graphs()
     problem = case.problem
     sets = measuring.operand_sets(problem)
     row: Row = {"layer": case.layer, "kind": case.kind, "format": case.format, "direction": problem.direction}

@@ -25,6 +25,12 @@ def l2_bytes() -> int:
     return int(torch.cuda.get_device_properties().L2_cache_size)
 
 
+def free_old_graphs() -> None:
+    """torch keeps their memory, and cannot give it back during the capture that runs short of it."""
+    if torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory // 3:
+        torch.cuda.empty_cache()
+
+
 def operand_sets(problem: pycudnn.Problem) -> list[Operands]:
     """Random inputs and NaN outputs, in enough sets to exceed three times the L2 cache."""
     operands = problem_operands(problem)

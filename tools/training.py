@@ -37,7 +37,7 @@ class Workload(NamedTuple):
     is_compiled: bool = False
 
 
-MODELS = ("resnet50", "regnety_016", "mobilenetv2_100", "efficientnet_b0", "convnext_tiny")
+MODELS = ("resnet50", "regnety_008", "mobilenetv2_100", "efficientnet_b0", "convnext_tiny")
 WORKLOADS = {
     "infer1": Workload(1, False),
     "infer256": Workload(256, False),
@@ -102,8 +102,10 @@ def warmed_up(name: str, layout: str, workloads: list[str]) -> list[tuple[Row, d
 def measure(name: str, layout: str, arguments: argparse.Namespace, all_warm: Any, turn: Any) -> list[Row]:
     try:
         ready = warmed_up(name, layout, arguments.workload)
+        report(f"{name} {layout} is warm")
     finally:
-        all_warm.wait()
+        if all_warm.wait() == 0:
+            report("timing begins")
     with turn:
         for row, rivals in ready:
             left_before = pycudnn.torch.stats()["torch"]
@@ -156,7 +158,8 @@ def gradient_penalty(x_shape: tuple[int, ...], taps: int, rounds: int) -> Row:
         "conv2d": Rival(partial(step, pycudnn.torch.conv2d)),
     }
     expected, *others = (rival.once() for rival in rivals.values())
-    row: Row = {"x_shape": x_shape, "taps": taps, "difference": max(difference(each, expected) for each in others)}
+    row: Row = {"workload": "penalty", "x_shape": x_shape, "taps": taps}
+    row["difference"] = max(difference(each, expected) for each in others)
     for name, timing in race(rivals, rounds, 0.06).items():
         row |= {f"{name}_ms": 1000 * timing.seconds, f"{name}_speed_up": timing.speed_up}
         report(f"{x_shape} {taps}x{taps} {name:6} {1000 * timing.seconds:6.2f} ms {timing.speed_up:5.1f}x")
@@ -181,8 +184,8 @@ def main() -> None:
         rows = [gradient_penalty(*layer, arguments.rounds) for layer in PENALTIES]
     else:
         rows = whole_models(arguments)
-    if arguments.record:
-        results.record("penalty" if arguments.penalty else "models", rows)
+    for kind in dict.fromkeys(row["workload"] for row in rows) if arguments.record else ():
+        results.record(kind, [row for row in rows if row["workload"] == kind])
     if wrong := sum(not row["difference"] <= MOST_DIFFERENCE for row in rows):
         sys.exit(f"{wrong} runs differ from PyTorch")
 

@@ -5,14 +5,13 @@ the bias.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from pycudnn._cublas import Matrix, Product
 from pycudnn._families import rewrites
 from pycudnn._families.candidate import Candidate
-from pycudnn._launch.elementwise import copy
 from pycudnn._launch.program import WORKSPACE, Program
 from pycudnn._launch.reduction import PARTIALS, folded
 from pycudnn._launch.routines import MatmulCall
@@ -39,15 +38,14 @@ def propose(task: Task, device: Device, splits: Sequence[bool] = (True, False)) 
     if not applies(task):
         raise NotSupportedError("it takes only pointwise layers: one group, one tap, no stride or padding; no float64")
     inner = rewrites.for_library(task)
-    handle, factors = device.handles.cublas, _factors(inner)
     has_tf32 = inner.dtype == "float32" and device.limits.arch >= 80
     for tf32 in (True, False) if has_tf32 else (False,):
         for may_split in splits:
-            product = Product(*factors[:3], factors.batch, fuses_bias(inner), tf32)
-            for rank, algorithm in enumerate(product.algorithms(handle, MAX_ALIGNMENT, may_split, _RANKED)):
+            calls = partial(_ranked_calls, inner, device, tf32, may_split)
+            for rank, call in enumerate(calls(fuses_bias(inner))):
                 yield Candidate(
                     f"matmul:rank{rank}{',split' * may_split}{',tf32' * tf32}",
-                    partial(_build, MatmulCall(handle, product, algorithm), task, inner, device),
+                    partial(_build, call, calls, task, inner, device),
                     # 16-bit values that were widened fit TF32 exactly.
                     needs_tf32="rounds to TF32" if tf32 and task.dtype == "float32" else None,
                 )
@@ -90,17 +88,28 @@ def _transposed(matrix: Matrix) -> Matrix:
     return matrix._replace(transposed=True)
 
 
-def _build(call: MatmulCall, outer: Task, inner: Task, device: Device) -> Program:
-    slots, is_fused = _factors(inner).slots, call.product.has_bias
-    product = Program.of(call, *slots, "bias" if is_fused else 0, WORKSPACE, workspace_bytes=call.workspace_bytes)
+def _ranked_calls(task: Task, device: Device, tf32: bool, may_split: bool, with_bias: bool) -> list[MatmulCall]:
+    handle, factors = device.handles.cublas, _factors(task)
+    product = Product(*factors[:3], factors.batch, with_bias, tf32)
+    return [MatmulCall(handle, product, each) for each in product.algorithms(handle, MAX_ALIGNMENT, may_split, _RANKED)]
+
+
+def _build(
+    call: MatmulCall, ranked_calls: Callable[[bool], list[MatmulCall]], outer: Task, inner: Task, device: Device
+) -> Program:
+    slots = _factors(inner).slots
+
+    def launching(call: MatmulCall) -> Program:
+        bias = "bias" if call.product.has_bias else 0
+        return Program.of(call, *slots, bias, WORKSPACE, workspace_bytes=call.workspace_bytes)
+
     if PARTIALS in slots:
-        complete = folded(product, [inner.result], inner.batch, device)
-    elif is_fused:
-        # cuBLASLt takes only a bias that is aligned, which no problem promises.
-        bias = inner.operands["bias"]
-        aligning = copy(bias.strided, bias.strided, device).bound(source="bias", target="aligned")
-        anywhere = (aligning + product.bound(bias="aligned")).allocating(aligned=bias.nbytes)
-        complete = rewrites.with_scales(anywhere.with_shortcut(product), inner, device, bias=None)
+        complete = folded(launching(call), [inner.result], inner.batch, device)
+    elif not call.product.has_bias:
+        complete = rewrites.with_scales(launching(call), inner, device)
+    elif unfused := ranked_calls(False):
+        # cuBLASLt neither scales the bias nor takes one that is misaligned, so only a plain call can fuse it.
+        complete = rewrites.with_scales(launching(unfused[0]), inner, device).with_shortcut(launching(call))
     else:
-        complete = rewrites.with_scales(product, inner, device, "bias" if inner.bias else None)
+        raise NotSupportedError("cuBLASLt has no algorithm for it without the bias")
     return rewrites.through_copies(complete, outer, inner, device)

@@ -13,7 +13,7 @@ from pycudnn._launch.elementwise import copy, scaled_zero
 from pycudnn._launch.program import Program, Slot
 from pycudnn._operands import MAX_ALIGNMENT, Operand, Strided
 from pycudnn._runtime.device import Device
-from pycudnn._strides import ceil_div, layouts_coincide, round_up
+from pycudnn._strides import ceil_div, layouts_coincide, packed_strides, round_up
 from pycudnn._task import Axis, Task
 
 Proposer = Callable[[Task, Device], Iterator[Candidate]]
@@ -90,7 +90,6 @@ def space_to_depth(propose: Proposer, task: Task, device: Device) -> Iterator[Ca
     if not (inner := _with_phases_as_channels(task)):
         return
     strides = [axis.stride for axis in task.axes]
-    depth = inner.x_channels // math.prod(strides)
     taps = (axis.taps * stride for axis, stride in zip(inner.axes, strides, strict=True))
     padded = Operand("padded", (*task.w.shape[:2], *taps), task.dtype)
     lead = sum(_lead(axis) * stride for axis, stride in zip(task.axes, padded.strides[2:], strict=True))
@@ -100,8 +99,8 @@ def space_to_depth(propose: Proposer, task: Task, device: Device) -> Iterator[Ca
         program = (
             scaled_zero(padded, device).bound(beta=0.0)
             + into_padded.bound(source="w", target=Slot(padded.name, lead * ITEMSIZE[task.dtype]))
-            + _fold_phases(padded, strides, depth, device).bound(target="deep_w")
-            + _fold_phases(task.x, strides, depth, device).bound(target="deep_x")
+            + _fold_phases(padded, inner.w, strides, device).bound(target="deep_w")
+            + _fold_phases(task.x, inner.x, strides, device).bound(target="deep_x")
             + convolve.bound(x="deep_x", w="deep_w")
         )
         return program.allocating(deep_x=inner.x.nbytes, deep_w=inner.w.nbytes, padded=padded.nbytes)
@@ -114,14 +113,14 @@ def _with_phases_as_channels(task: Task) -> Task | None:
     itemsize = ITEMSIZE[task.dtype]
     suits = all(a.dilation == 1 and a.x_size % a.stride == 0 and a.taps >= a.stride for a in task.axes)
     is_stem = task.direction == "forward" and task.groups == 1 and task.x_channels <= 4 and phases > 1
-    if not (suits and is_stem and itemsize == 2 and task.channels_last):
+    if not (suits and is_stem and itemsize == 2):
         return None
     depth = round_up(task.x_channels, MAX_ALIGNMENT // itemsize // math.gcd(phases, MAX_ALIGNMENT // itemsize))
     axes = tuple(
         Axis(a.x_size // a.stride, a.y_size, ceil_div(_lead(a) + a.taps, a.stride), before=ceil_div(a.before, a.stride))
         for a in task.axes
     )
-    return replace(task, x_channels=phases * depth, axes=axes, w_channels_last=True)
+    return replace(task, x_channels=phases * depth, axes=axes, w_channels_last=task.channels_last)
 
 
 def _lead(axis: Axis) -> int:
@@ -129,10 +128,15 @@ def _lead(axis: Axis) -> int:
     return -axis.before % axis.stride
 
 
-def _fold_phases(source: Operand, strides: Sequence[int], depth: int, device: Device) -> Program:
-    """Copies (N, C, *sizes) to (N, *sizes / strides, *strides, depth), with zeros for the channels past C."""
-    (batch, channels, *sizes), (batch_step, channel_step, *steps) = source.shape, source.strides
-    shape = (batch, *(size // stride for size, stride in zip(sizes, strides, strict=True)), *strides)
-    seen = (batch_step, *(step * stride for step, stride in zip(steps, strides, strict=True)), *steps, channel_step)
-    target = Operand("target", (*shape, depth), source.dtype)
-    return copy(Strided((*shape, channels), seen, source.dtype), target.strided, device).bound(source=source.name)
+def _fold_phases(source: Operand, target: Operand, strides: Sequence[int], device: Device) -> Program:
+    """Copies (N, C, *sizes) to (N, (*strides, depth), *sizes / strides), with zeros for the channels past C."""
+    (batch, channels, *_), (batch_step, channel_step, *steps) = source.shape, source.strides
+    (_, deep, *sizes), (target_batch_step, deep_step, *target_steps) = target.shape, target.strides
+    phases = (*strides, deep // math.prod(strides))
+    whole_strides = (step * stride for step, stride in zip(steps, strides, strict=True))
+    phase_steps = (deep_step * step for step in packed_strides(phases, False))
+    seen = Strided(
+        (batch, *sizes, *strides, channels), (batch_step, *whole_strides, *steps, channel_step), source.dtype
+    )
+    wanted = Strided((batch, *sizes, *phases), (target_batch_step, *target_steps, *phase_steps), source.dtype)
+    return copy(seen, wanted, device).bound(source=source.name)

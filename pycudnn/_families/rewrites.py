@@ -68,9 +68,9 @@ def with_bias(scaling: Program, task: Task, device: Device) -> Program:
     return scaling + epilogue(task.result, task.alignment, device, task.result.name, "bias", scale=1.0, beta=0.0)
 
 
-def with_scales(overwriting: Program, task: Task, device: Device, bias: str | None) -> Program:
-    """Completes a convolution that only ever overwrites its result, and adds a bias on the way if one is named."""
-    result = task.result
+def with_scales(overwriting: Program, task: Task, device: Device) -> Program:
+    """Completes a convolution that takes no bias and only ever overwrites its result."""
+    result, bias = task.result, "bias" if task.bias else None
     in_place = epilogue(result, task.alignment, device, result.name, bias, beta=0.0)
     general = overwriting + in_place
     if task.accumulate:

@@ -14,9 +14,10 @@ FILE = Path(__file__).with_name("libreplay.abi3.so")
 INTERFACE = 1
 REMEDY = "Install a C compiler, such as gcc, and then install pycudnn again."
 
-_FUNCTIONS: dict[str, tuple[Any, tuple[Any, ...]]] = {
+_FUNCTIONS: dict[str, tuple[Any, Any]] = {
     "new_queue": (c_void_p, ()),
-    "run": (c_int64, (c_void_p, c_void_p)),
+    # It is given an array and bytes, which ctypes passes fastest as they are.
+    "run": (c_int64, None),
     "keep": (None, (c_void_p,)),
     "forget": (None, (c_void_p,)),
     "register_kernels": (ctypes.c_int, (ctypes.c_char_p, c_void_p)),

@@ -184,6 +184,8 @@ typedef struct {
 
 typedef struct {
     int (*current_stream)(int32_t device, Object *);
+    int (*current_device)(int32_t *);
+    int (*raw_alloc)(uint64_t bytes, void **), (*raw_delete)(void *);
     int (*is_capturing)(Object stream, int *);
     int (*get_context)(Object *), (*push_context)(Object), (*pop_context)(Object *);
 } Cuda;
@@ -400,6 +402,25 @@ static bool run_on_device(const Entry *entry, const Word *values) {
     return !entry->cuda->pop_context(&current) && !failed;
 }
 
+// Memory without a tensor around it costs less, but torch gives that only on its current device.
+static bool run_with_workspace(const Entry *entry, Word *values) {
+    const Form *form = &entry->forms[3];
+    int32_t device;
+    bool done;
+    if (entry->cuda && !entry->cuda->current_device(&device) && device == entry->device) {
+        void *memory;
+        if (entry->cuda->raw_alloc((uint64_t)form->sizes[0], &memory)) return false;
+        values[WORKSPACE] = (Word)memory;
+        done = run_on_device(entry, values);
+        entry->cuda->raw_delete(memory);
+    } else {
+        Tensor tensor = NULL;
+        done = allocate(entry, form, &tensor, &values[WORKSPACE]) && run_on_device(entry, values);
+        if (tensor) torch.delete_tensor(tensor);
+    }
+    return done;
+}
+
 static bool run_program(const Schema *schema, const Entry *entry, Word *values, Tensor *results) {
     Object stream = NULL;
     int capture = 0;
@@ -417,11 +438,7 @@ static bool run_program(const Schema *schema, const Entry *entry, Word *values, 
         done = form->axes ? allocate(entry, form, &results[i], &values[OPERANDS + 3 + i])
                           : !torch.new_undefined(&results[i]);
     }
-    Tensor workspace = NULL;
-    if (done && entry->forms[3].axes) done = allocate(entry, &entry->forms[3], &workspace, &values[WORKSPACE]);
-    done = done && run_on_device(entry, values);
-    if (workspace) torch.delete_tensor(workspace);
-    return done;
+    return done && (entry->forms[3].axes ? run_with_workspace(entry, values) : run_on_device(entry, values));
 }
 
 static bool run_torchs_kernel(const Schema *schema, const Word *stack, const Call *call, Tensor *results) {

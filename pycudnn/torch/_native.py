@@ -55,6 +55,10 @@ _STABLE_FUNCTIONS = (
     *("aoti_torch_delete_tensor_object", "torch_list_size", "torch_list_get_item", "torch_delete_list"),
     "aoti_torch_check",
 )
+_CUDA_FUNCTIONS = (
+    *("aoti_torch_get_current_cuda_stream", "aoti_torch_get_current_device_index"),
+    *("aoti_torch_cuda_caching_allocator_raw_alloc", "aoti_torch_cuda_caching_allocator_raw_delete"),
+)
 _DRIVER_FUNCTIONS = ("cuStreamIsCapturing", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
 
 _GEOMETRY = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
@@ -173,13 +177,13 @@ def _keep(key: _Key, settings: Settings, outcome: Outcome, outputs: tuple[str, .
         _entries.put(words, _Kept(entry, call))
 
 
-_CUDA = (c_void_p * 5)()
+_CUDA = (c_void_p * len(_CUDA_FUNCTIONS + _DRIVER_FUNCTIONS))()
 
 
 @cache
 def _cuda() -> int:
     """Not looked up before a GPU is in use: `enable` works without a driver."""
-    _CUDA[:] = [_address("aoti_torch_get_current_cuda_stream"), *map(driver.address, _DRIVER_FUNCTIONS)]
+    _CUDA[:] = [*map(_address, _CUDA_FUNCTIONS), *map(driver.address, _DRIVER_FUNCTIONS)]
     return ctypes.addressof(_CUDA)
 
 

@@ -1,3 +1,5 @@
+import fcntl
+import gc
 import importlib.util
 
 import pytest
@@ -32,6 +34,20 @@ def gpu(_gpu):
 @pytest.fixture
 def memory(gpu):
     return GpuMemory(gpu)
+
+
+@pytest.fixture
+def most_of_the_gpu(torch, request, tmp_path_factory):
+    """For a test that takes up to 35 GiB: one worker at a time."""
+    if torch.cuda.get_device_properties().total_memory < 40 << 30:
+        request.applymarker(pytest.mark.needs_memory)
+        pytest.skip("needs a GPU with 40 GiB")
+    with (tmp_path_factory.getbasetemp().parent / "huge.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        gc.collect()
+        torch.cuda.empty_cache()
+        pycudnn.clear_caches()
 
 
 @pytest.fixture

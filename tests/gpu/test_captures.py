@@ -42,7 +42,8 @@ def test_a_warm_call_on_another_stream_leaves_a_capture_alone(torch, route, laye
     other.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(other):
         call()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    # Relaxed, so that torch may allocate for the other stream meanwhile.
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="relaxed"):
         captured = [call()]
         with torch.cuda.stream(other):
             eager = call()

@@ -77,7 +77,7 @@ def test_the_epilogue(gpu, memory, seed):
     """Around our general kernel, so that nothing of cuDNN's runs under the sanitizer."""
     problem = random_problem(seed, depthwise=True, directions=("forward",), bias=True)
     plain = general.build(lower(replace(problem, bias=False)), gpu).bound(alpha=1.0, beta=0.0)
-    complete = rewrites.with_scales(plain, lower(problem), gpu, "bias")
+    complete = rewrites.with_scales(plain, lower(problem), gpu)
     complete = complete.bound(**TRANSPOSED_NAMES) if problem.transposed else complete
     check_program(complete, "graph:stand-in", oracle_for(problem, seed // 8), gpu, memory)
 

@@ -47,7 +47,7 @@ def test_any_strides_and_a_bias_at_any_address(memory, seed):
     ("x_shape", "filters"),
     # On the first four, cuDNN's first choice adds partial sums in 16 bits in some pass.
     [((128, 28, 1, 1), 672), ((1, 1024, 14, 14), 256), ((1, 512, 7, 7), 2048), ((128, 256, 56, 56), 64)]
-    + [((batch, 4096, 4, 4), 24) for batch in (1, 32)],
+    + [((batch, 4096, 4, 4), 24) for batch in (1, 4, 32)],
 )
 def test_the_untimed_choice_sums_in_float32_and_can_be_pinned(x_shape, filters, direction, layout):
     problem = Problem(x_shape, (filters, x_shape[1], 1, 1), dtype="bfloat16", layout=layout, direction=direction)

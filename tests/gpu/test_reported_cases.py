@@ -3,8 +3,6 @@
 The default must be right. A pinned family must be right or raise `NotSupportedError`; `-rP` shows which it did.
 """
 
-import fcntl
-import gc
 from dataclasses import replace
 
 import pytest
@@ -61,19 +59,9 @@ def device(torch):
 
 
 @pytest.fixture
-def check_huge(torch, device, tmp_path_factory, request):
-    """One worker at a time, since each takes up to 25 GiB."""
-    request.applymarker(pytest.mark.needs_memory)
-
+def check_huge(device, most_of_the_gpu):
     def check(problem):
-        if torch.cuda.get_device_properties(device).total_memory < 40 << 30:
-            pytest.skip("needs a GPU with 40 GiB")
-        with (tmp_path_factory.getbasetemp().parent / "huge.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            faults = faults_of_families(WholeNumbers(problem, device).fault)
-            gc.collect()
-            torch.cuda.empty_cache()
-        assert faults == {}
+        assert faults_of_families(WholeNumbers(problem, device).fault) == {}
 
     return check
 

@@ -1,5 +1,6 @@
 """The functions on torch tensors."""
 
+import math
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -146,7 +147,6 @@ def test_scratch_comes_from_the_allocator(torch):
     assert requests == [(True, 0, side.cuda_stream)]
 
 
-@pytest.mark.needs_memory
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize(
     ("shape", "pad"),
@@ -156,9 +156,9 @@ def test_scratch_comes_from_the_allocator(torch):
         *((shape, 3) for shape in ((70000, 32, 8, 8), (16, 70000, 8, 8), (3, 128, 2400, 2400))),
     ],
 )
-def test_sizes_past_32_bits_and_past_a_grid_axis(torch, shape, pad, layout):
-    if torch.cuda.mem_get_info()[0] < 30 << 30:
-        pytest.skip("needs 30 GiB of free GPU memory")
+def test_sizes_past_32_bits_and_past_a_grid_axis(torch, shape, pad, layout, request):
+    if math.prod(shape) > 2**30:
+        request.getfixturevalue("most_of_the_gpu")
     memory_format = torch.channels_last if layout == "channels_last" else torch.contiguous_format
     x = torch.empty(shape, dtype=torch.bfloat16, device="cuda", memory_format=memory_format).random_(0, 2)
     # Only the corner tap is set, so y is x moved by the padding, and every sum is a count.
@@ -174,5 +174,3 @@ def test_sizes_past_32_bits_and_past_a_grid_axis(torch, shape, pad, layout):
     alone = pycudnn.conv_backward_filter(x, y, w.shape, padding=pad, groups=shape[1], out=torch.empty_like(dw))
     for total in (dw[:, 0, 0, 0], alone[:, 0, 0, 0], db):
         torch.testing.assert_close(total, counts, rtol=1e-6, atol=0)
-    del x, y, dx
-    torch.cuda.empty_cache()

@@ -69,6 +69,7 @@ def test_verification_passes_them_at_full_size(problem, direction):
     assert unexpected_failures(results) == []
 
 
+@pytest.mark.usefixtures("most_of_the_gpu")
 @pytest.mark.parametrize("direction", PASSES)
 @pytest.mark.parametrize("family", ["graph", "fixed"])
 def test_a_batch_past_cudnns_limits_is_sliced(family, direction):
@@ -81,9 +82,10 @@ def test_a_batch_past_cudnns_limits_is_sliced(family, direction):
 @pytest.mark.parametrize(
     ("w_shape", "stride", "padding"), [((16, 3, 7, 7), 2, 3), ((24, 3, 4, 4), 4, 0), ((8, 3, 3, 3), 2, "same")]
 )
-def test_space_to_depth(gpu, memory, w_shape, stride, padding):
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_space_to_depth(gpu, memory, w_shape, stride, padding, layout):
     problem = Problem(
-        (3, 3, 32, 24), w_shape, dtype="float16", layout="channels_last", stride=stride, padding=padding, bias=True
+        (3, 3, 32, 24), w_shape, dtype="float16", layout=layout, stride=stride, padding=padding, bias=True
     )
     assert any(name.endswith(",space_to_depth") for name in check_family(problem, 1, "graph", gpu, memory))
 

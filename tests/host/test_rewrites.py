@@ -50,10 +50,9 @@ def test_the_other_layout(sanitized, direction, layout, other):
         ((2, 4, 30), (3, 4, 10), 5, 1),
     ],
 )
-def test_space_to_depth(sanitized, x_shape, w_shape, stride, padding):
-    problem = Problem(
-        x_shape, w_shape, dtype="bfloat16", layout="channels_last", stride=stride, padding=padding, bias=True
-    )
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_space_to_depth(sanitized, x_shape, w_shape, stride, padding, layout):
+    problem = Problem(x_shape, w_shape, dtype="bfloat16", layout=layout, stride=stride, padding=padding, bias=True)
     assert sanitized(_check, reshaped.space_to_depth, fixed.propose_fixed, problem, 1).endswith(",space_to_depth")
 
 

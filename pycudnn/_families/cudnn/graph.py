@@ -133,7 +133,7 @@ def _build(config: EngineConfig, outer: Task, inner: Task, device: Device) -> Pr
     plan = _compiled_plan(config, inner, device) if config.compiles_at_run_time else ExecutionPlan(config)
     convolve = Program.of(GraphCall(plan), *_tensor_names(inner), WORKSPACE, workspace_bytes=plan.workspace_bytes)
     # alpha and beta are fixed when a graph is built, but a call may bring any.
-    complete = rewrites.with_scales(convolve, inner, device, "bias" if inner.bias else None)
+    complete = rewrites.with_scales(convolve, inner, device)
     return rewrites.through_copies(complete, outer, inner, device)
 
 

@@ -53,7 +53,12 @@ def calls_cublas(config: EngineConfig, direction: str) -> bool:
 
 def may_sum_narrowly(config: EngineConfig, task: Task, workspace_bytes: int) -> bool:
     """cuBLAS splits some sums and adds the parts in 16 bits. It can split one only if it has a workspace."""
-    return ITEMSIZE[task.dtype] == 2 and calls_cublas(config, task.direction) and workspace_bytes > 0
+    if ITEMSIZE[task.dtype] != 2 or not calls_cublas(config, task.direction):
+        return False
+    # For a contiguous filter gradient the workspace holds a dw for each sample, and its size shows their type.
+    is_per_sample = task.direction == "backward_filter" and not task.channels_last and task.batch > 1
+    in_float32 = 4 <= workspace_bytes / (task.batch * task.w.size) < 5 and task.x.size > task.batch * task.x_channels
+    return workspace_bytes > 0 and not (is_per_sample and in_float32)
 
 
 def objection(method: Method, task: Task) -> Objection | None:
