@@ -23,7 +23,7 @@ from pycudnn.torch._kernels import Kernel, Outcome
 from pycudnn.torch._state import STATE, Flags, Settings
 
 
-# replay.c describes these structs.
+# replay.c describes these structs, and has the functions below in the same order.
 class _Key(Structure):
     _fields_ = (("length", c_uint64), ("words", c_uint64 * 80))
 
@@ -60,6 +60,7 @@ _CUDA_FUNCTIONS = (
     *("aoti_torch_cuda_caching_allocator_raw_alloc", "aoti_torch_cuda_caching_allocator_raw_delete"),
 )
 _DRIVER_FUNCTIONS = ("cuStreamIsCapturing", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
+_CUDA = (c_void_p * len(_CUDA_FUNCTIONS + _DRIVER_FUNCTIONS))()
 
 _GEOMETRY = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
 SCHEMAS = {
@@ -73,6 +74,8 @@ def register(kernels: Mapping[str, tuple[Kernel, Callable[..., Any]]], undo: Exi
     """`kernels` has ours and torch's, by name. Raises UnavailableError, with nothing registered, if C cannot serve."""
     loaded, device_type = native.require(), STATE.device_type
     _Torch.in_dll(loaded, "pycudnn_torch").functions[:] = _functions(device_type)
+    if torch.version.cuda:
+        _CUDA[: len(_CUDA_FUNCTIONS)] = list(map(_address, _CUDA_FUNCTIONS))
     delete_library = private.c_function("aoti_torch_delete_library_object")
     _raising_tensor()
 
@@ -177,13 +180,10 @@ def _keep(key: _Key, settings: Settings, outcome: Outcome, outputs: tuple[str, .
         _entries.put(words, _Kept(entry, call))
 
 
-_CUDA = (c_void_p * len(_CUDA_FUNCTIONS + _DRIVER_FUNCTIONS))()
-
-
 @cache
 def _cuda() -> int:
-    """Not looked up before a GPU is in use: `enable` works without a driver."""
-    _CUDA[:] = [*map(_address, _CUDA_FUNCTIONS), *map(driver.address, _DRIVER_FUNCTIONS)]
+    """The driver's functions are not looked up before a GPU is in use: `enable` works without one."""
+    _CUDA[len(_CUDA_FUNCTIONS) :] = list(map(driver.address, _DRIVER_FUNCTIONS))
     return ctypes.addressof(_CUDA)
 
 

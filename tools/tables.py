@@ -1,0 +1,185 @@
+"""Writes the tables of docs/performance.md and of the README from docs/results.json.
+
+    python tools/tables.py            # rewrites whatever stands between <!-- name --> and <!-- end -->
+    python tools/tables.py --chart    # also draws docs/depthwise.svg; needs Matplotlib
+    python tools/tables.py --check    # fails if a table is out of date
+
+`--record` makes benchmark.py and training.py keep their results in that file.
+"""
+
+import argparse
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from tools import results
+from tools.layers import FORMATS
+from tools.results import Row, layer_speed_ups
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
+WORKLOADS = {
+    "infer1": "Inference, batch 1",
+    "infer256": "Inference, batch 256",
+    "train16": "Training, batch 16",
+    "train128": "Training, batch 128",
+    "compiled128": "Compiled training, batch 128",
+}
+
+Runs = dict[str, Any]
+Measure = Callable[[Sequence[Row]], str]
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], sources: Sequence[Any] = ()) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows)]
+    captions = dict.fromkeys(f"- `{run['command']}`: {run['setting']}" for run in sources)
+    return "\n".join([*lines, *[""] * bool(captions), *captions])
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.2f}x" if ratio < 10 else f"{ratio:.1f}x"
+
+
+def spelled(text: str) -> str:
+    return " ".join(FORMATS.get(text, (text,))).replace("channels_last", "channels-last")
+
+
+def by_format(lines: Iterable[tuple[str, Sequence[Row], Measure]], sources: Sequence[Any] = ()) -> str:
+    """A line has a title, the rows that it is about, and what to make of those of one format."""
+    formats = list(FORMATS)[:3]
+    cells = (
+        [title, *(measure([row for row in rows if row["format"] == name]) for name in formats)]
+        for title, rows, measure in lines
+    )
+    return table(["", *map(spelled, formats)], cells, sources)
+
+
+def mean_speed_up(rows: Sequence[Row]) -> str:
+    return times(geometric_mean(row["torch_us"] / row["us"] for row in rows))
+
+
+def least_pass(rows: Sequence[Row]) -> str:
+    return times(min(row["torch_us"] / row["us"] for row in rows))
+
+
+def least_layer(rows: Sequence[Row]) -> str:
+    return times(min(layer_speed_ups(rows)))
+
+
+def copies(rows: Sequence[Row]) -> str:
+    return f"{geometric_mean(row['us'] / row['copy_us'] for row in rows):.2f}"
+
+
+def mainstream(runs: Runs) -> list[Row]:
+    return [row for row in runs["depthwise"]["rows"] if row["kind"] == "mainstream"]
+
+
+def layers_in_short(runs: Runs) -> str:
+    return by_format(
+        [
+            ("Depthwise, 2-D up to 7x7", mainstream(runs), mean_speed_up),
+            ("All depthwise, with 1-D, 3-D, dilated and up to 31x31", runs["depthwise"]["rows"], mean_speed_up),
+            ("Dense and grouped", runs["dense and grouped"]["rows"], mean_speed_up),
+        ]
+    )
+
+
+def depthwise(runs: Runs) -> str:
+    usual, every = mainstream(runs), runs["depthwise"]["rows"]
+    lines = [
+        ("Mean speed-up, mainstream layers", usual, mean_speed_up),
+        ("Mean speed-up, all layers", every, mean_speed_up),
+        ("Least speed-up of a pass", every, least_pass),
+        ("Mean time in copies, mainstream layers", usual, copies),
+        ("Mean time in copies, all layers", every, copies),
+    ]
+    return by_format(lines, [runs["depthwise"]])
+
+
+def dense(runs: Runs) -> str:
+    rows = (run := runs["dense and grouped"])["rows"]
+    measures = {"Mean speed-up": mean_speed_up, "Least of a layer": least_layer, "Least of a pass": least_pass}
+    return by_format([(title, rows, measure) for title, measure in measures.items()], [run])
+
+
+def models_in_short(runs: Runs) -> str:
+    ratios = {title: [row["speed_up"] for row in runs[name]["rows"]] for name, title in WORKLOADS.items()}
+    ratios["All"] = [ratio for each in ratios.values() for ratio in each]
+    cells = ([title, *(times(pick(each)) for pick in (geometric_mean, min, max))] for title, each in ratios.items())
+    return table(["", "Mean", "Least", "Most"], cells)
+
+
+def models(runs: Runs) -> str:
+    cells: dict[tuple[str, str], list[str]] = {}
+    for name in WORKLOADS:
+        for row in runs[name]["rows"]:
+            cells.setdefault((row["model"], spelled(row["layout"])), []).append(times(row["speed_up"]))
+    rows = ([*case, *ratios] for case, ratios in cells.items())
+    return table(["Model", "Layout", *WORKLOADS.values()], rows, [runs[name] for name in WORKLOADS])
+
+
+def penalty(runs: Runs) -> str:
+    cells = (
+        [
+            "x".join(map(str, row["x_shape"])),
+            f"{row['taps']}x{row['taps']}",
+            f"{row['torch_ms']:.1f} ms",
+            *(times(row[f"{route}_speed_up"]) for route in ("enable", "conv2d")),
+        ]
+        for row in runs["penalty"]["rows"]
+    )
+    header = ["Input", "Filter", "PyTorch", "Speed-up under `enable()`", "Through `pycudnn.torch.conv2d`"]
+    return table(header, cells, [runs["penalty"]])
+
+
+def host(runs: Runs) -> str:
+    routes = {"torch": "`F.conv2d`", "enable": "Under `enable()`", "conv": "`pycudnn.conv`", "plan": "A `Plan`"}
+    cells = (
+        [row["layer"].capitalize(), spelled(row["format"]), *(f"{row[route]:.1f}" for route in routes)]
+        for row in runs["host"]["rows"]
+    )
+    return table(["Layer", "Format", *routes.values()], cells, [runs["host"]])
+
+
+TABLES = {each.__name__: each for each in (layers_in_short, depthwise, dense, models_in_short, models, penalty, host)}
+
+
+def filled(text: str, runs: Runs) -> str:
+    def with_table(match: re.Match[str]) -> str:
+        return f"<!-- {match[1]} -->\n{TABLES[match[1]](runs)}\n<!-- end -->"
+
+    return re.sub(r"(?s)<!-- (\w+) -->\n.*?<!-- end -->", with_table, text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--check", action="store_true")
+    parser.add_argument("--chart", action="store_true")
+    parser.add_argument("--results", type=Path, default=results.FILE)
+    arguments = parser.parse_args()
+    try:
+        runs = results.read(arguments.results)
+        pages = {path: filled(path.read_text(encoding="utf-8"), runs) for path in PAGES}
+    except (OSError, ValueError) as error:
+        parser.error(f"{arguments.results}: {error}")
+    except KeyError as error:
+        parser.error(f"a table needs {error}, which {arguments.results} lacks")
+    for path, text in pages.items():
+        if not arguments.check:
+            path.write_text(text, encoding="utf-8")
+        elif text != path.read_text(encoding="utf-8"):
+            sys.exit(f"{path.name} is out of date; run tools/tables.py")
+    if arguments.chart:
+        from tools import chart
+
+        rows = [row for row in runs["depthwise"]["rows"] if FORMATS[row["format"]][0] == "bfloat16"]
+        chart.draw(rows, runs["depthwise"]["setting"], ROOT / "docs" / "depthwise.svg")
+
+
+if __name__ == "__main__":
+    main()
