@@ -49,6 +49,8 @@ class Candidate:
     verifiable: bool = True
     # Whether it is a kernel of ours, which a cost model has ranked.
     is_own_kernel: bool = False
+    # Whether it is written for few input channels, so that no rewrite need make more of them.
+    is_for_stems: bool = False
     # Whether building it has cuDNN compile, which takes about a second.
     slow_to_build: bool = False
     # The fewest kernels that one call launches.

@@ -78,7 +78,8 @@ def space_to_depth_if_it_pays(propose: Proposer, task: Task, device: Device) -> 
     if inner := _with_phases_as_channels(task):
         at_once = MAX_ALIGNMENT // ITEMSIZE[task.dtype]
         before, after = (task.y.size * each.taps * round_up(each.x_channels, at_once) for each in (task, inner))
-        if before - after >= max(_LEAST_SHARE_SPARED * before, _LEAST_PRODUCTS_SPARED):
+        pays = before - after >= max(_LEAST_SHARE_SPARED * before, _LEAST_PRODUCTS_SPARED)
+        if pays and not any(each.is_for_stems for each in _best(propose(task, device), 1)):
             yield from space_to_depth(propose, task, device)
 
 

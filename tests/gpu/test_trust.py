@@ -159,3 +159,9 @@ def test_ten_thousand_shapes_leave_memory_bounded():
 
 def test_importing_before_a_fork_is_safe():
     assert report_of(run_script("forked")) == ["graph", "graph"]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_default_for_a_float16_stem_sums_in_float32(gpu, memory, layout):
+    problem = Problem((16, 3, 224, 224), (64, 3, 7, 7), dtype="float16", layout=layout, stride=2, padding=3)
+    assert check_family(problem, 0, None, gpu, memory, most=1) == [Plan(problem).algorithm]

@@ -96,6 +96,7 @@ def _graph_of(task: Task, device: Device) -> tuple[Task, Descriptor]:
 
 def _candidate(config: EngineConfig, outer: Task, inner: Task, device: Device) -> Candidate:
     method = precision.method_of_engine(config, outer.direction)
+    is_for_stems = precision.is_stem_engine(config, outer.direction)
     return Candidate(
         engine_name(config.engine, config.knobs),
         partial(_build, config, outer, inner, device),
@@ -103,8 +104,11 @@ def _candidate(config: EngineConfig, outer: Task, inner: Task, device: Device) -
         needs_tf32=precision.needs_tf32(method, outer, inner),
         # cuDNN generates these for shapes it has never seen, and one gave NaN for a grouped convolution.
         suspect=config.compiles_at_run_time
+        # Its own note speaks against it.
+        or is_for_stems
         # Engines have accepted such sizes and then indexed with 32 bits.
         or max(inner.x.size, inner.y.size) >= 2**31,
+        is_for_stems=is_for_stems,
         slow_to_build=config.compiles_at_run_time,
         objection=errata.objection(config.engine, outer, library().version, device.limits.arch)
         or precision.objection(method, inner),

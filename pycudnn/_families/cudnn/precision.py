@@ -14,6 +14,8 @@ _WINOGRAD_NOTES = {note for note in NumericalNote if note.name.startswith("WINOG
 _UNNOTED_WINOGRAD = {("backward_filter", 17)}
 _UNNOTED_NARROW_SUMS = {("backward_data", 2), ("backward_filter", 61)}
 _NARROW_SUMS_WHEN_SPLIT = {("backward_filter", 47)}
+# A kernel for 7x7 float16 stems. It is noted as summing narrowly, like its filter gradient, but only that one does.
+_STEM_ENGINE = ("forward", 63)
 # Not every version notes that these hand the work to cuBLAS.
 _CUBLAS_ENGINES = {("forward", 58), ("backward_data", 63), ("backward_filter", 62)}
 
@@ -35,7 +37,7 @@ def method_of_engine(config: EngineConfig, direction: str) -> Method:
         fft=NumericalNote.FFT in notes,
         winograd=bool(notes & _WINOGRAD_NOTES) or engine in _UNNOTED_WINOGRAD,
         narrow_inputs=NumericalNote.DOWN_CONVERT_INPUTS in notes,
-        narrow_sums=NumericalNote.REDUCED_PRECISION_REDUCTION in notes
+        narrow_sums=(NumericalNote.REDUCED_PRECISION_REDUCTION in notes and engine != _STEM_ENGINE)
         or engine in _UNNOTED_NARROW_SUMS
         or (is_split and engine in _NARROW_SUMS_WHEN_SPLIT),
     )
@@ -45,6 +47,10 @@ def may_hide_narrow_sums(task: Task) -> bool:
     """Behind a fixed-function algorithm cuDNN picks the engine itself, and it does pick those listed above."""
     narrow_data_gradient = task.direction == "backward_data" and task.dtype == "float16"
     return ITEMSIZE[task.dtype] == 2 and (task.direction == "backward_filter" or narrow_data_gradient or task.taps == 1)
+
+
+def is_stem_engine(config: EngineConfig, direction: str) -> bool:
+    return (direction, config.engine) == _STEM_ENGINE
 
 
 def calls_cublas(config: EngineConfig, direction: str) -> bool:
