@@ -144,7 +144,9 @@ def worst_error(problem: pycudnn.Problem, operands: Operands, tf32: bool) -> flo
     worst = 0.0
     for name in problem_operands(problem).outputs:
         expected = in_float64(problem, name, operands)
-        allowed = rounding * expected.abs() + spread * expected.square().mean().sqrt()
+        # A stride above the filter's size leaves most of dx without any term. Those zeros are not typical.
+        typical = (expected.square().sum() / expected.count_nonzero().clamp(min=1)).sqrt()
+        allowed = rounding * expected.abs() + spread * typical
         worst = max(worst, ((operands[name] - expected).abs() / allowed).nan_to_num(math.inf).max().item())
     return worst
 

@@ -75,7 +75,8 @@ def in_other_layout(propose: Proposer, task: Task, device: Device) -> Iterator[C
 
 
 def space_to_depth_if_it_pays(propose: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
-    if inner := _with_phases_as_channels(task):
+    # For one or two contiguous channels, cuDNN has direct kernels that pad nothing.
+    if (task.channels_last or task.x_channels > 2) and (inner := _with_phases_as_channels(task)):
         at_once = MAX_ALIGNMENT // ITEMSIZE[task.dtype]
         before, after = (task.y.size * each.taps * round_up(each.x_channels, at_once) for each in (task, inner))
         pays = before - after >= max(_LEAST_SHARE_SPARED * before, _LEAST_PRODUCTS_SPARED)

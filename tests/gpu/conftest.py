@@ -1,6 +1,9 @@
 import fcntl
 import gc
 import importlib.util
+import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -37,12 +40,12 @@ def memory(gpu):
 
 
 @pytest.fixture
-def most_of_the_gpu(torch, request, tmp_path_factory):
-    """For a test that takes up to 35 GiB: one worker at a time."""
+def most_of_the_gpu(torch, request):
+    """For a test that takes up to 35 GiB: one at a time on this machine."""
     if torch.cuda.get_device_properties().total_memory < 40 << 30:
         request.applymarker(pytest.mark.needs_memory)
         pytest.skip("needs a GPU with 40 GiB")
-    with (tmp_path_factory.getbasetemp().parent / "huge.lock").open("w") as lock:
+    with Path(tempfile.gettempdir(), f"pycudnn-tests-{os.getuid()}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
         gc.collect()
