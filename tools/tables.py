@@ -165,7 +165,7 @@ def main() -> None:
     try:
         runs = results.read(arguments.results)
         pages = {path: filled(path.read_text(encoding="utf-8"), runs) for path in PAGES}
-    except (OSError, ValueError) as error:
+    except (OSError, TypeError, ValueError) as error:
         parser.error(f"{arguments.results}: {error}")
     except KeyError as error:
         parser.error(f"a table needs {error}, which {arguments.results} lacks")
