@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any
 
 from pycudnn._workloads import source, spelling
@@ -11,14 +12,20 @@ from pycudnn.errors import ArgumentError
 from pycudnn.problem import LAYOUTS, PASSES, Problem
 
 # Lists of commands often leave the program out, and scripts put a variable in its place.
-_COMMAND = re.compile(r"""(?:MIOpenDriver(?:\.exe)?["']?\s+|(?:^\s*|\$[{}\w"]+\s+)(?=conv\w{0,9}\s+--?\w))(\w+)""")
+_COMMAND = re.compile(
+    r"""(?:MIOpenDriver(?:\.exe)?["']?\s+|(?:^\s*(?:[0-9]+\s+|`)?|\$[{}\w"]+\s+)(?=conv\w{0,9}\s+--?\w))"""
+    r"""(\w+|"?\$[{(]?[\w@*]+[})]?)"""
+)
 # Stricter, and starting with plain text so that gigabytes of other output are passed over quickly.
 _SIGNS = (
-    re.compile(r"""MIOpenDriver(\.exe)?["']?\s+\w+\s+[-\\]"""),
-    re.compile(r"conv(?<![^\n]conv)\w{0,9} --?\w+[ =]\w"),
+    re.compile(r"""MIOpenDriver(\.exe)?["']?\s+(\w+\s+[-\\]|(\w+\s*)?"?\$)"""),
+    re.compile(r"conv(?:(?<![^\n`]conv)|(?<=[0-9] conv))\w{0,9} --?\w+[ =]\w"),
 )
 _DTYPES = {"conv": "float32", "convfp16": "float16", "convbfp16": "bfloat16"}
-_SHELL_SYNTAX = re.compile(r"\s#|\s[0-9]?>|[|;&]")
+_SHELL_SYNTAX = re.compile(r"\s#|\s[0-9]?>|[|;&`]")
+_VARIABLE = re.compile(r"\$[{(]?[\w@*]+[})]?")
+# As `uniq -c` writes it. Line numbers are followed by a tab or two spaces, and time stamps are longer.
+_COUNT = re.compile(r"( *)([1-9][0-9]{0,6}) \S")
 _LONGEST_COMMAND = 1 << 14
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -59,8 +66,8 @@ _CHOICES = {
 }
 # These say how the driver runs, not what it computes.
 _IRRELEVANT = re.compile(
-    "-[tViswSPoCdeaDG]|--(time|verify|iter|search|wall|solution|printconv|dump_output|verification_cache"
-    "|in_data|weights|in_bias|dout_data|gpualloc|use_hip_graph)"
+    "-[tViswSPoCdeaDGM]|--(time|verify|iter|search|wall|solution|printconv|dump_output|verification_cache"
+    "|in_data|weights|in_bias|dout_data|gpualloc|math_type|use_hip_graph)"
 )
 _ONLY_VALUE = {"--pad_val": "0", "-r": "0", "--tensor_vect": "0", "-Z": "0", "--vector_length": "1", "-L": "1"}
 
@@ -79,6 +86,8 @@ def read(text: Iterable[source.Block], tally: Tally) -> None:
                 is_logged = "Command [" in prefix or "MIOpen(" in prefix
                 if prefix.lstrip().startswith("#"):
                     tally.note(number, "a command that is commented out is not counted")
+                elif variable := _variable(base, words):
+                    raise ArgumentError(f"line {number}: put its value in the place of the shell variable {variable}")
                 elif base not in _DTYPES:
                     tally.note(number, f"{base} is not counted: only {', '.join(_DTYPES)} are supported")
                 elif not line.endswith("\n") and _looks_cut_off(words, previous, is_logged):
@@ -86,7 +95,7 @@ def read(text: Iterable[source.Block], tally: Tally) -> None:
                     tally.note(number, cause, vital=True)
                 else:
                     previous = words
-                    _add(number, base, words, is_logged, tally)
+                    _add(number, base, words, is_logged, _count(number, line, tally), tally)
     except source.CutOffError as error:
         tally.note(error.line, f"{error}; the commands before that are counted", vital=True)
 
@@ -108,9 +117,24 @@ def _commands(text: Iterable[source.Block]) -> Iterator[tuple[int, str]]:
         yield first, command
 
 
+def _count(number: int, line: str, tally: Tally) -> int:
+    if not (count := _COUNT.match(line)):
+        return 1
+    if not count[1]:
+        tally.note(number, "the number that begins the line is taken as its count of calls")
+    return int(count[2])
+
+
 def _words(arguments: str) -> list[str]:
     words = _SHELL_SYNTAX.split(arguments, maxsplit=1)[0].split()
     return [part.strip("\"',") for word in words for part in (word.split("=", 1) if word[:2] == "--" else [word])]
+
+
+def _variable(base: str, words: list[str]) -> str | None:
+    """The first shell variable on which the convolution depends."""
+    telling = [word for flag, word in pairwise(["", *words]) if not _IRRELEVANT.fullmatch(flag)]
+    found = _VARIABLE.search(" ".join(telling) if base in _DTYPES else base)
+    return found[0] if found else None
 
 
 def _looks_cut_off(words: list[str], previous: list[str], is_logged: bool) -> bool:
@@ -121,10 +145,10 @@ def _looks_cut_off(words: list[str], previous: list[str], is_logged: bool) -> bo
     return len(words) % 2 == 1 or (len(words) < len(previous) and usual.startswith(flags))
 
 
-def _add(line: int, base: str, words: list[str], is_logged: bool, tally: Tally) -> None:
+def _add(line: int, base: str, words: list[str], is_logged: bool, count: int, tally: Tally) -> None:
     try:
         flags = _DEFAULTS | _given(words)
-        problems = _problems(_DTYPES[base], flags)
+        problems = _problems(_DTYPES[base], flags, is_logged)
         is_mixed = _is_last(flags, "out_layout") != _is_last(flags, "in_layout")
     except ArgumentError as error:
         # Nobody can mend a recording, and the rest of it is still of use.
@@ -135,7 +159,7 @@ def _add(line: int, base: str, words: list[str], is_logged: bool, tally: Tally) 
     if is_mixed:
         tally.note(line, "the input and output differ in layout; the input's is taken for both")
     for problem in problems:
-        tally.add(problem)
+        tally.add(problem, count)
 
 
 def _given(words: list[str]) -> dict[str, str]:
@@ -151,7 +175,7 @@ def _given(words: list[str]) -> dict[str, str]:
     return given
 
 
-def _problems(dtype: str, flags: dict[str, str]) -> list[Problem]:
+def _problems(dtype: str, flags: dict[str, str], is_logged: bool) -> list[Problem]:
     def number(name: str) -> int:
         return spelling.integer(f"--{name}", flags[name])
 
@@ -163,9 +187,11 @@ def _problems(dtype: str, flags: dict[str, str]) -> list[Problem]:
         if flags[name] not in allowed:
             raise ArgumentError(f"--{name} {flags[name]!r} must be one of {', '.join(allowed)}")
     channels, filters, groups = number("in_channels"), number("out_channels"), number("group_count") or 1
+    transposed = flags["mode"] == "trans"
+    if transposed and is_logged:
+        filters *= groups  # MIOpen logs an axis of the filter, where the driver takes the number of channels.
     if channels % groups or filters % groups:
         raise ArgumentError(f"{groups} groups do not divide both {channels} input and {filters} output channels")
-    transposed = flags["mode"] == "trans"
     values: dict[str, Any] = {
         "x_shape": [number("batchsize"), channels, *per_axis("in")],
         "w_shape": [

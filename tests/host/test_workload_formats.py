@@ -103,6 +103,13 @@ COMMANDS = {
     "typed": COMMAND,
     "logged": "starting\n" + LOGGED + "done\n",
     "windows": COMMAND.replace("./bin/MIOpenDriver", '"C:\\Program Files\\MIOpenDriver.exe"'),
+    "in backticks": f"The slow layer:\n\n`{COMMAND.strip()}`\n",
+    "in backticks without the program": f"`{COMMAND.strip().removeprefix('./bin/MIOpenDriver ')}`\n",
+    "with a math type": LOGGED.replace("\n", " -M 0\n"),
+    "variables that change nothing": COMMAND.replace("-t 1", "-i $RUNS > $OUT"),
+    "numbered by cat": f"    12\t{COMMAND}",
+    "numbered by history": f"  512  {COMMAND}",
+    "after a time stamp": f"1767225600 {LOGGED}",
     "without the program": COMMAND.removeprefix("./bin/MIOpenDriver "),
     "script": "#!/bin/sh\n" + COMMAND.replace("-t 1", "-t 1 2>&1 | tee out # -n 1").replace(" -k", " \\\n  -k"),
     "long flags": "MIOpenDriver convbfp16 --batchsize=128 --in_channels 96 --in_h 56 --in_w 56 --out_channels 96 "
@@ -145,6 +152,28 @@ def test_miopen_flags(flags, shapes, fields):
     )
 
 
+@pytest.mark.parametrize("command", [COMMAND, LOGGED, COMMAND.removeprefix("./bin/MIOpenDriver ")])
+def test_counts_from_uniq_are_calls(command):
+    workload = read(f"     40 {command}      3 {command.replace('-F 1', '-F 2')}")
+    assert (counts(workload), workload.notes) == ({LAYER: 40, replace(LAYER, direction="backward_data"): 3}, ())
+    (note,) = read(f"40 {command}").notes
+    assert "taken as its count" in note
+
+
+@pytest.mark.parametrize(("prefix", "filters"), [("MIOpen(HIP): Command [LogCmdConvolution] ", 8), ("", 2)])
+def test_a_logged_transposed_command_gives_its_filters_per_group(prefix, filters):
+    (item,) = read(f"{prefix}./bin/MIOpenDriver convfp16 -c 32 -k 8 -y 4 -x 4 -m trans -g 4 -F 1 -t 1\n").items
+    assert item.problem.w_shape == (32, filters, 4, 4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variable"), [("${KIND} -n ${N}", "${KIND}"), ("conv -n $N", "$N"), ('"$@"', "$@"), ("conv $A", "$A")]
+)
+def test_a_shell_variable_is_refused_by_name(arguments, variable):
+    message = refusal(f"#!/bin/sh\nN=4\n./bin/MIOpenDriver {arguments}\n")
+    assert f"line 3: put its value in the place of the shell variable {variable}" in message
+
+
 def test_the_miopen_mask_chooses_passes():
     assert counts(read(COMMAND.replace("-F 1", "-F 6") * 2)) == passes(LAYER, 2, PASSES[1:])
 
@@ -173,7 +202,8 @@ def test_a_miopen_command_that_is_not_counted_is_noted(line, cause):
         ("-h 7", "'-h 7' is not a flag"),
         ("-r 1", "'-r 1' is not a flag"),
         ("--batchsize 4", "--batchsize is given twice"),
-        ("-u $S", "--conv_stride_h '$S' must be a whole number"),
+        ("-u $S", "put its value in the place of the shell variable $S"),
+        ("-u two", "--conv_stride_h 'two' must be a whole number"),
         ("-I CHWN", "--in_layout 'CHWN' is not supported"),
         ("-u", "'-u' is not a flag with a value"),
     ],
