@@ -41,6 +41,7 @@ def read(text: Iterable[Block], tally: Tally) -> None:
         if isinstance(record, Fragment):
             tally.note(record.line, record.cause, vital=True)
         elif _is_call(record):
+            tally.add_platform(record.version, cudnn_records.gpu(record))
             arguments = cudnn_records.arguments(record)
             key = record.function, hashlib.sha256(arguments.encode()).digest()
             call = parsed.get_or_build(key, partial(_call, record.function, arguments))

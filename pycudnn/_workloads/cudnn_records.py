@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pycudnn._workloads.source import DEEPEST_NESTING, Block, CutOffError
+from pycudnn._workloads.workload import printable
 from pycudnn.errors import ArgumentError
 
 LONGEST_RECORD = 1 << 20
@@ -13,8 +14,9 @@ LONGEST_RECORD = 1 << 20
 # Every pattern starts with plain text, which `re` finds fast, and none is anchored: launchers prefix each line.
 OPENING = "! CuDNN (v"
 _CLOSING = re.compile(r"! Process=(\w+; Thread=\w+);")
-_HEADER = re.compile(r"! CuDNN \(v[^)\n]{1,40}\) function (cudnn(?:BackendExecute|Convolution)\w*)\(\) called:")
+_HEADER = re.compile(r"! CuDNN \(v([^)\n]{1,40})\) function (cudnn(?:BackendExecute|Convolution)\w*)\(\) called:")
 _ARGUMENT = re.compile(r"i!([ \t]{2}.*)")
+_GPU = re.compile(r'deviceName: type=string; val="([^"\n]{1,80})"')
 _ADDRESS = re.compile(r"addr=\w+")
 _TYPE = re.compile(r"type=([^;:]*)(?:; val=([^;]*);)?")
 
@@ -22,6 +24,7 @@ _TYPE = re.compile(r"type=([^;:]*)(?:; val=([^;]*);)?")
 class Record(NamedTuple):
     line: int
     severity: str  # I, W or E.
+    version: str | None
     function: str
     body: str
     thread: str
@@ -74,9 +77,21 @@ def _records_in(block: Block) -> Iterator[Record | Fragment]:
         line, counted = line + text.count("\n", counted, header.start()), header.start()
         following = text.find(OPENING, header.end())
         if closing := _CLOSING.search(text, header.end(), len(text) if following < 0 else following):
-            yield Record(line, text[counted - 1], header[1], text[header.end() : closing.start()], closing[1])
+            body = text[header.end() : closing.start()]
+            yield Record(line, text[counted - 1], _version(header[1]), header[2], body, closing[1])
         else:
-            yield Fragment(line, f"a record of {header[1]} is broken off by another, and is not counted")
+            yield Fragment(line, f"a record of {header[2]} is broken off by another, and is not counted")
+
+
+def _version(logged: str) -> str | None:
+    """Since cuDNN 9 the minor version has two digits: 8902 is 8.9.2, and 91900 is 9.19.0."""
+    if not (digits := re.match(r"([1-9])([0-9])([0-9]{2})\b|([1-9][0-9]?)([0-9]{2})([0-9]{2})\b", logged)):
+        return None
+    return ".".join(str(int(part)) for part in digits.groups() if part)
+
+
+def gpu(record: Record) -> str | None:
+    return printable(name[1]) if (name := _GPU.search(record.body)) else None
 
 
 def arguments(record: Record) -> str:

@@ -9,10 +9,10 @@ from pycudnn._workloads.fields import FIELDS, problem_from_fields
 from pycudnn._workloads.json_stream import JsonStream
 from pycudnn._workloads.source import CutOffError
 from pycudnn._workloads.torch_trace import Trace
-from pycudnn._workloads.workload import Tally, printable
+from pycudnn._workloads.workload import REPORT, Tally, printable
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 
-TRACE, PROBLEMS, REPORT = "PyTorch trace", "list of problems", "search report"
+TRACE, PROBLEMS = "PyTorch trace", "list of problems"
 _REPORT_FORMAT = 1
 
 # Other output may start with a bracket too: "[rank0]: ..." or a line of metrics.

@@ -1,7 +1,7 @@
 """Tells from its content what kind of file it is, and hands it to that reader."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import chain
 from typing import NamedTuple
 
@@ -35,8 +35,8 @@ _LOGS = (
 )
 
 
-def read(name: str, *, dtype: str | None = None, layout: str | None = None) -> Workload:
-    """Reads a path, or standard input for "-". Raises ArgumentError for whatever is wrong with the file.
+def read(*names: str, dtype: str | None = None, layout: str | None = None) -> Workload:
+    """Reads paths, or standard input for "-", as one workload. Raises ArgumentError for whatever is wrong with them.
 
     `dtype` and `layout` are for a table that lacks those columns.
     """
@@ -45,39 +45,69 @@ def read(name: str, *, dtype: str | None = None, layout: str | None = None) -> W
         constants["dtype"] = _checks.choice("dtype", spelling.dtype(dtype), ITEMSIZE)
     if layout is not None:
         constants["layout"] = _checks.choice("layout", spelling.layout(layout), LAYOUTS)
-    tally = Tally()
+    _check_distinct(names)
+    total, kinds, notes, without = Tally(), [], [], []
+    for name in names:
+        tally = Tally()
+        with _in_file(name), closing(source.pieces(name)) as pieces:
+            kind = _read(pieces, constants, tally)
+            total.merge(tally)
+        if kind and tally.items():
+            kinds.append(kind)
+            notes += [f"{_shown(name)}: {note}" if len(names) > 1 else note for note in tally.notes()]
+        else:
+            without.append(f"{_shown(name)}: {_why_none(kind, tally.notes())}")
+    if not kinds:
+        raise ArgumentError(without[0] if len(names) == 1 else f"none of the files has a convolution; {without[0]}")
+    if constants and _TABLE not in kinds:
+        subject = f"{_shown(names[0])}: it is not a table, so it" if len(names) == 1 else "no file is a table, so each"
+        raise ArgumentError(f"{subject} takes no {' or '.join(constants)}")
+    return total.workload(" + ".join(dict.fromkeys(kinds)), notes + without)
+
+
+def _check_distinct(names: tuple[str, ...]) -> None:
+    if not names:
+        raise ArgumentError("no file is named")
+    seen = set()
+    for name in names:
+        with _in_file(name):
+            if (identity := source.identity(name)) in seen:
+                raise ArgumentError("it is named twice, which would double its counts")
+        seen.add(identity)
+
+
+def _shown(name: str) -> str:
+    return "standard input" if name == "-" else printable(name)
+
+
+@contextmanager
+def _in_file(name: str) -> Iterator[None]:
     try:
-        with closing(source.pieces(name)) as pieces:
-            workload = Workload(_read(pieces, constants, tally), tally.items(), tally.notes())
-        if not workload.items:
-            raise ArgumentError(f"no convolution was found in this {workload.kind}{_why_none(workload)}")
+        yield
     except ArgumentError as error:
         place = f"line {error.line}: " if isinstance(error, source.CutOffError) else ""
-        file = "standard input" if name == "-" else printable(name)
-        raise ArgumentError(f"{file}: {place}{printable(str(error), 500)}") from None
-    return workload
+        raise ArgumentError(f"{_shown(name)}: {place}{printable(str(error), 500)}") from None
+    except OSError as error:
+        raise ArgumentError(f"{_shown(name)}: {error.strerror or error}") from None
 
 
-def _read(pieces: Iterator[str], constants: dict[str, str], tally: Tally) -> str:
-    """Fills the tally, and returns the kind of file."""
+def _read(pieces: Iterator[str], constants: dict[str, str], tally: Tally) -> str | None:
+    """Fills the tally, and returns the kind of file, or None for an empty one."""
     head, pieces = source.peek(pieces, _HEAD)
     is_log = any(log.occurs_in(head) for log in _LOGS)
-    json_kind = None if is_log else json_files.kind_of(head)
-    if not (is_log or json_kind) and (header := table.find_header(head)):
-        table.read(source.blocks(pieces), header, constants, tally)
-        return _TABLE
-    if constants:
-        raise ArgumentError(f"it is not a table, so it takes no {' or '.join(constants)}")
-    if json_kind:
+    if not is_log and (json_kind := json_files.kind_of(head)):
         json_files.read(json_kind, pieces, tally)
         return json_kind
+    if not is_log and (header := table.find_header(head)):
+        table.read(source.blocks(pieces), header, constants, tally)
+        return _TABLE
     if not is_log and ("\0" in head[:16] or head.startswith("PK\3\4")):
         raise ArgumentError("it is a binary file, or UTF-16 without a byte order mark; save it as UTF-8 text")
-    if kind := _read_log(source.blocks(pieces), tally):
+    if (kind := _read_log(source.blocks(pieces), tally)) or not head.strip():
         return kind
     if json_files.TELLING_KEY.search(head):
         raise ArgumentError("other text stands before the JSON; remove it")
-    raise ArgumentError(_UNKNOWN if head.strip() else "it is empty")
+    raise ArgumentError(_UNKNOWN)
 
 
 def _read_log(blocks: Iterator[Block], tally: Tally) -> str | None:
@@ -99,9 +129,12 @@ def _noting_other_logs(blocks: Iterable[Block], chosen: _Log, tally: Tally) -> I
         yield block
 
 
-def _why_none(workload: Workload) -> str:
-    if workload.kind == _TABLE:
-        return ": no row below the header has shapes"
-    if workload.notes:
-        return f": {workload.notes[0]}"
-    return "; calls are logged only with CUDNN_LOGLEVEL_DBG=3" if workload.kind == _CUDNN_LOG else ""
+def _why_none(kind: str | None, notes: tuple[str, ...]) -> str:
+    if kind is None:
+        return "it is empty"
+    finding = f"no convolution was found in this {kind}"
+    if kind == _TABLE:
+        return f"{finding}: no row below the header has shapes"
+    if notes:
+        return f"{finding}: {notes[0]}"
+    return f"{finding}; calls are logged only with CUDNN_LOGLEVEL_DBG=3" if kind == _CUDNN_LOG else finding

@@ -35,6 +35,14 @@ class Block(NamedTuple):
     text: str
 
 
+def identity(name: str) -> tuple[int, int] | None:
+    """The same for all the names of one file."""
+    if name == "-":
+        return None
+    status = Path(name).stat()
+    return status.st_dev, status.st_ino
+
+
 def pieces(name: str) -> Generator[str, None, None]:
     """The text in pieces of any length, with every line ending made a newline."""
     line = 1
@@ -56,8 +64,6 @@ def pieces(name: str) -> Generator[str, None, None]:
         raise CutOffError("the gzip data is cut off", line) from None
     except (gzip.BadGzipFile, zlib.error) as error:
         raise ArgumentError(f"the gzip data is damaged: {error}") from None
-    except OSError as error:
-        raise ArgumentError(error.strerror or str(error)) from None
 
 
 def _decoder(head: bytes) -> io.IncrementalNewlineDecoder:

@@ -1,7 +1,7 @@
 """What a file says was computed, and the tally that every reader keeps of it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -13,6 +13,8 @@ _MOST_ALGORITHMS = 200_000
 _MOST_NOTES = 20
 _LONGEST_MESSAGE = 300
 _LONGEST_LABEL = 80
+_MOST_NAMES = 64
+REPORT = "search report"
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,24 @@ class Item:
 
 @dataclass(frozen=True)
 class Workload:
-    """The distinct problems of a file in order of appearance, and notes on what is left out or in doubt."""
+    """The distinct problems of some files in order of appearance, and notes on what is left out or in doubt.
+
+    Attributes:
+        kind: what the files are, in words for people.
+        cudnn_versions: those that made the calls in a cuDNN log, such as "9.19.0".
+        gpus: the names of the devices that those calls show.
+    """
 
     kind: str
     items: tuple[Item, ...]
     notes: tuple[str, ...] = ()
+    cudnn_versions: tuple[str, ...] = ()
+    gpus: tuple[str, ...] = ()
+
+    @property
+    def is_report(self) -> bool:
+        """Whether every file is a report that `pycudnn search` saved."""
+        return self.kind == REPORT
 
 
 def printable(text: str, limit: int = _LONGEST_MESSAGE) -> str:
@@ -69,6 +84,8 @@ class Tally:
         self._calls: dict[Problem, _Calls] = {}
         self._causes: dict[str, tuple[int | None, int]] = {}  # The first line, and how often.
         self._other_notes = self._algorithms = 0
+        self._cudnn_versions: dict[str, None] = {}
+        self._gpus: dict[str, None] = {}
 
     def add(self, problem: Problem, count: int = 1, ran: Mapping[str, int] | None = None, label: str = "") -> None:
         calls = self._calls.get(problem)
@@ -84,6 +101,23 @@ class Tally:
             raise ArgumentError(f"its problems have more than {_MOST_ALGORITHMS:,} algorithms in all; split the file")
         if label and sum(map(len, calls.labels)) <= _LONGEST_LABEL:
             calls.labels[printable(label, _LONGEST_LABEL)] = None
+
+    def add_platform(self, cudnn_version: str | None = None, gpu: str | None = None) -> None:
+        for names, name in ((self._cudnn_versions, cudnn_version), (self._gpus, gpu)):
+            if name and len(names) < _MOST_NAMES:
+                names[name] = None
+
+    def merge(self, other: "Tally") -> None:
+        """Adds all but the notes, which belong to a file."""
+        for problem, calls in other._calls.items():
+            self.add(problem, calls.count, calls.ran)
+            for label in calls.labels:
+                self.add(problem, 0, label=label)
+        self._cudnn_versions |= other._cudnn_versions
+        self._gpus |= other._gpus
+
+    def workload(self, kind: str, notes: Iterable[str]) -> Workload:
+        return Workload(kind, self.items(), tuple(notes), tuple(self._cudnn_versions), tuple(self._gpus))
 
     def note(self, line: int | None, cause: str, *, vital: bool = False) -> None:
         """A vital note, such as that the file is cut off, is kept even when there are too many others."""

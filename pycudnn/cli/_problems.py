@@ -1,4 +1,4 @@
-"""`pycudnn problems`: the distinct convolutions in a file."""
+"""`pycudnn problems`: the distinct convolutions in some files."""
 
 import json
 from typing import Annotated
@@ -15,20 +15,20 @@ EXAMPLE = "pycudnn problems cudnn.log.gz --json > problems.json"
 
 
 def problems(
-    file: Annotated[
-        str,
+    files: Annotated[
+        list[str],
         Argument(
-            metavar="FILE",
+            metavar="FILE...",
             help="A cuDNN log, a PyTorch trace, MIOpenDriver commands, a table, or our own JSON. "
-            "It may be gzipped; - is standard input.",
+            "It may be gzipped; - is standard input. Several files are merged.",
         ),
     ],
     dtype: Annotated[str | None, Option(help="For a table without that column. Default: float32.")] = None,
     layout: Annotated[str | None, Option(help="For a table without that column. Default: contiguous.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List the distinct convolutions in a file, and how often each occurs. Needs no GPU."""
-    workload = _workloads.read(file, dtype=dtype, layout=layout)
+    """List the distinct convolutions in files, and how often each occurs. Needs no GPU."""
+    workload = _workloads.read(*files, dtype=dtype, layout=layout)
     if as_json:
         _print_json(workload)
     else:

@@ -8,6 +8,8 @@ import random
 import re
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -116,6 +118,58 @@ def test_a_path_that_cannot_be_read_is_the_users_error(tmp_path):
     for path, cause in ((tmp_path / "absent", "No such file"), (tmp_path, "Is a directory")):
         with pytest.raises(pycudnn.ArgumentError, match=cause):
             _workloads.read(str(path))
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(**contents):
+        for name, text in contents.items():
+            Path(name).write_text(text)
+        return list(contents)
+
+    return write
+
+
+def test_logs_add_up_and_each_note_names_its_file(files):
+    text, alone = SAMPLES[FIXED_LOG], read(SAMPLES[FIXED_LOG])
+    newer = text.replace("v91900 56", "v92400 43").replace("H200", "H100")
+    idle = text[: text.index("I! CuDNN (v91900 56) function cudnnCreate()")]
+    merged = _workloads.read(*files(a=text, b=newer, c=idle, d=""))
+    assert (merged.kind, merged.is_report) == ("cuDNN log", False)
+    assert merged.items == tuple(replace(item, count=2, ran=dict.fromkeys(item.ran, 2)) for item in alone.items)
+    assert (merged.cudnn_versions, merged.gpus) == (("9.19.0", "9.24.0"), ("NVIDIA H200", "NVIDIA H100"))
+    assert merged.notes == (
+        f"a: {alone.notes[0]}",
+        f"b: {alone.notes[0]}",
+        "c: no convolution was found in this cuDNN log; calls are logged only with CUDNN_LOGLEVEL_DBG=3",
+        "d: it is empty",
+    )
+    with pytest.raises(pycudnn.ArgumentError, match="none of the files has a convolution; c: no convolution"):
+        _workloads.read("c", "d")
+
+
+def test_kinds_mix_and_a_dtype_is_for_the_tables_among_them(files):
+    table = "name,input,weight,pass\n{},100x3x32x32,32x3x3x3,fwd\n"
+    names = files(a=table.format("stem"), b="MIOpenDriver convfp16 -F 1\n", c=table.format("first"))
+    merged = _workloads.read(*names, dtype="half")
+    assert [(item.count, item.label) for item in merged.items] == [(3, "stem, first")]
+    assert (merged.kind, merged.cudnn_versions, merged.gpus) == ("table + MIOpenDriver commands", (), ())
+    assert run("problems", "a", "c").stdout.startswith(b"table: 1 problem, 2 calls")
+
+
+@pytest.mark.parametrize("names", [("a", "a"), ("a", "./a"), ("a", "link"), ("-", "a", "-")])
+def test_a_file_named_twice_is_refused(files, names):
+    files(a=SAMPLES["table"])
+    Path("link").symlink_to("a")
+    with pytest.raises(pycudnn.ArgumentError, match="it is named twice"):
+        _workloads.read(*names)
+
+
+def test_a_bad_file_among_good_ones_is_refused_by_name(files):
+    with pytest.raises(pycudnn.ArgumentError, match=r"^b: it is not a cuDNN log"):
+        _workloads.read(*files(a=SAMPLES["table"], b="import torch\n"))
 
 
 def run(*arguments, stdin=b""):

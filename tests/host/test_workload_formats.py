@@ -300,6 +300,7 @@ def test_a_search_report_gives_back_its_workload():
     report = {"format": 1, "searches": [searched], "pending": [{"problem": arguments_of(unreached)}]}
     expected = (_workloads.Item(LAYER, 3, {"graph:engine5": 3}, "stem"), _workloads.Item(unreached, 1))
     assert read(json.dumps(report)).items == expected
+    assert (read(json.dumps(report)).is_report, read(ENTRY).is_report) == (True, False)
 
 
 def test_problems_that_differ_are_described_differently():

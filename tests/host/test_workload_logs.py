@@ -43,6 +43,15 @@ def test_a_recorded_log_gives_the_eleven_passes_each_with_one_algorithm(name):
     assert [item.problem.direction for item in workload.items[:4]] == ["forward"] * 3 + ["backward_data"]
 
 
+@pytest.mark.parametrize(
+    ("logged", "version"),
+    [("7501", "7.5.1"), ("8200", "8.2.0"), ("8902", "8.9.2"), ("90100 70", "9.1.0"), ("91002 21", "9.10.2")],
+)
+def test_a_log_names_its_cudnn_and_gpu(logged, version):
+    workload = read(EXECUTE.replace("91900 56", logged))
+    assert (workload.cudnn_versions, workload.gpus) == ((version,), ("NVIDIA H200",))
+
+
 def test_engines_are_named_with_their_knobs_by_number():
     workload = read(recording(GRAPH_LOG))
     assert [item.ran for item in workload.items[:2]] == [{FIRST_ENGINE: 1}, {"graph:engine5": 1}]
