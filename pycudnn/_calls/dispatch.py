@@ -1,11 +1,12 @@
 """The hot path that every function and plan goes through."""
 
 import logging
+import operator
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, SupportsIndex
 
 from pycudnn import _checks
 from pycudnn._arrays.intake import KINDS, borrowed_kind, borrowing, direct_kind
@@ -106,5 +107,10 @@ def _snapshot(value: Any) -> Any:
     try:
         return pickle.dumps(value)
     except (pickle.PicklingError, TypeError, AttributeError, ValueError):
-        # What is left is a sequence of an odd type, or a bad argument that binding will refuse.
-        return tuple(map(_snapshot, value)) if _checks.is_sequence(value) else object()
+        pass  # It holds something of a class that has no importable name.
+    if isinstance(value, str):
+        return _snapshot(str.__str__(value))
+    if _checks.is_sequence(value):
+        return tuple(map(_snapshot, value))
+    # Binding refuses anything else.
+    return operator.index(value) if isinstance(value, SupportsIndex) else object()

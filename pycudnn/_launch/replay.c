@@ -194,6 +194,8 @@ typedef struct Entry {
     struct Entry *next;
     atomic_long users;
     Word hash;
+    // By table_clock. Python evicts the entry with the earliest.
+    Word last_use;
     // NULL leaves the call to torch's own kernel.
     const Program *program;
     Object cudnn, context;
@@ -208,6 +210,7 @@ typedef struct Entry {
 } Entry;
 
 static Entry *buckets[BUCKETS];
+static Word table_clock;
 static pthread_mutex_t table_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static Word hash_of(const Key *key) {
@@ -223,7 +226,10 @@ static Entry *acquire(const Key *key) {
     Entry *entry = buckets[hash % BUCKETS];
     while (entry && (entry->hash != hash || memcmp(&entry->key, key, (1 + key->length) * sizeof(Word))))
         entry = entry->next;
-    if (entry) ++entry->users;
+    if (entry) {
+        ++entry->users;
+        entry->last_use = ++table_clock;
+    }
     pthread_mutex_unlock(&table_lock);
     return entry;
 }
@@ -233,6 +239,7 @@ static void release(Entry *entry) { --entry->users; }
 EXPORT void pycudnn_keep(Entry *entry) {
     entry->hash = hash_of(&entry->key);
     pthread_mutex_lock(&table_lock);
+    entry->last_use = ++table_clock;
     entry->next = buckets[entry->hash % BUCKETS];
     buckets[entry->hash % BUCKETS] = entry;
     pthread_mutex_unlock(&table_lock);

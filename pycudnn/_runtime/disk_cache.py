@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import logging
 import os
+import secrets
 import struct
 import uuid
 from pathlib import Path
@@ -16,6 +17,8 @@ from pycudnn._runtime.source import Binary
 
 LIMIT_BYTES = 512 << 20
 
+# While so many bytes as the limit are written, the folder is scanned about this often.
+_SCANS_PER_LIMIT = 16
 _FORMAT = 1
 _HEADER = struct.Struct("<III")
 _DIGEST_BYTES = 32
@@ -52,7 +55,9 @@ def write(key: str, binary: Binary) -> None:
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
-        _trim(target.parent)
+        # By chance, since a count would start again with every process.
+        if secrets.randbelow(LIMIT_BYTES) < _SCANS_PER_LIMIT * len(body):
+            _trim(target.parent)
     except (OSError, RuntimeError) as error:
         _log.info("a compiled kernel was not cached on disk: %s", error)
 

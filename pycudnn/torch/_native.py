@@ -38,7 +38,7 @@ class _Form(Structure):
 
 class _Entry(Structure):
     _fields_ = (
-        *(("next", c_void_p), ("users", c_long), ("hash", c_uint64)),
+        *(("next", c_void_p), ("users", c_long), ("hash", c_uint64), ("last_use", c_uint64)),
         *((name, c_void_p) for name in ("program", "cudnn", "context", "cuda")),
         *(("device_type", c_int64), ("device", c_int64), ("counter", c_void_p), ("forms", _Form * 4), ("key", _Key)),
     )
@@ -145,7 +145,7 @@ class _Kept:
     """Owns an entry of replay.c's table, and keeps the entry's program alive until no thread is running it."""
 
     def __init__(self, entry: _Entry, call: GpuCall | None) -> None:
-        self.call, loaded = call, native.require()
+        self.entry, self.call, loaded = entry, call, native.require()
         weakref.finalize(self, _forget, loaded, entry, call, os.getpid()).atexit = False
         loaded.pycudnn_keep(ctypes.byref(entry))
 
@@ -156,7 +156,7 @@ def _forget(loaded: ctypes.CDLL, entry: _Entry, _call: GpuCall | None, process: 
     loaded.pycudnn_forget(ctypes.byref(entry))
 
 
-_entries = Cache[_Kept](4096, "torch's calls")
+_entries = Cache[_Kept](4096, "torch's calls", last_use=lambda kept: kept.entry.last_use)
 
 
 def _keep(key: _Key, settings: Settings, outcome: Outcome, outputs: tuple[str, ...]) -> None:

@@ -1,8 +1,12 @@
+import enum
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import pycudnn
 from pycudnn._cache import Cache
@@ -81,11 +85,31 @@ def test_a_compile_error_carries_the_log(compilations):
         nvrtc.compile_kernel(Source.of("fill_random", T="Quaternion"), 90)
 
 
-def test_a_memory_cache_drops_its_oldest_entry():
-    cache = Cache(2)
-    for key in "abc":
-        cache.get_or_build(key, key.upper)
-    assert [cache.get(key) for key in "abc"] == [None, "B", "C"]
+def test_a_write_does_not_scan_the_folder(compilations, monkeypatch):
+    scans = []
+    monkeypatch.setattr(disk_cache, "_trim", scans.append)
+    for key in range(200):
+        disk_cache.write(str(key), Binary(bytes(20_000), 8, 0))
+    assert len(scans) < 8  # 0.12 are expected, and 8 come once in 10^12 runs.
+
+
+@given(st.lists(st.integers(0, 7), max_size=60))
+def test_a_memory_cache_drops_the_entry_that_was_used_least_recently(uses):
+    cache = Cache(4)
+    for key in uses:
+        cache.get_or_build(key, lambda key=key: f"value {key}")
+    kept = list(dict.fromkeys(reversed(uses)))[:4]
+    assert {key: cache.get(key) for key in range(8) if cache.get(key)} == {key: f"value {key}" for key in kept}
+
+
+def test_arguments_of_local_classes_share_one_entry():
+    def call(step):
+        stride, padding = enum.IntEnum("Stride", {"STEP": step}).STEP, enum.StrEnum("Padding", "same").same
+        return pycudnn.conv(np.ones((1, 1, 8)), np.ones((1, 1, 3)), stride=stride, dilation=[stride], padding=padding)
+
+    pycudnn.clear_caches()
+    assert [call(step).shape[2] for step in (1, 2) * 25] == [8, 4] * 25
+    assert pycudnn.cache_info().calls == 2
 
 
 def test_threads_that_miss_together_build_once():

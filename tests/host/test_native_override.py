@@ -130,3 +130,15 @@ def _check_eviction():
 
 def test_entries_are_bounded_and_may_go_while_other_threads_run_them(sanitized):
     sanitized(_check_eviction)
+
+
+def _check_hot_entry():
+    w, hot = torch.randn(4, 1, 3), torch.randn(2, 4, 39)
+    with on_the_host_device() as in_python, mock.patch.object(_native._entries, "limit", 4), pycudnn.torch.enable():
+        for length in range(40, 50):
+            torch.conv1d(hot, w, groups=4), torch.conv1d(torch.randn(2, 4, length), w, groups=4)
+    assert in_python.call_count == 11
+
+
+def test_shapes_that_come_once_do_not_push_out_one_that_keeps_coming(sanitized):
+    sanitized(_check_hot_entry)
