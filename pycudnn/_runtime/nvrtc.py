@@ -1,6 +1,7 @@
 """Compiles kernels with NVRTC, through the disk cache. Needs no GPU."""
 
 import hashlib
+import logging
 import re
 from functools import cache
 from pathlib import Path
@@ -8,16 +9,33 @@ from typing import Any
 
 from pycudnn._runtime import disk_cache
 from pycudnn._runtime.source import Binary, Source
-from pycudnn.errors import CudaError, UnavailableError
+from pycudnn.errors import CudaError, NotSupportedError, UnavailableError
+
+# Code for a Tegra runs on no other chip.
+_TEGRAS = (53, 62, 72, 87, 101)
+_MOST_LOG_LINES = 6
 
 
 def compile_kernel(source: Source, arch: int) -> Binary:
-    options = [f"--gpu-architecture=sm_{arch}", "--std=c++17", "--device-as-default-execution-space"]
+    options = [f"--gpu-architecture=sm_{target(arch)}", "--std=c++17", "--device-as-default-execution-space"]
     key = hashlib.sha256(repr((_toolchain(), options, source.text, source.files())).encode()).hexdigest()
     if (binary := disk_cache.read(key)) is None:
         binary = _compile(source, options)
         disk_cache.write(key, binary)
     return binary
+
+
+@cache
+def target(arch: int) -> int:
+    """What to compile for. A GPU that is newer than NVRTC runs the code of earlier ones of its major version."""
+    known: list[int] = _call("nvrtcGetSupportedArchs")
+    if arch in known:
+        return arch
+    if earlier := [each for each in known if arch // 10 * 10 <= each < arch and each not in _TEGRAS]:
+        return max(earlier)
+    major, minor = version()
+    age = "an older" if arch < min(known) else "a newer"
+    raise NotSupportedError(f"NVRTC {major}.{minor} cannot compile for sm_{arch}; that needs {age} CUDA")
 
 
 def version() -> tuple[int, int]:
@@ -60,7 +78,9 @@ def _compile(source: Source, options: list[str]) -> Binary:
         registers = re.search(r"Used (\d+) registers", log)
         stack = re.search(r"(\d+) bytes stack frame", log)
         if status or not registers or not stack:
-            raise CudaError(f"NVRTC returned {status.name} under {' '.join(options)} for\n{source.text}{log}")
+            logging.getLogger("pycudnn").debug("under %s, NVRTC did not compile\n%s%s", options, source.text, log)
+            beginning = "\n".join(log.strip().splitlines()[:_MOST_LOG_LINES])
+            raise CudaError(f"NVRTC returned {status.name} for {source.name}.cu: {beginning}")
         return Binary(_fetch(program, "CUBIN"), int(registers[1]), int(stack[1]))
     finally:
         _call("nvrtcDestroyProgram", program)

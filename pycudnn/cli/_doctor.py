@@ -15,8 +15,9 @@ from pycudnn.cli._terminal import JsonFlag, print_json, say
 EXAMPLE = "pycudnn doctor --json"
 _FORMAT = 1
 _STYLES = {"ok": None, "warning": "yellow", "problem": "red"}
-# CUDA 13 dropped everything before Turing.
-_OLDEST_ARCH_OF_CUDA_13 = 75
+# CUDA 13 and this cuDNN dropped everything before Turing.
+_TURING = 75
+_FIRST_CUDNN_FROM_TURING = (9, 11)
 
 
 class Check(NamedTuple):
@@ -56,17 +57,27 @@ def _dotted(version: Sequence[int]) -> str:
     return ".".join(map(str, version))
 
 
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
+
+
+def _is_pre_turing(facts: Facts) -> bool:
+    return any(gpu["arch"] < _TURING for gpu in facts["driver"].get("gpus", ()))
+
+
 def _newest_cuda(facts: Facts) -> int:
     """The newest CUDA that the driver and every GPU can run."""
-    driver = facts["driver"]
-    if "error" in driver:
+    if "error" in facts["driver"]:
         return 13
-    return 12 if any(gpu["arch"] < _OLDEST_ARCH_OF_CUDA_13 for gpu in driver["gpus"]) else int(driver["cuda"][0])
+    driver = int(facts["driver"]["cuda"][0])
+    return min(driver, 12) if _is_pre_turing(facts) else driver
 
 
 def _install(facts: Facts) -> str:
     if _newest_cuda(facts) < 12:
         return "Update the driver to one for CUDA 12 or later."
+    if _is_pre_turing(facts):
+        return "In a new environment, install pycudnn's extra for such a card: pip install '<clone>[pre-turing]'"
     extra = f"cu{min(_newest_cuda(facts), 13)}"
     return f"In a new environment, install a CUDA build of torch or pycudnn's extra: pip install '<clone>[{extra}]'"
 
@@ -95,6 +106,8 @@ def _libraries(facts: Facts) -> Iterator[Check]:
         detail = f"{version}{_dotted(found['cuda'])}, {found['file']}"
         if "error" not in facts["driver"] and found["cuda"][0] > _newest_cuda(facts):
             yield Check(name, "problem", f"{detail}; this driver and GPU take CUDA {_newest_cuda(facts)}", remedy)
+        elif name == "cuDNN" and _is_pre_turing(facts) and _numbers(found["version"]) >= _FIRST_CUDNN_FROM_TURING:
+            yield Check(name, "problem", f"{detail}; it has dropped the cards before Turing", remedy)
         else:
             yield Check(name, "ok", detail)
     folders = sorted({str(Path(file).parent) for file in facts["self_test"].get("cudnn_files", ())})

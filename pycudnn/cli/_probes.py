@@ -26,6 +26,7 @@ from pycudnn.plan import DESCRIBED_H100
 Facts = dict[str, Any]
 
 _TIMEOUT_SECONDS = 180
+_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDNN_ERRATA_JSON_FILE", "LD_LIBRARY_PATH", "NVIDIA_TF32_OVERRIDE")
 _PACKAGES = re.compile(r"nvidia-cudnn-cu\d+|nvidia-cuda-nvrtc(-cu\d+)?|cuda-bindings|cuda-pathfinder|torch")
 
 
@@ -37,9 +38,7 @@ def gather() -> Facts:
     with ThreadPoolExecutor(len(names)) as pool:
         found = dict(zip(names, pool.map(_in_a_process, names), strict=True))
     variables = {
-        name: value
-        for name, value in sorted(os.environ.items())
-        if name.startswith("PYCUDNN_") or name in ("CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH", "NVIDIA_TF32_OVERRIDE")
+        name: value for name, value in sorted(os.environ.items()) if name.startswith("PYCUDNN_") or name in _VARIABLES
     }
     found["replay"] = _caught(lambda: {"file": native.require()._name})
     return {"torch": None, **found, "packages": packages, "kernel_cache": _kernel_cache(), "environment": variables}

@@ -3,9 +3,11 @@
 import contextlib
 import ctypes
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from ctypes import c_int, c_size_t, c_void_p
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from pycudnn.cudnn import _abi
@@ -87,7 +89,15 @@ class Library:
 
 @cache
 def library() -> Library:
-    return Library(_open())
+    if not (path := os.environ.get("PYCUDNN_LIBRARY")):
+        return Library(_find())
+    try:
+        named = Library(ctypes.CDLL(path))
+    except OSError as error:
+        raise UnavailableError(f"PYCUDNN_LIBRARY={path!r} cannot be loaded: {error}") from None
+    if (folder := Path(path).absolute().parent).match("nvidia/cudnn/lib"):
+        _load_what_a_wheel_needs(folder, named.cudnnGetCudartVersion() // 1000)
+    return named
 
 
 def version() -> Version:
@@ -95,14 +105,25 @@ def version() -> Version:
     return library().version
 
 
-def _open() -> ctypes.CDLL:
-    if path := os.environ.get("PYCUDNN_LIBRARY"):
-        try:
-            return ctypes.CDLL(path)
-        except OSError as error:
-            raise UnavailableError(f"PYCUDNN_LIBRARY={path!r} cannot be loaded: {error}") from None
+def _load_what_a_wheel_needs(folder: Path, cuda: int) -> None:
+    """It looks for cuBLASLt and NVRTC only among the wheels beside it, and aborts the process without the first."""
+    wheels = [folder.parents[1], *(Path(each, "nvidia") for each in sys.path)]
+
+    def load(soname: str) -> ctypes.CDLL | None:
+        files = (str(file) for each in wheels for file in each.glob(f"*/lib/{soname}"))
+        return _first_of([soname], os.RTLD_NOLOAD) or _first_of([*files, soname])
+
+    load(f"libnvrtc.so.{cuda}")
+    if not load(f"libcublasLt.so.{cuda}"):
+        raise UnavailableError(
+            f"the cuDNN in {str(folder)!r} needs cuBLAS {cuda}, which is neither beside it nor in this environment. "
+            "Install that cuDNN again with its dependencies, or take the build for this environment's CUDA"
+        )
+
+
+def _find() -> ctypes.CDLL:
     # A copy that is already loaded comes first: a second one would share its sub-libraries.
-    found = _by_soname(os.RTLD_NOLOAD) or _from_wheel() or _by_soname(os.RTLD_LOCAL)
+    found = _first_of(_SONAMES, os.RTLD_NOLOAD) or _from_wheel() or _first_of(_SONAMES)
     if found is None:
         raise UnavailableError(
             f"cuDNN was not found (looked for {', '.join(_SONAMES)}). Install pycudnn's cu12 or cu13 extra "
@@ -111,10 +132,10 @@ def _open() -> ctypes.CDLL:
     return found
 
 
-def _by_soname(mode: int) -> ctypes.CDLL | None:
-    for soname in _SONAMES:
+def _first_of(names: Iterable[str], mode: int = os.RTLD_LOCAL) -> ctypes.CDLL | None:
+    for name in names:
         with contextlib.suppress(OSError):
-            return ctypes.CDLL(soname, mode)
+            return ctypes.CDLL(name, mode)
     return None
 
 

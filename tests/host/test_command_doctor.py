@@ -13,6 +13,7 @@ from tests.support.command import command
 
 CUDNN = "/site/nvidia/cudnn/lib/libcudnn.so.9"
 WHEEL = {"version": "9.19.0", "missing_files": 0}
+VOLTA = {"name": "B", "arch": 70, "multiprocessors": 2}
 HEALTHY = {
     "driver": {"cuda": [13, 0], "file": "/lib/libcuda.so", "gpus": [{"name": "A", "arch": 90, "multiprocessors": 2}]},
     "cudnn": {"version": "9.19.0", "cuda": [13, 0], "file": CUDNN},
@@ -87,7 +88,7 @@ def test_a_healthy_machine_has_no_findings(monkeypatch):
         ("packages", {"cuda-bindings": WHEEL | {"version": "14.0"}}, "problem", "newer than the driver", "[cu13]"),
         ("driver", {"cuda": [12, 8]}, "problem", "take CUDA 12", "[cu12]"),
         ("driver", {"cuda": [11, 4]}, "problem", "take CUDA 11", "Update the driver"),
-        ("driver", {"gpus": [{"name": "B", "arch": 70, "multiprocessors": 2}]}, "problem", "take CUDA 12", "[cu12]"),
+        ("driver", {"gpus": [VOLTA]}, "problem", "take CUDA 12", "[pre-turing]"),
         ("torch", {"file": "/torch/lib/libcudnn.so.9"}, "warning", "the first to load", "Import torch first"),
         ("torch", {"cuda": [12, 8]}, "problem", "built for CUDA 12", "Reinstall torch"),
         ("torch", {"error": "cuDNN version incompatibility"}, "problem", "incompatibility", "Reinstall torch"),
@@ -102,3 +103,11 @@ def test_each_fault_comes_with_its_remedy(part, change, status, detail, remedy):
     assert {(check.status, detail in check.detail, remedy in check.remedy) for check in checks} == {
         (status, True, True)
     }
+
+
+@pytest.mark.parametrize(("version", "problems"), [("9.10.2", 0), ("9.11.0", 1), ("9.19.0", 1)])
+def test_a_card_before_turing_needs_a_cudnn_before_9_11(version, problems):
+    facts = HEALTHY | {name: HEALTHY[name] | {"cuda": [12, 9]} for name in ("cudnn", "nvrtc", "torch")}
+    facts |= {"driver": HEALTHY["driver"] | {"gpus": [VOLTA]}, "cudnn": facts["cudnn"] | {"version": version}}
+    remedies = [check.remedy for check in diagnose(facts) if check.status != "ok"]
+    assert ["[pre-turing]" in remedy for remedy in remedies] == [True] * problems
