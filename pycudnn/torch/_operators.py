@@ -19,6 +19,8 @@ _GEOMETRY = (
     "SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups"
 )
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# Unless it is strict, torch.export runs the program on stand-ins.
+_PLAIN_OR_EXPORTED_TYPES = (*_PLAIN_TYPES, private.FakeTensor)
 _library = torch.library.Library("pycudnn", "DEF")
 
 
@@ -33,7 +35,7 @@ def are_plain(*tensors: Any) -> bool:
         private.IS_COMPLETE
         and not _is_transformed()
         and all(
-            type(tensor) in _PLAIN_TYPES
+            type(tensor) in _PLAIN_OR_EXPORTED_TYPES
             and tensor.device.type == STATE.device_type
             and tensor.layout == torch.strided
             and not tensor.is_nested

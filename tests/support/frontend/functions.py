@@ -131,3 +131,19 @@ class TestFunctions:
         )
         with only_pycudnn():
             torch.testing.assert_close(_with_gradients(compiled(*operands), operands), expected)
+
+    @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+    @pytest.mark.parametrize("strict", [False, True])
+    def test_an_exported_model_holds_our_operators(self, device, strict):
+        class Model(torch.nn.Conv2d):
+            def forward(self, x):
+                y = pycudnn.torch.conv_transpose2d(pycudnn.torch.conv2d(x, self.weight, self.bias), self.weight)
+                return pycudnn.torch.grad.conv2d_weight(y, self.weight.shape, pycudnn.torch.conv2d(y, self.weight))
+
+        x, other = (each.detach() for each in randn(device, (2, 3, 6, 6), (5, 3, 6, 6)))
+        model = Model(3, 4, 3, device=device, dtype=x.dtype)
+        exported = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim.AUTO}], strict=strict)
+        targets = [str(node.target) for node in exported.graph.nodes if "conv" in str(node.target)]
+        assert targets == ["pycudnn.convolution.default"] * 3 + ["pycudnn.convolution_backward.default"]
+        with only_pycudnn():
+            torch.testing.assert_close(exported.module()(other), model(other))
