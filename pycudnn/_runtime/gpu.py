@@ -18,6 +18,8 @@ from pycudnn._runtime.memory import MemoryPool
 from pycudnn._runtime.source import Source
 from pycudnn.errors import ArgumentError
 
+_LEGACY_STREAM = 1
+
 _gpus: dict[int, "Gpu"] = {}
 _lock = threading.RLock()
 
@@ -65,13 +67,20 @@ class Gpu(Device):
                 driver.call("cuThreadExchangeStreamCaptureMode", mode)
 
     @cached_property
-    def capture_stream(self) -> int:
-        """For the search's own CUDA graphs. The device must be current."""
+    def timing_stream(self) -> int:
+        """The search's own. The device must be current."""
         return int(driver.call("cuStreamCreate", driver.bindings().CUstream_flags.CU_STREAM_NON_BLOCKING))
 
     @cached_property
     def memory(self) -> MemoryPool:
         return MemoryPool(self.index)
+
+    def can_order(self, first: int, then: int) -> bool:
+        """A stream that is being captured cannot wait for work outside the capture: trying would ruin that."""
+        with self.current():
+            # The legacy stream cannot be captured, and asking it can fail while another is.
+            captured = [stream > _LEGACY_STREAM and self.is_capturing(stream) for stream in (first, then)]
+        return captured != [False, True]
 
     def order(self, first: int, then: int) -> None:
         """Makes the stream `then` wait for what is on `first` now."""

@@ -1,50 +1,60 @@
-"""Device time of work replayed from a CUDA graph, which leaves the host's launch cost out."""
+"""Device time of work on a stream, without the host's launch cost: the stream sleeps until all of it is enqueued.
 
+A CUDA graph would do that too. But while one is being captured, no other thread can synchronise the device.
+"""
+
+import ctypes
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from ctypes import c_int, c_void_p
 
 from pycudnn._runtime import driver
 from pycudnn._runtime.gpu import Gpu
 
+_SHORTEST_SLEEP_US = 200
+# Work with more launches than the driver can queue is never enqueued in time, and is timed as the host gives it.
+_LONGEST_SLEEP_US = 20_000
+_MOST_ATTEMPTS = 3
+_NOT_READY = 600
+
 
 @contextmanager
-def replayer(enqueue: Callable[[int], None], gpu: Gpu, stream: int) -> Iterator[Callable[[], float]]:
-    """Captures what `enqueue(stream)` launches. The function it yields replays that and returns microseconds.
+def timer(enqueue: Callable[[int], None], gpu: Gpu, after: int) -> Iterator[Callable[[], float]]:
+    """Yields a function that runs `enqueue(stream)`, waits for its work, and returns the microseconds that it took.
 
-    Replays go to `stream` and block. The device must be current, and threads must take turns.
+    The work comes after what is on the stream `after`. The device must be current, and threads must take turns.
     """
+    stream, sleep_us = gpu.timing_stream, _SHORTEST_SLEEP_US
+    gpu.synchronize(after)
     with ExitStack() as stack:
+        start, end = (driver.call("cuEventCreate", 0) for _ in range(2))
+        for event in (start, end):
+            stack.callback(driver.bindings().cuEventDestroy, event)
+        # After a failure too, the caller may free what the work uses.
+        stack.callback(driver.bindings().cuStreamSynchronize, stream)
 
-        def owned(resource: Any, destroy: str) -> Any:
-            stack.callback(getattr(driver.bindings(), destroy), resource)
-            return resource
-
-        start, end = (owned(driver.call("cuEventCreate", 0), "cuEventDestroy") for _ in range(2))
-        graph = owned(_capture(enqueue, gpu.capture_stream, start, end), "cuGraphDestroy")
-        executable = owned(driver.call("cuGraphInstantiate", graph, 0), "cuGraphExecDestroy")
-
-        def replay() -> float:
-            driver.call("cuGraphLaunch", executable, stream)
-            driver.call("cuStreamSynchronize", stream)
+        def measure() -> float:
+            nonlocal sleep_us
+            for _ in range(_MOST_ATTEMPTS):
+                began = time.perf_counter()
+                _sleep(stream, sleep_us)
+                driver.call("cuEventRecord", start, stream)
+                enqueue(stream)
+                driver.call("cuEventRecord", end, stream)
+                was_in_time = driver.bindings().cuEventQuery(start)[0] == _NOT_READY
+                host_us = 1e6 * (time.perf_counter() - began)
+                sleep_us = min(_SHORTEST_SLEEP_US + int(2 * host_us), _LONGEST_SLEEP_US)
+                driver.call("cuStreamSynchronize", stream)
+                if was_in_time:
+                    break
             return 1000 * float(driver.call("cuEventElapsedTime", start, end))
 
-        yield replay
+        yield measure
 
 
-def _capture(enqueue: Callable[[int], None], stream: int, start: Any, end: Any) -> Any:
-    """The events are nodes of the graph, so a slow host cannot come between them and the work."""
-    cuda = driver.bindings()
-    as_node = cuda.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
-    # Relaxed mode lets cuDNN load its kernels meanwhile.
-    driver.call("cuStreamBeginCapture", stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-    try:
-        driver.call("cuEventRecordWithFlags", start, stream, as_node)
-        enqueue(stream)
-        driver.call("cuEventRecordWithFlags", end, stream, as_node)
-    except BaseException:
-        status, partial = cuda.cuStreamEndCapture(stream)
-        if not status:
-            cuda.cuGraphDestroy(partial)
-        raise
-    return driver.call("cuStreamEndCapture", stream)
+def _sleep(stream: int, microseconds: int) -> None:
+    """Through ctypes, since the callbacks of cuda-bindings hold the GIL."""
+    launch = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)(driver.address("cuLaunchHostFunc"))
+    if status := launch(stream, ctypes.cast(ctypes.CDLL(None).usleep, c_void_p), microseconds):
+        raise driver.failure("cuLaunchHostFunc", status)

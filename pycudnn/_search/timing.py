@@ -12,7 +12,7 @@ from pycudnn._launch.program import Program
 from pycudnn._launch.replay import Replay, is_plain
 from pycudnn._operands import MAX_ALIGNMENT, Access, Operand, Operands
 from pycudnn._ops.operation import Operation
-from pycudnn._runtime.timer import replayer
+from pycudnn._runtime.timer import timer
 from pycudnn._search.result import Trial, tried
 from pycudnn._search.testbed import Testbed
 from pycudnn._strides import ceil_div, round_up
@@ -105,12 +105,12 @@ class Stopwatch:
         workspace, _owner = allocate(program.workspace_bytes)
         run = Replay(program, self._names, gpu, self._is_plain)
 
-        def enqueue(captured: int) -> None:
+        def enqueue(timed_stream: int) -> None:
             for addresses in itertools.islice(self._rotation, runs):
-                run(addresses, workspace, captured, 1.0, self._beta, True)
+                run(addresses, workspace, timed_stream, 1.0, self._beta, False)
 
         times: list[float] = []
-        with replayer(enqueue, gpu, stream) as replay:
+        with timer(enqueue, gpu, stream) as replay:
             while len(times) < most_replays and not (
                 len(times) >= 3 and max(times[-3:]) <= min(times[-3:]) * (1 + _STABLE)
             ):

@@ -1,7 +1,7 @@
 """CUDA graph captures beside other work."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -78,3 +78,17 @@ def test_captures_on_many_streams_beside_a_thread_that_keeps_calling(torch, rout
         finally:
             stop.set()
         thread.result()
+
+
+def test_a_thread_may_synchronise_the_device_while_another_searches(torch):
+    problem = pycudnn.Problem((8, 32, 20, 20), (48, 32, 3, 3), dtype="bfloat16", layout="channels_last", padding=1)
+    synchronisations = 0
+    with ThreadPoolExecutor(1) as pool:
+        searching = pool.submit(pycudnn.search, problem, Options(search="exhaustive"), device=0)
+        while not wait([searching], timeout=0.001).done:
+            torch.cuda.synchronize()
+            synchronisations += 1
+    results = searching.result()
+    assert synchronisations > 10
+    assert [each for each in results if each.status == "failed"] == []
+    assert results[0].time_us > 0

@@ -22,7 +22,7 @@ dense = pycudnn.Problem((4, 16, 14, 14), (16, 16, 3, 3), dtype="float16", layout
 choices = []
 with (
     mock.patch.object(nvrtc, "_compile", wraps=nvrtc._compile) as compilations,
-    mock.patch.object(timing, "replayer", wraps=timing.replayer) as timings,
+    mock.patch.object(timing, "timer", wraps=timing.timer) as timings,
 ):
     for layer in (dense, replace(dense, w_shape=(16, 1, 3, 3), groups=16)):
         for problem in (replace(layer, direction=direction) for direction in DIRECTIONS):
