@@ -83,10 +83,25 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> str:
     return value
 
 
+class OwnedStream(int):
+    """A stream's handle that keeps alive the object which would destroy the stream."""
+
+    owner: Any
+
+    @classmethod
+    def of(cls, handle: int, owner: Any) -> "OwnedStream":
+        owned = cls(handle)
+        owned.owner = owner
+        return owned
+
+
 def stream(value: Any) -> int:
     """The handle of a stream given as an int or through the `__cuda_stream__` protocol."""
+    if isinstance(value, OwnedStream):
+        return value
     if (protocol := getattr(value, "__cuda_stream__", None)) is not None:
-        _, value = protocol() if callable(protocol) else protocol
-    elif not isinstance(value, numbers.Integral):
+        _, handle = protocol() if callable(protocol) else protocol
+        return OwnedStream.of(integer("stream", handle, 0, ADDRESS_MAX), value)
+    if not isinstance(value, numbers.Integral):
         raise ArgumentTypeError(f"stream={value!r} must be an int or have __cuda_stream__")
     return integer("stream", value, 0, ADDRESS_MAX)

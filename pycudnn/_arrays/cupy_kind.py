@@ -1,6 +1,6 @@
 """CuPy arrays. Imported only once one has been seen."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import cupy
 
 from pycudnn._arrays.kind import Kind, NewArray
 from pycudnn._arrays.numpy_kind import element_strides, empty_like_numpy
+from pycudnn._checks import OwnedStream
 from pycudnn._dtypes import dtype_name
 from pycudnn._operands import Operand, Strided
 from pycudnn.errors import OutOfMemoryError
@@ -34,7 +35,11 @@ class CupyKind(Kind):
         return Strided(array.shape, element_strides(name, array.shape, array.strides, dtype), dtype, array.device.id)
 
     def current_stream(self, device: int) -> int:
-        return int(cupy.cuda.get_current_stream(device).ptr)
+        current = cupy.cuda.get_current_stream(device)
+        return OwnedStream.of(current.ptr, current)
+
+    def stream_reader(self, device: int) -> Callable[[], int]:
+        return lambda: cupy.cuda.get_current_stream(device).ptr
 
     def allocator(self, operand: Operand, device: int | None) -> NewArray:
         def allocate(stream: int | None) -> tuple[int, Any]:
@@ -54,9 +59,11 @@ class CupyKind(Kind):
         """CuPy's pool reuses memory in the order of the stream that was current when it was handed out."""
         with ExitStack() as stack:
             stack.enter_context(cupy.cuda.Device(device))
-            if stream is not None and stream != self.current_stream(device):
+            if stream is not None and stream != (found := cupy.cuda.get_current_stream(device)).ptr:
                 adopt = getattr(cupy.cuda.Stream, "from_external", None)  # CuPy 14 deprecates ExternalStream.
-                stack.enter_context(adopt(_Stream(stream)) if adopt else cupy.cuda.ExternalStream(stream))
+                # Leaving a `with` block would restore that of the enclosing block, not one set by use().
+                (adopt(_Stream(int(stream))) if adopt else cupy.cuda.ExternalStream(stream)).use()
+                stack.callback(found.use)
             try:
                 yield
             except cupy.cuda.memory.OutOfMemoryError as error:

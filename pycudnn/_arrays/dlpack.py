@@ -71,7 +71,7 @@ def borrow(name: str, array: Any, stream: int) -> tuple[int, Strided, Any]:
     """The address, the description and the capsule, which keeps the memory alive. `stream` waits for the data."""
     try:
         device = device_of(name, array)
-        ordering = {} if device is None else {"stream": stream or LEGACY_STREAM}
+        ordering = {} if device is None else {"stream": int(stream) or LEGACY_STREAM}
         try:
             capsule = array.__dlpack__(max_version=(1, 0), **ordering)
         except TypeError:

@@ -108,6 +108,7 @@ def borrowing(arrays: Mapping[str, Any], stream: int | None) -> Iterator[tuple[d
         for each in borrowed.values()
         if each.stream is not None and each.stream != stream and each.strided.device is not None
     }
+    others = {(device, other) for device, other in others if gpu(device).can_order(other, stream)}
     for device, other in others:
         gpu(device).order(other, stream)
     yield borrowed, stream

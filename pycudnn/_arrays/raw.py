@@ -58,7 +58,7 @@ class Array:
     strides: Shape
     device: int | None
     _memory: Any
-    # The stream on which the contents are produced.
+    # The stream on which the contents are produced. One that came as an object is an OwnedStream.
     _stream: int
 
     def __init__(self) -> None:
@@ -91,7 +91,7 @@ class Array:
             "shape": self.shape,
             "strides": tuple(stride * itemsize for stride in self.strides),
             "typestr": "<V2" if self.dtype == "bfloat16" else f"<f{itemsize}",
-            "stream": self._stream or dlpack.LEGACY_STREAM,
+            "stream": int(self._stream) or dlpack.LEGACY_STREAM,
         }
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -102,7 +102,8 @@ class Array:
     ) -> Any:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("a pycudnn.Array is exported only where it is, without a copy")
-        if self.device is not None and stream != dlpack.NO_STREAM:
+        needs_order = self.device is not None and stream != dlpack.NO_STREAM
+        if needs_order and gpu(self.device).can_order(self._stream, stream or 0):
             gpu(self.device).order(self._stream, stream or 0)
         carrier = array_at(self.ptr, self.shape, self.strides, f"u{ITEMSIZE[self.dtype]}", owner=self)
         try:

@@ -100,6 +100,6 @@ def _made_current(device: int, stream: int | None) -> Iterator[None]:
     """
     chosen = None
     if stream is not None:
-        chosen = torch.cuda.ExternalStream(stream, device) if stream > 1 else torch.cuda.default_stream(device)
+        chosen = torch.cuda.ExternalStream(int(stream), device) if stream > 1 else torch.cuda.default_stream(device)
     with torch.cuda.device(device), torch.cuda.stream(chosen):
         yield

@@ -1,6 +1,8 @@
 """CuPy, JAX, the two exchange protocols and raw memory."""
 
 import gc
+import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -78,3 +80,54 @@ def test_a_mixture_waits_for_each_producer(torch):
         y = pycudnn.conv(x, late.copy_(w), groups=2)
     assert isinstance(y, cupy.ndarray)
     assert_is_y(y.get())
+
+
+@pytest.mark.parametrize("enclosed", [False, True])
+def test_cupys_current_stream_is_left_as_found(enclosed):
+    cupy = pytest.importorskip("cupy")
+    x, w = cupy.asarray(X), cupy.asarray(W)
+    outer, mine, other = (cupy.cuda.Stream() for _ in range(3))
+    with outer if enclosed else nullcontext():
+        mine.use()
+        y = pycudnn.conv(x, w, groups=2, stream=other)
+        found = cupy.cuda.get_current_stream()
+    cupy.cuda.Stream.null.use()
+    assert found is mine
+    other.synchronize()
+    assert_is_y(y.get())
+
+
+@pytest.mark.parametrize("is_current", [False, True])
+def test_an_array_keeps_its_stream_alive(torch, is_current):
+    cupy = pytest.importorskip("cupy")
+    x, w = cupy.asarray(X), cupy.asarray(W)
+    x_view, w_view = (pycudnn.View(each.data.ptr, each.shape, each.dtype) for each in (x, w))
+    stream = cupy.cuda.Stream()
+    with stream if is_current else nullcontext():
+        y = pycudnn.conv(x_view, w, groups=2) if is_current else pycudnn.conv(x_view, w_view, groups=2, stream=stream)
+    alive = weakref.ref(stream)
+    del stream
+    gc.collect()
+    assert alive() is not None
+    assert_is_y(torch.from_dlpack(y).cpu().numpy())
+    del y
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_call_on_an_array_can_be_captured(torch, exported):
+    x, w = torch.tensor(X, device="cuda"), torch.tensor(W, device="cuda")
+    ones = torch.ones(4, 1, 1, 1, device="cuda")
+    array = pycudnn.conv(pycudnn.View(x.data_ptr(), x.shape, x.dtype), ones, groups=4)
+    out = torch.empty(Y.shape, device="cuda")
+
+    def call():
+        pycudnn.conv(torch.from_dlpack(array) if exported else array, w, groups=2, out=out)
+
+    call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        call()
+    out.fill_(float("nan"))
+    graph.replay()
+    assert_is_y(out.cpu().numpy())
