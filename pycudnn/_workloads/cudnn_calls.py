@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from pycudnn._families.cudnn import graph
 from pycudnn._operands import MAX_ALIGNMENT
-from pycudnn._strides import Shape, is_channels_last, is_packed, layouts_coincide, packed_strides
-from pycudnn._workloads.cudnn_records import Node
-from pycudnn._workloads.fields import layouts, problem_from_fields
+from pycudnn._strides import packed_strides
+from pycudnn._workloads.cudnn_arguments import Node
+from pycudnn._workloads.tensors import FLIPPED, FUSED, Tensor, problem_of
 from pycudnn.cudnn._abi import MathType
 from pycudnn.cudnn._descriptors import DATA_TYPES, MATH_NAMES
 from pycudnn.errors import ArgumentError
@@ -14,15 +14,27 @@ from pycudnn.problem import PASSES, Problem
 
 BACKEND_CALL = "cudnnBackendExecute"
 _FUSED_CALL = "cudnnConvolutionBiasActivationForward"
-FIXED_CALLS = {
-    "cudnnConvolutionForward": "forward",
-    "cudnnConvolutionBackwardData": "backward_data",
-    "cudnnConvolutionBackwardFilter": "backward_filter",
-    _FUSED_CALL: "forward",
+_PASS_NAMES = dict(zip(PASSES, ("Forward", "BackwardData", "BackwardFilter"), strict=True))
+_FIXED_CALLS = {f"cudnnConvolution{name}": each for each, name in _PASS_NAMES.items()} | {_FUSED_CALL: "forward"}
+_SEARCHES = {
+    f"cudnn{verb}Convolution{name}Algorithm{suffix}": direction
+    for direction, name in _PASS_NAMES.items()
+    for verb, suffix in (("Find", ""), ("Find", "Ex"), ("Get", ""), ("Get", "_v7"))
 }
+FUNCTIONS = {BACKEND_CALL, *_FIXED_CALLS, *_SEARCHES}
 _OPERATIONS = {f"CUDNN_BACKEND_OPERATION_CONVOLUTION_{name.upper()}_DESCRIPTOR": name for name in PASSES}
 _DTYPES = {member.name: name for name, member in DATA_TYPES.items()}
-_FUSED = "a convolution fused with other operations is counted on its own, without its algorithm"
+# Searches log their arguments under the names of cuDNN's first releases, in which the result is gradDesc.
+_X, _W, _Y = (
+    ("xDesc", "dxDesc", "srcDesc"),
+    ("wDesc", "dwDesc", "filterDesc"),
+    ("yDesc", "dyDesc", "destDesc", "diffDesc"),
+)
+_KEYS = {
+    "forward": (_X, _W, _Y),
+    "backward_data": ((*_X, "gradDesc"), _W, _Y),
+    "backward_filter": (_X, (*_W, "gradDesc"), _Y),
+}
 
 # cudnnBackendKnobType_t in order. The log names a knob, while a candidate's name numbers it.
 KNOBS = (
@@ -39,34 +51,50 @@ class Call(NamedTuple):
     problems: tuple[Problem, ...] = ()
     algorithm: str | None = None
     notes: tuple[str, ...] = ()
+    is_search: bool = False
 
 
-class _Tensor(NamedTuple):
-    shape: Shape
-    strides: Shape
-    dtype: str | None  # None for a virtual tensor, which is never stored.
-    alignment: int
-
-
-def fixed_call(function: str, record: Node) -> Call:
-    convolution, is_fused = record.child("convDesc"), function == _FUSED_CALL
-    problem, notes = _problem(
-        record,
-        FIXED_CALLS[function],
-        padding=convolution.child("padA").integers(),
-        groups=convolution.child("groupCount").integer(),
-        accumulate=not record.child("alpha2" if is_fused else "beta").is_zero(),
-        bias=is_fused,
+def function_of(record: Node) -> str:
+    """The function that takes these arguments, for a record whose header is missing."""
+    keys = {child.key for child in record.children}
+    if "executionPlan" in keys:
+        return BACKEND_CALL
+    if "alpha2" in keys:
+        return _FUSED_CALL
+    name = (
+        "Forward"
+        if keys & {"yDesc", "destDesc"}
+        else "BackwardFilter"
+        if keys & {"xDesc", "srcDesc"}
+        else "BackwardData"
     )
+    return (
+        f"cudnnFindConvolution{name}Algorithm"
+        if keys & {"requestedAlgoCount", "preference"}
+        else f"cudnnConvolution{name}"
+    )
+
+
+def call_of(function: str, record: Node) -> Call:
+    if function == BACKEND_CALL:
+        return _backend_call(record)
+    convolution = record.child("convDesc")
+    geometry = {"padding": convolution.child("padA").integers(), "groups": convolution.child("groupCount").integer()}
+    if function in _SEARCHES:
+        problem, notes = _problem(record, _SEARCHES[function], **geometry)
+        return Call((problem,), None, notes, is_search=True)
+    is_fused = function == _FUSED_CALL
+    accumulate = not record.child("alpha2" if is_fused else "beta").is_zero()
+    problem, notes = _problem(record, _FIXED_CALLS[function], **geometry, accumulate=accumulate, bias=is_fused)
     if is_fused:
-        return Call((problem,), None, (*notes, _FUSED))
+        return Call((problem,), None, (*notes, FUSED))
     algorithm = record.child("algo").enum("CUDNN_CONVOLUTION_[A-Z_]{1,10}_ALGO_").lower()
     if (math := convolution.child("mathType").enum("CUDNN_")) not in MathType.__members__:
         return Call((problem,), None, (*notes, f"math type {math} is unknown, so the algorithm is not named"))
     return Call((problem,), f"fixed:{algorithm},{MATH_NAMES[MathType[math]]}", notes)
 
 
-def backend_call(record: Node) -> Call:
+def _backend_call(record: Node) -> Call:
     engine = record.child("executionPlan").child("engcfg").child("engine")
     operations = [node for node in engine.child("opGraph").children if "_OPERATION_" in node.type]
     if not operations:
@@ -77,7 +105,9 @@ def backend_call(record: Node) -> Call:
     problems = tuple(problem for problem, _ in found)
     notes = tuple(note for _, its_notes in found for note in its_notes)
     if len(operations) > 1:
-        return Call(problems, None, (*notes, _FUSED))
+        return Call(problems, None, (*notes, FUSED))
+    if engine.children[-1].key == "knobDesc" and not record.get("variantPack"):
+        return Call(problems, None, (*notes, "the engine is not named: the record ends among its knobs"))
     try:
         return Call(problems, _engine_name(engine), notes)
     except ArgumentError as error:
@@ -108,46 +138,18 @@ def _engine_name(engine: Node) -> str:
 
 def _problem(call: Node, direction: str, **known: Any) -> tuple[Problem, tuple[str, ...]]:
     """The part that both APIs log alike, and what is doubtful about it."""
-    x, w, y = (_tensor(call.child(f"{name}Desc", f"d{name}Desc")) for name in "xwy")
+    x, w, y = (_tensor(call.child(*keys)) for keys in _KEYS[direction])
     convolution = call.child("convDesc")
-    is_last = any(is_channels_last(each.shape, each.strides) for each in (x, y))
-    if layouts_coincide(x.shape) and layouts_coincide(y.shape):
-        is_last = is_channels_last(w.shape, w.strides)
-    problem = problem_from_fields(
-        {
-            "x_shape": x.shape,
-            "w_shape": w.shape,
-            "direction": direction,
-            "stride": convolution.child("strideA").integers(),
-            "dilation": convolution.child("dilationA").integers(),
-            "groups": x.shape[1] // max(w.shape[1], 1),
-            "alignment": min(x.alignment, w.alignment, y.alignment, MAX_ALIGNMENT),
-            **_dtypes(x, w, y, direction),
-            **layouts(is_last, is_last if layouts_coincide(w.shape) else is_channels_last(w.shape, w.strides)),
-            **known,
-        }
-    )
-    if problem.y_shape != y.shape:
-        raise ArgumentError(f"its output is {y.shape}, but its other arguments make {problem.y_shape}")
-    notes = []
-    if not all(is_packed(each.shape, each.strides, is_last) for each in (x, y)):
-        notes.append(f"a call's input and output are not both packed as {problem.layout}, but it is counted so")
+    stride, dilation = (convolution.child(key).integers() for key in ("strideA", "dilationA"))
+    problem, notes = problem_of(x, w, y, direction, stride=stride, dilation=dilation, **known)
     if convolution.child("mode").enum("CUDNN_") != "CROSS_CORRELATION":
-        notes.append("a call flips its filter, but is counted as the cross-correlation of the same shapes")
+        notes += (FLIPPED,)
     if convolution.child("computeType", "dataType").enum("CUDNN_DATA_") == "HALF":
-        notes.append("a call sums in float16, but is counted as one that sums in float32")
-    return problem, tuple(notes)
+        notes += ("a call sums in float16, but is counted as one that sums in float32",)
+    return problem, notes
 
 
-def _dtypes(x: _Tensor, w: _Tensor, y: _Tensor, direction: str) -> dict[str, str | None]:
-    alike = (x, y) if direction == "backward_filter" and (x.dtype or y.dtype) else (x, w, y)
-    dtypes = {each.dtype for each in alike if each.dtype}
-    if len(dtypes) != 1:
-        raise ArgumentError(f"tensors of mixed types are not supported: {', '.join(sorted(dtypes))}")
-    return {"dtype": dtypes.pop(), "dw_dtype": w.dtype}
-
-
-def _tensor(descriptor: Node) -> _Tensor:
+def _tensor(descriptor: Node) -> Tensor:
     shape = descriptor.child("dimA").integers()
     if descriptor.type == "cudnnFilterDescriptor_t":
         if (form := descriptor.child("format").enum("CUDNN_TENSOR_")) not in ("NCHW", "NHWC"):
@@ -155,11 +157,9 @@ def _tensor(descriptor: Node) -> _Tensor:
         strides = packed_strides(shape, form == "NHWC")
     else:
         strides = descriptor.child("strideA").integers()
-    if len(shape) < 3 or len(strides) != len(shape):
-        raise ArgumentError(f"{descriptor.key} has dimensions {shape} and strides {strides}")
     if (virtual := descriptor.get("isVirtual")) and virtual.value == "true":
-        return _Tensor(shape, strides, None, MAX_ALIGNMENT)
+        return Tensor(shape, strides, None)
     if (dtype := descriptor.child("dataType", "type").enum("CUDNN_DATA_")) not in _DTYPES:
         raise ArgumentError(f"type {dtype} is not supported")
     alignment = descriptor.get("alignmentInBytes")
-    return _Tensor(shape, strides, _DTYPES[dtype], alignment.integer() if alignment else MAX_ALIGNMENT)
+    return Tensor(shape, strides, _DTYPES[dtype], alignment.integer() if alignment else MAX_ALIGNMENT)

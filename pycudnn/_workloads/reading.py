@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pycudnn import _checks
 from pycudnn._dtypes import ITEMSIZE
-from pycudnn._workloads import cudnn_log, cudnn_records, json_files, miopen, source, spelling, table
+from pycudnn._workloads import cudnn_log, cudnn_records, json_files, miopen, source, spelling, table, torch_error, xla
 from pycudnn._workloads.source import Block
 from pycudnn._workloads.workload import Tally, Workload, printable
 from pycudnn.errors import ArgumentError
@@ -15,8 +15,9 @@ from pycudnn.problem import LAYOUTS
 
 _HEAD = 1 << 18
 _CUDNN_LOG, _TABLE = "cuDNN log", "table"
+_ALSO = "the file also holds {} lines, which are not counted"
 _UNKNOWN = (
-    "it is not a cuDNN log, a PyTorch trace, MIOpenDriver commands, pycudnn's own JSON, "
+    "it is not a cuDNN log, a PyTorch trace or error, XLA's custom calls, MIOpenDriver commands, pycudnn's own JSON, "
     f"or a table that names the columns input and weight in its first {table.HEADER_WITHIN_LINES} lines"
 )
 
@@ -29,10 +30,12 @@ class _Log(NamedTuple):
     read: Callable[[Iterable[Block], Tally], None]
 
 
-_LOGS = (
-    _Log(_CUDNN_LOG, lambda text: cudnn_records.OPENING in text, cudnn_log.read),
+_RECORDINGS = (
+    _Log(_CUDNN_LOG, cudnn_records.occurs_in, cudnn_log.read),
     _Log("MIOpenDriver commands", miopen.occurs_in, miopen.read),
 )
+# These tell of a few calls only, so they give way to a recording in the same file.
+_MESSAGES = (_Log("PyTorch error", torch_error.occurs_in, torch_error.read), _Log("XLA text", xla.occurs_in, xla.read))
 
 
 def read(*names: str, dtype: str | None = None, layout: str | None = None) -> Workload:
@@ -48,9 +51,8 @@ def read(*names: str, dtype: str | None = None, layout: str | None = None) -> Wo
     _check_distinct(names)
     total, kinds, notes, without = Tally(), [], [], []
     for name in names:
-        tally = Tally()
         with _in_file(name), closing(source.pieces(name)) as pieces:
-            kind = _read(pieces, constants, tally)
+            kind, tally = _read(pieces, constants)
             total.merge(tally)
         if kind and tally.items():
             kinds.append(kind)
@@ -91,40 +93,68 @@ def _in_file(name: str) -> Iterator[None]:
         raise ArgumentError(f"{_shown(name)}: {error.strerror or error}") from None
 
 
-def _read(pieces: Iterator[str], constants: dict[str, str], tally: Tally) -> str | None:
-    """Fills the tally, and returns the kind of file, or None for an empty one."""
+def _read(pieces: Iterator[str], constants: dict[str, str]) -> tuple[str | None, Tally]:
+    """The kind of file, or None for an empty one, and what it holds."""
     head, pieces = source.peek(pieces, _HEAD)
-    is_log = any(log.occurs_in(head) for log in _LOGS)
-    if not is_log and (json_kind := json_files.kind_of(head)):
-        json_files.read(json_kind, pieces, tally)
-        return json_kind
-    if not is_log and (header := table.find_header(head)):
-        table.read(source.blocks(pieces), header, constants, tally)
-        return _TABLE
-    if not is_log and ("\0" in head[:16] or head.startswith("PK\3\4")):
-        raise ArgumentError("it is a binary file, or UTF-16 without a byte order mark; save it as UTF-8 text")
-    if (kind := _read_log(source.blocks(pieces), tally)) or not head.strip():
-        return kind
+    if not _first_in(head, _RECORDINGS):
+        tally = Tally()
+        if kind := json_files.kind_of(head):
+            json_files.read(kind, pieces, tally)
+            return kind, tally
+        header = table.find_header(head, is_whole=len(head) < _HEAD)
+        # A line of a traceback may look like a header: "input, weight, bias, ...".
+        if header and (header.line == 1 or not _first_in(head, _MESSAGES)):
+            table.read(source.blocks(pieces), header, constants, tally)
+            return _TABLE, tally
+        if "\0" in head[:16] or head.startswith("PK\3\4"):
+            raise ArgumentError("it is a binary file, or UTF-16 without a byte order mark; save it as UTF-8 text")
+    kind, tally = _read_logs(source.blocks(pieces))
+    if kind or not head.strip():
+        return kind, tally
     if json_files.TELLING_KEY.search(head):
         raise ArgumentError("other text stands before the JSON; remove it")
-    raise ArgumentError(_UNKNOWN)
+    raise ArgumentError(table.why_no_header(head) or _UNKNOWN)
 
 
-def _read_log(blocks: Iterator[Block], tally: Tally) -> str | None:
+def _first_in(text: str, logs: Iterable[_Log]) -> _Log | None:
+    return next((log for log in logs if log.occurs_in(text)), None)
+
+
+def _read_logs(blocks: Iterator[Block]) -> tuple[str | None, Tally]:
+    """Reads the first recording in the file or, if there is none, the first kind of message."""
+    recording: list[Block] = []
+
+    def until_recording() -> Iterator[Block]:
+        for block in blocks:
+            if _first_in(block.text, _RECORDINGS):
+                recording.append(block)
+                return
+            yield block
+
+    kind, tally = _read_log(until_recording(), _MESSAGES)
+    if not recording:
+        return kind, tally
+    recorded_kind, recorded = _read_log(chain(recording, blocks), _RECORDINGS)
+    if tally.items():
+        recorded.note(None, _ALSO.format(kind), vital=True)
+    return recorded_kind, recorded
+
+
+def _read_log(blocks: Iterator[Block], logs: Iterable[_Log]) -> tuple[str | None, Tally]:
+    tally = Tally()
     for block in blocks:
-        for log in _LOGS:
-            if log.occurs_in(block.text):
-                log.read(_noting_other_logs(chain([block], blocks), log, tally), tally)
-                return log.kind
-    return None
+        if log := _first_in(block.text, logs):
+            log.read(_noting_other_logs(chain([block], blocks), log, tally), tally)
+            return log.kind, tally
+    return None, tally
 
 
 def _noting_other_logs(blocks: Iterable[Block], chosen: _Log, tally: Tally) -> Iterator[Block]:
-    others = [log for log in _LOGS if log is not chosen]
+    others = [log for log in (*_RECORDINGS, *_MESSAGES) if log is not chosen]
     for block in blocks:
         for log in [log for log in others if log.occurs_in(block.text)]:
             line = next((number for number, text in source.lines([block]) if log.occurs_in(text)), block.line)
-            tally.note(line, f"the file also holds {log.kind} lines, which are not counted", vital=True)
+            tally.note(line, _ALSO.format(log.kind), vital=True)
             others.remove(log)
         yield block
 

@@ -8,15 +8,16 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from pycudnn import _checks
-from pycudnn._workloads import source, spelling
+from pycudnn._workloads import source, spelling, table_axes
 from pycudnn._workloads.fields import problem_from_fields
-from pycudnn._workloads.workload import Tally, at_line
+from pycudnn._workloads.workload import Tally, at_line, printable
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import PASSES
 
 HEADER_WITHIN_LINES = 100
 _DELIMITERS = ",;\t|"
-_LONGEST_HEADER = 10_000
+_LONGEST_HEADER = csv.field_size_limit()
+_TOO_LONG = f"longer than the limit of {_LONGEST_HEADER:,} characters"
 _SHAPE = re.compile(r"[0-9]x[0-9]{1,20}x[0-9]|[(\[][0-9]{1,20}, ?[0-9]{1,20},")
 
 _CELL_READERS: dict[str, Callable[[str, str], Any]] = {
@@ -30,6 +31,8 @@ _CELL_READERS: dict[str, Callable[[str, str], Any]] = {
 }
 _LABELS = ("model", "layer", "name", "label")
 _COLUMNS = (*_CELL_READERS, "padding", "direction", *_LABELS)
+_KNOWN = {*_COLUMNS, *table_axes.COLUMNS}
+_SIZES = ("input", "weight", "input channels", "output channels", "input height", "input width")
 _SYNONYMS = {
     "x_shape": "input",
     "input_shape": "input",
@@ -55,21 +58,59 @@ class Header(NamedTuple):
     line: int
     delimiter: str
     columns: list[str]
+    words: list[str]  # As the file names them, but for case and separators.
 
 
-def find_header(head: str) -> Header | None:
-    """The first line that names the two shapes. Titles may stand above it."""
-    for number, line in islice(source.lines([source.Block(1, head)]), HEADER_WITHIN_LINES):
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True))
-            if {"input", "weight"} <= set(columns := _column_names(cells)):
-                return Header(number, delimiter, columns)
+def find_header(head: str, is_whole: bool) -> Header | None:
+    """The first line that names the two shapes, whole or by axis. Titles may stand above it."""
+    for header, line in _possible_headers(head):
+        if not table_axes.missing(header.columns):
+            if len(line) > _LONGEST_HEADER:
+                raise ArgumentError(f"line {header.line}: the header is {_TOO_LONG}")
+            if not is_whole and not line.endswith("\n"):
+                raise ArgumentError(f"line {header.line}: the text above the header is {_TOO_LONG}")
+            return header
     return None
 
 
-def _column_names(cells: list[str]) -> list[str]:
-    words = (spelling.word(cell.lstrip("#\N{BYTE ORDER MARK}")) for cell in cells)
-    return [_SYNONYMS.get(word, word) for word in words]
+def why_no_header(head: str) -> str | None:
+    """For text that is nothing else: what the line that looks most like a header lacks."""
+
+    def known(header: Header) -> int:
+        return len(_KNOWN.intersection(header.columns))
+
+    best = max((header for header, _ in _possible_headers(head)), key=known, default=None)
+    if best is None or known(best) < 3:
+        return None
+    return (
+        f"line {best.line}: a table needs the columns input and weight, or one for each axis. "
+        f"This one has {printable(', '.join(filter(None, best.words)), 200)}, "
+        f"and lacks {', '.join(table_axes.missing(best.columns))}"
+    )
+
+
+def _possible_headers(head: str) -> Iterator[tuple[Header, str]]:
+    for number, line in islice(source.lines([source.Block(1, head)]), HEADER_WITHIN_LINES):
+        # In parts, since csv refuses a longer cell.
+        parts = [line[start : start + _LONGEST_HEADER] for start in range(0, len(line), _LONGEST_HEADER)]
+        for delimiter in _DELIMITERS:
+            rows = (next(csv.reader([part], delimiter=delimiter, skipinitialspace=True)) for part in parts)
+            words = [word for cells in rows for word in _words(cells)]
+            yield (
+                Header(number, delimiter, table_axes.renamed([_SYNONYMS.get(word, word) for word in words]), words),
+                line,
+            )
+
+
+def _words(cells: list[str]) -> list[str]:
+    return [spelling.word(cell.lstrip("#\N{BYTE ORDER MARK}")) for cell in cells]
+
+
+def _repeats(cells: list[str], header: Header) -> bool:
+    return len(cells) == len(header.words) and all(
+        _SYNONYMS.get(word, word) == _SYNONYMS.get(other, other)
+        for word, other in zip(_words(cells), header.words, strict=True)
+    )
 
 
 def read(text: Iterable[source.Block], header: Header, constants: dict[str, str], tally: Tally) -> None:
@@ -86,15 +127,23 @@ def read(text: Iterable[source.Block], header: Header, constants: dict[str, str]
             tally.note(line, "a row without shapes is not counted")
             continue
         with at_line(line):
-            _add_row(_named_cells(cells, header) | constants, tally)
+            _add_row(_named_cells(cells, header) | constants, header.columns, tally)
 
 
 def _check_columns(header: Header, tally: Tally) -> None:
     absent = [name for name in _COLUMNS if name not in header.columns and name not in _LABELS]
+    is_by_axis = "input" not in header.columns or "weight" not in header.columns
+    if is_by_axis:
+        absent = [name for name in absent if name not in ("input", "weight")]
     for name in filter(None, header.columns):
-        if name in _COLUMNS:
-            if header.columns.count(name) > 1:
-                raise ArgumentError(f"more than one column gives the {name}")
+        if name in _KNOWN:
+            if (
+                len(words := [word for word, each in zip(header.words, header.columns, strict=True) if each == name])
+                > 1
+            ):
+                raise ArgumentError(f"more than one column gives the {name}: {words[0]!r} and {words[1]!r}")
+        elif is_by_axis and any(stem in name for stem in ("pad", "stride", "dilat")):
+            raise ArgumentError(f"column {name!r} is unknown; name it as in padding, pad_h, stride_w or dilation_d")
         elif near := difflib.get_close_matches(name, absent, 1, cutoff=0.8):
             raise ArgumentError(f"column {name!r} is unknown; rename it, to {near[0]!r} if that is meant")
         else:
@@ -119,7 +168,7 @@ def _rows(text: Iterable[source.Block], header: Header, tally: Tally) -> Iterato
             if any("\n" in cell and header.delimiter in cell for cell in row):
                 raise ArgumentError(f"line {line}: a quote is left open, and swallows the rows below it")
             # Markdown has a rule under the header, and tables that were joined repeat it.
-            if any(cell.strip("-:") for cell in cells) and _column_names(cells) != header.columns:
+            if any(cell.strip("-:") for cell in cells) and not _repeats(cells, header):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
@@ -128,7 +177,7 @@ def _rows(text: Iterable[source.Block], header: Header, tally: Tally) -> Iterato
 
 def _is_remark(cells: list[str], header: Header) -> bool:
     """A total, a footer or a section's title."""
-    shapes = (cell for name, cell in zip(header.columns, cells, strict=False) if name in ("input", "weight"))
+    shapes = (cell for name, cell in zip(header.columns, cells, strict=False) if name in _SIZES)
     return not any(shapes) and not any(map(_SHAPE.search, cells))
 
 
@@ -137,7 +186,7 @@ def _named_cells(cells: list[str], header: Header) -> dict[str, str]:
     named = max(index for index, name in enumerate(header.columns, 1) if name)
     if len(cells) < named or any(cells[len(header.columns) :]):
         raise ArgumentError(f"the row has {len(cells)} cells, but the header has {named}")
-    return {name: cell for name, cell in zip(header.columns, cells, strict=False) if cell and name in _COLUMNS}
+    return {name: cell for name, cell in zip(header.columns, cells, strict=False) if cell and name in _KNOWN}
 
 
 def _rejoined(cells: list[str], delimiter: str) -> list[str]:
@@ -153,15 +202,18 @@ def _rejoined(cells: list[str], delimiter: str) -> list[str]:
     return cells if depth or delimiter != "," else [",".join(group) for group in groups]
 
 
-def _add_row(row: dict[str, str], tally: Tally) -> None:
+def _add_row(row: dict[str, str], columns: list[str], tally: Tally) -> None:
     values = {name: _CELL_READERS[name](name, cell) for name, cell in row.items() if name in _CELL_READERS}
     for name in ("input", "weight", "dtype"):
-        if name not in values:
+        if name not in values and name in columns:
             raise ArgumentError(f"the {name} cell is empty")
+    values |= table_axes.shapes_and_geometry(row, values)
     values["x_shape"], values["w_shape"] = values.pop("input"), values.pop("weight")
     if "padding" in row:
         values["padding"] = spelling.padding("padding", row["padding"], len(values["x_shape"]) - 2)
     count = _checks.integer("count", values.pop("count", 1), low=1)
     label = " ".join(row[name] for name in _LABELS if name in row)
     for direction in spelling.directions(row["direction"]) if "direction" in row else PASSES:
-        tally.add(problem_from_fields(values | {"direction": direction}), count, label=label)
+        problem = problem_from_fields(values | {"direction": direction})
+        table_axes.check_output(row, problem)
+        tally.add(problem, count, label=label)

@@ -20,7 +20,7 @@ _BYPASSING = re.compile(
     r"aten::(cudnn|miopen)_convolution(_add)?_relu|aten::conv_tbc|(quantized|onednn)::q?conv(_transpose)?[123]d\w*"
     r"|mkldnn::_convolution\w*_pointwise_?"
 )
-_COLUMNS = ("Input Dims", "Input Strides", "Input type", "Concrete Inputs")
+_COLUMNS = ("Input Dims", "Input type", "Concrete Inputs")
 _LONGEST_ARGUMENTS = 4096
 
 
@@ -46,6 +46,8 @@ class Trace:
             return
         if not problems:
             self._tally.note(line, "a backward call for the bias gradient alone is not counted")
+        elif not arguments.get("Input Strides"):
+            self._tally.note(line, "this release of PyTorch records no strides, so the contiguous layout is assumed")
         for problem in problems:
             if name == _BACKWARD or self._is_new_call(problem, 1 if name == _FORWARD else -1):
                 self._tally.add(problem)
@@ -58,12 +60,17 @@ class Trace:
 
 def _columns(arguments: Any) -> str:
     """What describes the inputs, as text that can key a cache."""
-    if not isinstance(arguments, dict) or "Input Dims" not in arguments:
+    if not isinstance(arguments, dict) or not arguments.keys() & {"Input Dims", "Input dims"}:
         raise ArgumentError("it has no shapes; profile with record_shapes=True")
-    for name in _COLUMNS:
-        if not isinstance(arguments.get(name), list):
-            raise ArgumentError(f"it lacks {name!r}, which older releases of PyTorch do not record")
-    if len(text := json.dumps([arguments[name] for name in _COLUMNS])) > _LONGEST_ARGUMENTS:
+    if not arguments.get("Concrete Inputs"):
+        raise ArgumentError(
+            "its stride and padding are unknown without 'Concrete Inputs'; use PyTorch 2.1 or later, or a cuDNN log"
+        )
+    columns = {name: arguments.get(name) for name in _COLUMNS} | {"Input Strides": arguments.get("Input Strides") or []}
+    for name, column in columns.items():
+        if not isinstance(column, list):
+            raise ArgumentError(f"it lacks {name!r}")
+    if len(text := json.dumps(list(columns.values()), default=float)) > _LONGEST_ARGUMENTS:
         raise ArgumentError("its inputs are not those of a convolution")
     return text
 
@@ -71,8 +78,8 @@ def _columns(arguments: Any) -> str:
 @lru_cache(2048)
 def _problems(is_backward: bool, columns: str) -> tuple[Problem, ...]:
     # Forward: x, w, bias, then the geometry. Backward: dy, x, w, the bias's size, the geometry and a mask.
-    shapes, strides, types, scalars = (column[is_backward:] for column in json.loads(columns))
-    if min(map(len, (shapes, strides, types, scalars))) < 9 + is_backward:
+    shapes, types, scalars, strides = (column[is_backward:] for column in json.loads(columns))
+    if min(map(len, (shapes, types, scalars, strides or shapes))) < 9 + is_backward:
         raise ArgumentError("it has too few inputs")
     stride, padding, dilation, transposed, output_padding, groups = map(str, scalars[3:9])
     x_shape, w_shape = (_checks.integers("Input Dims", shape) for shape in shapes[:2])
@@ -91,8 +98,8 @@ def _problems(is_backward: bool, columns: str) -> tuple[Problem, ...]:
         "output_padding": spelling.per_axis("output_padding", output_padding) if is_transposed else 0,
         "bias": scalars[2] not in ("", "[]", "[0]") if is_backward else bool(shapes[2]),
     }
-    # PyTorch copies both operands to channels-last if either is.
-    is_last = _suggests_channels_last(x_shape, strides[0]) or _suggests_channels_last(w_shape, strides[1])
+    # PyTorch copies both operands to channels-last if either is, except in float64.
+    is_last = any(map(_suggests_channels_last, (x_shape, w_shape), strides)) and values["dtype"] != "float64"
     directions = _gradients(str(scalars[9])) if is_backward else ["forward"]
     return tuple(problem_from_fields(values | layouts(is_last, is_last) | {"direction": each}) for each in directions)
 

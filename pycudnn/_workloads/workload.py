@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from pycudnn._operands import MAX_ALIGNMENT
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.problem import Problem
 
@@ -83,6 +84,7 @@ class Tally:
     def __init__(self) -> None:
         self._calls: dict[Problem, _Calls] = {}
         self._causes: dict[str, tuple[int | None, int]] = {}  # The first line, and how often.
+        self._mentioned: dict[Problem, None] = {}
         self._other_notes = self._algorithms = 0
         self._cudnn_versions: dict[str, None] = {}
         self._gpus: dict[str, None] = {}
@@ -90,8 +92,7 @@ class Tally:
     def add(self, problem: Problem, count: int = 1, ran: Mapping[str, int] | None = None, label: str = "") -> None:
         calls = self._calls.get(problem)
         if calls is None:
-            if len(self._calls) == MOST_PROBLEMS:
-                raise ArgumentError(f"there are more than {MOST_PROBLEMS:,} distinct problems; split the file")
+            _check_problems(len(self._calls) + 1)
             calls = self._calls[problem] = _Calls()
         calls.count += count
         for name, times in (ran or {}).items():
@@ -101,6 +102,18 @@ class Tally:
             raise ArgumentError(f"its problems have more than {_MOST_ALGORITHMS:,} algorithms in all; split the file")
         if label and sum(map(len, calls.labels)) <= _LONGEST_LABEL:
             calls.labels[printable(label, _LONGEST_LABEL)] = None
+
+    def mention(self, problem: Problem) -> None:
+        """For a problem that is named but not called, as in a search. It gets one call unless it has others."""
+        self._mentioned[problem] = None
+        _check_problems(len(self._mentioned))
+
+    def only_mentioned(self) -> list[Problem]:
+        if not self._mentioned:
+            return []
+        # A search is not told what a call will add to its result.
+        called = {replace(problem, accumulate=False, bias=False, alignment=MAX_ALIGNMENT) for problem in self._calls}
+        return [problem for problem in self._mentioned if problem not in called and problem not in self._calls]
 
     def add_platform(self, cudnn_version: str | None = None, gpu: str | None = None) -> None:
         for names, name in ((self._cudnn_versions, cudnn_version), (self._gpus, gpu)):
@@ -113,6 +126,8 @@ class Tally:
             self.add(problem, calls.count, calls.ran)
             for label in calls.labels:
                 self.add(problem, 0, label=label)
+        for problem in other._mentioned:
+            self.mention(problem)
         self._cudnn_versions |= other._cudnn_versions
         self._gpus |= other._gpus
 
@@ -129,10 +144,11 @@ class Tally:
             self._other_notes += 1
 
     def items(self) -> tuple[Item, ...]:
-        return tuple(
+        called = tuple(
             Item(problem, calls.count, calls.ran, printable(", ".join(calls.labels), _LONGEST_LABEL))
             for problem, calls in self._calls.items()
         )
+        return called + tuple(Item(problem, 1) for problem in self.only_mentioned())
 
     def notes(self) -> tuple[str, ...]:
         by_line = sorted(self._causes.items(), key=lambda entry: entry[1][0] or math.inf)
@@ -140,6 +156,11 @@ class Tally:
         if self._other_notes:
             notes.append(f"and {self._other_notes:,} more notes, with other causes")
         return tuple(notes)
+
+
+def _check_problems(count: int) -> None:
+    if count > MOST_PROBLEMS:
+        raise ArgumentError(f"there are more than {MOST_PROBLEMS:,} distinct problems; split the file")
 
 
 def _place(line: int | None, times: int) -> str:

@@ -7,7 +7,7 @@ import pytest
 import pycudnn
 from pycudnn import _workloads
 from pycudnn.problem import PASSES, arguments_of
-from tests.host.workloads import TRACE, counts, net_passes, read, recording, refusal
+from tests.host.workloads import TRACE, L, counts, net_passes, read, recording, refusal, sample
 
 LAYER = pycudnn.Problem((128, 96, 56, 56), (96, 1, 7, 7), dtype="bfloat16", padding=3, groups=96)
 HEADER = "count,input,weight,padding,groups,dtype\n"
@@ -92,6 +92,73 @@ def test_a_bad_table_is_refused_with_line_and_cause(table, message):
     assert message in refusal(table)
 
 
+GROUPED = replace(L, w_shape=(48, 12, 1, 5), groups=2, stride=(2, 1), padding=(0, 2), dilation=(1, 3))
+VOLUME = pycudnn.Problem((4, 24, 6, 20, 22), (48, 24, 2, 3, 5), dtype="float32", stride=(2, 1, 1), padding=(0, 1, 2))
+LINE = pycudnn.Problem((4, 24, 99), (48, 24, 5), dtype="float32", padding=2)
+
+
+@pytest.mark.parametrize(
+    ("table", "problem"),
+    [
+        (sample("table_column_per_axis.csv"), L),
+        ("N,C,H,W,K,R,S,P,Q,pad\n4,24,20,20,48,3,3,20,20,1\nTotal,,,,,,,,,", L),
+        ("Batch Size;In Channels;Height;Width;Out Channels;Kernel Size;Padding\n4;24;20;20;48;3;same", L),
+        ("W,H,C,N,K,Filter width (S),Filter height (R),pad_w,pad_h,wstride,hstride\n20,20,24,4,48,3,3,1,1,1,1", L),
+        ("input,out_channels,kernel_size,pad\n4x24x20x20,48,(3, 3),1", L),
+        ("n,c,h,w,k,r,s,g,u,v,pad_h,pad_w,dil_h,dil_w\n4,24,20,20,48,1,5,2,2,1,0,2,1,3", GROUPED),
+        ("mb,ic,ih,iw,oc,kh,kw,groups,sh,sw,ph,pw,dilation\n4,24,20,20,48,1,5,2,2,1,0,2,1x3", GROUPED),
+        ("input,weight,groups,stride_h,pad_w,dilation_w\n4x24x20x20,48x12x1x5,2,2,2,3", GROUPED),
+        ("N,C,D,H,W,K,T,R,S,stride_d,pad_d,pad_h,pad_w\n4,24,6,20,22,48,2,3,5,2,0,1,2", VOLUME),
+        ("N,C,D,H,W,K,T,R,S,pad\n4,24,,20,20,48,,3,3,1", L),
+        ("batch,cin,length,cout,kernel,pad\n4,24,99,48,5,2", LINE),
+        (
+            "N,C,H,W,K,R,S,pad,g,transposed\n4,24,20,20,48,3,3,1,2,1",
+            replace(L, w_shape=(24, 24, 3, 3), groups=2, transposed=True),
+        ),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_table_may_have_a_column_for_each_axis(table, problem):
+    workload = read(table, dtype="float32")
+    assert counts(workload) == passes(problem)
+    assert not any("unknown" in note for note in workload.notes)
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (
+            "name,C,H,W,K,time\na,24,20,20,48,1",
+            "has name, c, h, w, k, time, and lacks N (batch size), S (filter width)",
+        ),
+        ("N,C,H,W,Cout,K,S\n4,24,20,20,48,3,1", "more than one column gives the output channels: 'cout' and 'k'"),
+        ("N,C,H,W,K,kernel,S\n4,24,20,20,48,3,1", "line 2: both the filter size and the filter width are given"),
+        ("N,C,H,W,K,R,S,P,Q\n4,24,20,20,48,3,3,1,1", "line 2: the output height is 1, but the other cells make it 18"),
+        ("N,C,H,W,K,R,S,pad_top\n4,24,20,20,48,3,3,1", "column 'pad_top' is unknown"),
+        ("N,C,H,W,K,R,S,pad,pad_h\n4,24,20,20,48,3,3,1,2", "line 2: the padding is given both as a whole and"),
+        ("N,C,H,W,K,R,S\n4,24,,20,48,3,3", "line 2: the row has a filter height, but lacks the input height"),
+        ("N,C,H,W,K,R,S\n4,24,20,20,,3,3", "line 2: the row lacks the output channels"),
+        ("N,C,H,W,K,R,S,G\n4,24,20,20,48,3,3,5", "line 2: 5 groups do not divide"),
+    ],
+)
+def test_columns_for_axes_that_are_missing_or_ambiguous_are_refused(table, message):
+    assert message in refusal(table)
+
+
+def test_single_letters_beside_whole_shapes_are_other_columns():
+    workload = read("input,weight,pad,n,p,g\n4x24x20x20,48x24x3x3,1,7,7,7\n", dtype="float32")
+    assert (counts(workload), len(workload.notes)) == (passes(L), 3)
+
+
+def test_a_long_header_is_read_or_refused_for_its_length():
+    def table(columns):
+        return "".join(f"metric{number}," for number in range(columns)) + HEADER + "0," * columns + ROW
+
+    assert counts(read(table(2000))) == passes(LAYER, 2)
+    assert "line 1: the header is longer than the limit of 131,072" in refusal(HEADER[:-1] + ",x" * 70_000 + "\n" + ROW)
+    assert "line 1: the header is longer than the limit of 131,072" in refusal(table(15_000))
+
+
 def test_a_dtype_that_would_be_ignored_is_refused():
     assert "has its own dtype column" in refusal(HEADER + ROW, dtype="fp16")
     assert "not a table" in refusal(recording(TRACE), dtype="fp16")
@@ -174,6 +241,19 @@ def test_a_shell_variable_is_refused_by_name(arguments, variable):
     assert f"line 3: put its value in the place of the shell variable {variable}" in message
 
 
+def test_the_miopen_samples():
+    half = replace(L, dtype="float16")
+    assert counts(read(sample("miopen_backticks.md"))) == {half: 1}
+    assert [item.count for item in read(sample("miopen_uniq_counts.txt")).items] == [40, 3]
+    assert read(sample("miopen_logged_grouped_transposed.log")).items[0].problem.w_shape == (32, 8, 4, 4)
+    assert counts(read(sample("miopen_math_type.log"))) == {
+        replace(half, x_shape=(32, 64, 56, 56), w_shape=(64, 64, 3, 3)): 1
+    }
+    assert "line 3: put its value in the place of the shell variable ${KIND}" in refusal(
+        sample("miopen_script_variables.sh")
+    )
+
+
 def test_the_miopen_mask_chooses_passes():
     assert counts(read(COMMAND.replace("-F 1", "-F 6") * 2)) == passes(LAYER, 2, PASSES[1:])
 
@@ -248,6 +328,27 @@ def test_what_a_trace_leaves_out_is_noted():
     assert any("dtype='int'" in note for note in workload.notes)
     assert any("aten::cudnn_convolution_relu is not supported" in note for note in workload.notes)
     assert "profile with record_shapes=True" in refusal(text.replace("Input Dims", "Other"))
+
+
+def test_a_trace_without_strides_is_taken_as_contiguous():
+    workload = read(sample("trace_without_strides.json"))
+    assert counts(workload) == {L: 1}
+    assert workload.notes == (
+        "line 4: this release of PyTorch records no strides, so the contiguous layout is assumed",
+    )
+    expected = {replace(each, layout="contiguous"): 1 for each in net_passes(as_cudnn_sees_them=False)}
+    assert counts(read(recording(TRACE).replace("Input Strides", "Other"))) == expected
+
+
+@pytest.mark.parametrize("shapes", ["Input Dims", "Input dims"])
+def test_a_trace_too_old_to_show_the_geometry_is_refused(shapes):
+    text = sample("trace_without_strides.json").replace("Concrete Inputs", "Other").replace("Input Dims", shapes)
+    assert "its stride and padding are unknown without 'Concrete Inputs'; use PyTorch 2.1" in refusal(text)
+
+
+def test_float64_in_a_trace_is_never_channels_last():
+    expected = {replace(each, dtype="float64", layout="contiguous"): 1 for each in net_passes(as_cudnn_sees_them=False)}
+    assert counts(read(recording(TRACE).replace("c10::Half", "double"))) == expected
 
 
 def test_a_cut_trace_gives_the_events_that_are_whole():

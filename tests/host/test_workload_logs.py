@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,12 @@ from cuda.pathfinder import find_nvidia_header_directory
 import pycudnn
 from pycudnn import _workloads
 from pycudnn._workloads.cudnn_calls import KNOBS
-from tests.host.workloads import FIXED_LOG, GRAPH_LOG, counts, net_passes, read, recording
+from tests.host.workloads import FIXED_LOG, GRAPH_LOG, L, counts, net_passes, read, recording, refusal, sample
 
 FIRST_ENGINE = "graph:engine47,k2=15,k6=0,k13=0,k14=0,k22=2"
+PASS_NAMES = ("Forward", "BackwardData", "BackwardFilter")
+PARTIAL = "line 1: a record lacks its first or last lines, but shows a whole call, which is counted"
+SEARCHED = "line 1: a problem was searched but not run, and is listed with one call"
 
 
 def records(name, header):
@@ -206,6 +210,122 @@ def test_a_log_cut_at_either_end_gives_what_is_whole():
         "line 1: the log begins in the middle of a record, which is not counted",
         f"line {last}: the log is cut off in this record; those before it are counted",
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "direction", "ran", "version", "notes"),
+    [
+        ("cudnn8_callback.log", "backward_filter", {"fixed:1,default": 1}, "8.2.0", ()),
+        (
+            "cudnn8_excerpt_without_footer.log",
+            "forward",
+            {"fixed:implicit_precomp_gemm,default": 1},
+            "8.2.0",
+            (PARTIAL,),
+        ),
+        ("cudnn7_find_only.log", "forward", {}, "7.5.1", (SEARCHED,)),
+    ],
+)
+def test_logs_of_older_releases(name, direction, ran, version, notes):
+    item = _workloads.Item(replace(L, direction=direction), 1, ran)
+    assert read(sample(name)) == _workloads.Workload("cuDNN log", (item,), notes, (version,))
+
+
+def unmarked(text, prefix=""):
+    return re.sub(r"(?m)^[IWEiwe]! ", prefix, text)
+
+
+PASTED = {
+    "callback": unmarked,
+    "callback with nulls": lambda text: re.sub(r"\n(?=.)(?!CuDNN)", "\0", unmarked(text)),
+    "logger": lambda text: unmarked(text, "2026-01-05 12:00:00,123 cudnn DEBUG: "),
+    "julia": lambda text: re.sub("\u2502 (?=CuDNN)", "\u250c Debug: ", unmarked(text, "\u2502 ")),
+    "quoted": lambda text: re.sub("(?m)^", "> ", text),
+    "spaces collapsed": lambda text: re.sub(" +", " ", text),
+    "callback, spaces collapsed": lambda text: re.sub(" +", " ", unmarked(text, "| ")),
+    "unbreakable spaces": lambda text: re.sub("  +", lambda run: "\xa0" * len(run[0]), text),
+}
+
+
+@pytest.mark.parametrize("form", PASTED)
+@pytest.mark.parametrize("name", [GRAPH_LOG, FIXED_LOG])
+def test_a_callback_or_a_web_page_changes_no_call_and_no_refusal(name, form):
+    found, expected = read(PASTED[form](recording(name))), read(recording(name))
+    assert (found.items, found.gpus, len(found.notes)) == (expected.items, expected.gpus, len(expected.notes))
+
+
+def without_footer(record):
+    return record[: record.index("i! Time")]
+
+
+def without_header(record):
+    return record.partition("\n")[2]
+
+
+ONE_OF_EACH = {
+    function: records(name, rf"I.* cudnn{function}\(")[0]
+    for name, functions in (
+        (GRAPH_LOG, ["BackendExecute"]),
+        (FIXED_LOG, [f"Convolution{each}" for each in PASS_NAMES]),
+        (FIXED_LOG, [f"GetConvolution{each}Algorithm_v7" for each in PASS_NAMES]),
+    )
+    for function in functions
+}
+EXCERPTS = {
+    "no footer": without_footer,
+    "no footer or newline": lambda record: without_footer(record).rstrip(),
+    "no header": without_header,
+    "neither, among prose": lambda record: f"I get:\n```\n{without_header(without_footer(record))}```\nWhy?",
+    "neither, nor marks": lambda record: unmarked(without_header(without_footer(record))),
+}
+
+
+@pytest.mark.parametrize("form", EXCERPTS)
+@pytest.mark.parametrize("function", ONE_OF_EACH)
+def test_an_excerpt_that_shows_a_whole_call_is_counted_with_a_note(function, form):
+    workload = read(EXCERPTS[form](ONE_OF_EACH[function]))
+    assert workload.items == read(ONE_OF_EACH[function]).items
+    assert PARTIAL.removeprefix("line 1") in workload.notes[0]
+
+
+def test_several_excerpts_add_up():
+    workload = read(without_footer(EXECUTE) + OTHER_EXECUTE + without_header(EXECUTE) + without_footer(EXECUTE))
+    assert [item.ran for item in workload.items] == [{FIRST_ENGINE: 3}, {"graph:engine5": 1}]
+
+
+def test_an_excerpt_that_lacks_part_of_the_call_says_what():
+    assert "the record lacks yDesc" in refusal(FORWARD[: FORWARD.index("i!     yDesc")])
+    workload = read(EXECUTE[: EXECUTE.index("i!                     CUDNN_KNOB_TYPE_STAGES")])
+    assert (counts(workload), workload.items[0].ran) == (counts(read(EXECUTE)), {})
+    assert "the record ends among its knobs" in workload.notes[-1]
+
+
+NEWER_KEYS = {
+    "Forward": {"src": "x", "filter": "w", "dest": "y"},
+    "BackwardData": {"filter": "w", "diff": "dy", "grad": "dx"},
+    "BackwardFilter": {"src": "x", "diff": "dy", "grad": "dw"},
+}
+
+
+@pytest.mark.parametrize("keys_are_newer", [False, True])
+@pytest.mark.parametrize("function", ["Find{}Algorithm", "Find{}AlgorithmEx", "Get{}Algorithm", "Get{}Algorithm_v7"])
+@pytest.mark.parametrize("name", PASS_NAMES)
+def test_a_search_lists_its_problem_but_adds_no_calls(name, function, keys_are_newer):
+    call, search = ONE_OF_EACH[f"Convolution{name}"], ONE_OF_EACH[f"GetConvolution{name}Algorithm_v7"]
+    search = search.replace(f"GetConvolution{name}Algorithm_v7", function.format(f"Convolution{name}"))
+    for old, new in NEWER_KEYS[name].items() if keys_are_newer else ():
+        search = search.replace(f" {old}Desc", f" {new}Desc")
+    alone = read(search * 2)
+    assert (counts(alone), alone.items[0].ran, alone.notes) == (counts(read(call)), {}, (SEARCHED,))
+    accumulating = re.sub(r"(beta: .*val=)0", r"\g<1>1", call)
+    for ran in (call * 2, accumulating):
+        assert read(search + ran + search) == read(ran)
+
+
+def test_a_search_in_one_file_adds_nothing_to_the_calls_in_another(tmp_path):
+    (tmp_path / "a").write_text(ONE_OF_EACH["GetConvolutionForwardAlgorithm_v7"])
+    (tmp_path / "b").write_text(FORWARD * 3)
+    assert _workloads.read(str(tmp_path / "a"), str(tmp_path / "b")).items == read(FORWARD * 3).items
 
 
 def test_a_log_without_calls_says_how_to_record_them():

@@ -1,4 +1,4 @@
-"""Trimmed recordings of one training step on an H200, the net that made them, and a way to read text as a file."""
+"""Trimmed recordings of one training step on an H200, their net, small samples, and a way to read text as a file."""
 
 import gzip
 import tempfile
@@ -13,10 +13,16 @@ from pycudnn.problem import PASSES
 
 FOLDER = Path(__file__).parent
 GRAPH_LOG, FIXED_LOG, TRACE = RECORDINGS = ("cudnn_graph_api.log", "cudnn_fixed_api.log", "torch_trace.json")
+# The layer of most samples.
+L = pycudnn.Problem((4, 24, 20, 20), (48, 24, 3, 3), dtype="float32", padding=1)
 
 
 def recording(name):
     return gzip.decompress((FOLDER / f"{name}.gz").read_bytes()).decode()
+
+
+def sample(name):
+    return (FOLDER / "samples" / name).read_text(encoding="utf-8")
 
 
 def net_passes(*, as_cudnn_sees_them):
