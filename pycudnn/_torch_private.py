@@ -80,6 +80,12 @@ def is_in_forward_mode() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
+def compiled_cudnn_version() -> tuple[int, int, int] | None:
+    """None for a build without cuDNN."""
+    read = _look_up("_C._cudnn.getCompileVersion")
+    return read() if read else None
+
+
 def key_set(*names: str) -> Any:
     first, *others = (getattr(_key, name) for name in names)
     keys = _key_set(first)

@@ -3,16 +3,21 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pycudnn import _checks
+from pycudnn._cache import Cache
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.problem import DIRECTIONS
 
 __all__ = ["Options"]
 
 FAMILIES = ("depthwise", "graph", "fixed", "loop", "matmul")
+
+# By the value of $PYCUDNN_STORE, so that a chdir does not move it either.
+_named_stores = Cache[Path](16, "store folders")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +51,9 @@ class Options:
     allocator: Callable[[int, int, int], Any] | None = None
     time_budget: float | None = None
     allow_banded: bool = True
-    _store: Path | None = field(init=False, repr=False, compare=False)
+    # `store` as it was given, and its folder then. `dataclasses.replace` carries this along after a chdir.
+    _anchor: tuple[Any, Path] | None = field(default=None, repr=False, compare=False)
+    _store: Path | None = field(init=False, repr=False)
     _key: str = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -66,9 +73,12 @@ class Options:
             raise ArgumentError(f"time_budget={self.time_budget} must be a number of seconds")
         if not isinstance(self.store, str | os.PathLike | None):
             raise ArgumentTypeError(f"store={self.store!r} must be the path of a folder")
-        # Made absolute now, so that changing the working directory does not change the store.
-        vars(self)["_store"] = None if self.store is None else Path(self.store).expanduser().absolute()
-        if (folder := self._store_folder()) is not None and (self.store == "" or folder.is_file()):
+        if self.store is not None and not (self._anchor and self._anchor[0] is self.store):
+            vars(self)["_anchor"] = self.store, _absolute(self.store)
+        vars(self)["_store"] = self._anchor[1] if self._anchor and self.store is not None else None
+        folder = self._store_folder()
+        # Unlike Path.is_file, this does not raise for a folder that cannot be reached. The store warns of that.
+        if folder is not None and (self.store == "" or "\0" in str(folder) or os.path.isfile(folder)):  # noqa: PTH113
             raise ArgumentError(f"store={str(self.store or folder)!r} must be the path of a folder")
         if self.search == "stored" and folder is None:
             raise ArgumentError("search='stored' needs store= or $PYCUDNN_STORE")
@@ -87,7 +97,11 @@ class Options:
 
     def _store_folder(self) -> Path | None:
         named = os.environ.get("PYCUDNN_STORE")
-        return self._store or (Path(named).expanduser().absolute() if named else None)
+        return self._store or (_named_stores.get_or_build(named, partial(_absolute, named)) if named else None)
+
+
+def _absolute(store: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(store)).absolute()  # noqa: PTH111 - Path.expanduser raises for an unknown user.
 
 
 def pin_for(options: Options, direction: str) -> str | None:

@@ -38,10 +38,15 @@ class Gradients(NamedTuple):
 def search(problem: Problem, options: Options | None = None, *, device: Any = None) -> list[SearchResult]:
     """Every candidate for a problem, best first, and then those that cannot be used, each with its reason.
 
-    They come from the store, else are timed if the search is exhaustive, else come in the heuristic order.
-    `device` is a
-    GPU's index, None for the current one, or "described-h100", which needs no GPU and times nothing.
+    They come from the store, else are timed if the search is exhaustive, else come in the heuristic order. `device` is
+    a GPU's index, None for the current one, or "described-h100", which needs no GPU and times nothing.
+    Raises NotSupportedError if `options.algorithm` names no candidate.
     """
+    return ranking(problem, options, device).results
+
+
+def ranking(problem: Problem, options: Options | None, device: Any) -> _search.Ranking:
+    """What `search` finds, and its winner."""
     operation, options = _operation(problem), checked_options(options)
     if isinstance(device, str) and device == DESCRIBED_H100:
         return _search.search(operation, options, described_h100(), None)

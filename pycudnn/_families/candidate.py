@@ -45,6 +45,8 @@ class Candidate:
     banded: bool = False
     # Whether its values must be verified whatever the options say.
     suspect: bool = False
+    # Whether it only joins parts that were each chosen on their own.
+    is_joined: bool = False
     # False if verifying its parts is all that can be done.
     verifiable: bool = True
     # Whether it is a kernel of ours, which a cost model has ranked.

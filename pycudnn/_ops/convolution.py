@@ -1,14 +1,15 @@
 """`Convolution`: a `Problem` as an operation. Its candidates are its task's, or those of its parts combined."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
 from pycudnn import reference
-from pycudnn._families import propose, unlisted
-from pycudnn._families.candidate import Candidate, Choice
+from pycudnn._families import matmul, propose, unlisted
+from pycudnn._families.candidate import Candidate, Choice, Objection, Reason
+from pycudnn._families.cudnn import errata_file
 from pycudnn._launch.elementwise import scaled_zero
 from pycudnn._launch.program import Program
 from pycudnn._launch.reduction import channel_sum
@@ -16,10 +17,13 @@ from pycudnn._operands import MAX_ALIGNMENT, Operands
 from pycudnn._ops import sampling
 from pycudnn._ops.operation import Choose, Operation, Readable, Sample, Values
 from pycudnn._runtime.device import Device
-from pycudnn._task import TRANSPOSED_NAMES, lower, problem_operands
+from pycudnn._task import TRANSPOSED_NAMES, Task, lower, problem_operands
 from pycudnn.errors import NotSupportedError
 from pycudnn.options import Options, pin_for
 from pycudnn.problem import LAYOUTS, PASSES, Problem, arguments_of
+
+# Those whose pins bear on direction="backward".
+JOINT_DIRECTIONS = (*PASSES[1:], "backward")
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,12 @@ class Convolution(Operation):
     @property
     def has_parts(self) -> bool:
         return self.problem.direction == "backward"
+
+    @property
+    def naming(self) -> str:
+        if self.has_parts:
+            return "for direction='backward', a name is a fused kernel's, or one for each gradient joined by '+'"
+        return super().naming
 
     def pin(self, options: Options) -> str | None:
         return pin_for(options, self.problem.direction)
@@ -80,6 +90,28 @@ class Convolution(Operation):
         only_bias = self.has_parts and not any(problem.need[:2])
         if problem.x_shape[0] == 0 or only_bias or ":" in (self.pin(options) or ""):
             return None
+        task = lower(problem)
+        # Our kernels are tiled in another way for one axis, and to sum db.
+        axes = task.axes if task.is_depthwise else task.padded_axes(2)
+        if self.has_parts:
+            bias = task.bias and task.is_depthwise
+        else:
+            # Elsewhere a bias costs every candidate alike, or adds to the lead of our kernels.
+            bias = task.direction == "forward" and matmul.fuses_bias(task)
+        task = replace(task, axes=axes, bias=bias, w_channels_last=task.channels_last, db_dtype=task.dtype)
+        rules = [rule[1:4] for direction in self._passes for rule in errata_file.rules_in_force(direction)]
+        return {
+            "task": asdict(task),
+            # The parts of a transposed convolution come in the other order, and are never fused.
+            "parts": [*problem.need[:2], problem.transposed] if self.has_parts else None,
+            "algorithm": self._pins(options),
+            "allow_tf32": options.allow_tf32 and problem.dtype == "float32",
+            "allow_banded": options.allow_banded or not task.is_depthwise,
+            "errata": rules,
+        }
+
+    def description(self, options: Options) -> dict[str, Any]:
+        problem = self.problem
         # Fields that a direction ignores are levelled, so that the functions and hand-made problems meet.
         described = arguments_of(problem) | {
             "w_layout": LAYOUTS[(problem.w_layout or problem.layout) == "channels_last" and w_layout_matters(problem)],
@@ -87,15 +119,25 @@ class Convolution(Operation):
             "bias": problem.bias and problem.direction == "forward",
             "alignment": self.alignment,
         }
-        directions = (*PASSES[1:], "backward") if self.has_parts else (problem.direction,)
-        return {"problem": described, "algorithm": [pin_for(options, direction) for direction in directions]}
+        return {"problem": described, "algorithm": self._pins(options)}
+
+    @property
+    def _passes(self) -> tuple[str, ...]:
+        """As cuDNN knows them."""
+        if not self.has_parts:
+            return (lower(self.problem).direction,)
+        return ("forward" if self.problem.transposed else "backward_data", "backward_filter")
+
+    def _pins(self, options: Options) -> list[str | None]:
+        directions = JOINT_DIRECTIONS if self.has_parts else (self.problem.direction,)
+        return [pin_for(options, direction) for direction in directions]
 
     def _pinned(self, pin: str | None, device: Device) -> Iterator[Candidate]:
         family, _, details = (pin or "").partition(":")
         task = lower(self.problem)
         for candidate in propose(task, device, family or None):
             if not details or candidate.name in (pin, f"{family}:none"):
-                yield candidate.wrapped(self._with_own_names)
+                yield (candidate if details else _unpinned(candidate, task)).wrapped(self._with_own_names)
             if candidate.name == pin:
                 return
         if pin and task.direction != "backward":
@@ -131,6 +173,7 @@ class Convolution(Operation):
         yield Candidate(
             "+".join(part.name for part in parts) or "depthwise:channel_sum",
             partial(self._one_after_another, parts, device),
+            is_joined=True,
             deterministic=all(part.deterministic for part in parts),
             needs_tf32="a part rounds to TF32" if any(part.is_coarse for part in parts) else None,
         )
@@ -146,6 +189,14 @@ class Convolution(Operation):
         if db := self.operands.get("db"):
             programs.append(channel_sum(self.operands["dy"], db, self.alignment, device))
         return Program.joined(programs)
+
+
+def _unpinned(candidate: Candidate, task: Task) -> Candidate:
+    """allow_tf32 is about float32, and must not change what is chosen for 16-bit data that is widened to it."""
+    if candidate.objection or not candidate.needs_tf32 or task.dtype == "float32":
+        return candidate
+    detail = f"{candidate.needs_tf32}; for {task.dtype} it runs only if pinned, with allow_tf32=True"
+    return replace(candidate, objection=Objection(Reason.PRECISION, detail))
 
 
 def w_layout_matters(problem: Problem) -> bool:

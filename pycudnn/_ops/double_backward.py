@@ -63,7 +63,7 @@ class DoubleBackward(Operation):
     def candidates(self, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
         parts = [choose(each.convolution, options) for each in self._passes]
         name = "+".join(part.name for part in parts) or "depthwise:empty"
-        yield Candidate(name, partial(self._one_after_another, parts, device), verifiable=False)
+        yield Candidate(name, partial(self._one_after_another, parts, device), is_joined=True, verifiable=False)
 
     def reference(self, output: str, inputs: Mapping[str, Values]) -> Values:
         total = np.zeros(self.operands[output].shape)

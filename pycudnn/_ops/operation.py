@@ -73,11 +73,23 @@ class Operation(ABC):
         return iter(())
 
     def store_key(self, options: Options) -> dict[str, Any] | None:
-        """Its part of a search store's key. None if it has one candidate at most, so that nothing is timed or kept."""
+        """Its part of a search store's key: only what can change the ranking.
+
+        None if it has one candidate at most, so that nothing is timed or kept.
+        """
         return None
+
+    def description(self, options: Options) -> dict[str, Any]:
+        """What a store's entry says was searched. Operations that differ here may share a key."""
+        return {}
 
     def pin(self, options: Options) -> str | None:
         return None
+
+    @property
+    def naming(self) -> str:
+        """A hint for someone whose pin names no candidate."""
+        return "a search without a pin lists the names"
 
     @property
     def has_parts(self) -> bool:

@@ -1,8 +1,8 @@
 """Chooses among the candidates of all families: filter, build, verify, time, rank and store."""
 
-from pycudnn._search.ranking import choose, search
+from pycudnn._search.ranking import Ranking, choose, search
 from pycudnn._search.result import SearchResult
 from pycudnn._search.testbed import Testbed
 from pycudnn._search.timing import copy_time
 
-__all__ = ["SearchResult", "Testbed", "choose", "copy_time", "search"]
+__all__ = ["Ranking", "SearchResult", "Testbed", "choose", "copy_time", "search"]

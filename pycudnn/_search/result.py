@@ -15,7 +15,7 @@ from pycudnn.options import Options
 STATUSES = {"ok", *(reason.status for reason in Reason)}
 # A fixed-function call takes the host five times as long as a graph engine's, and often runs the same kernel.
 # So it must win by more than the noise.
-_HANDICAPS = {"fixed": 1.05, "loop": 1.05}
+HANDICAPS = {"fixed": 1.05, "loop": 1.05}
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def tried(trial: Trial, run: Callable[[Trial, Program], Trial]) -> Trial:
 
 def handicapped_us(result: SearchResult) -> float:
     """Of the usable results, the one with the least is chosen."""
-    return (result.time_us or math.inf) * _HANDICAPS.get(result.family, 1.0)
+    return (result.time_us or math.inf) * HANDICAPS.get(result.family, 1.0)
 
 
 def within_limit(result: SearchResult, options: Options) -> SearchResult:

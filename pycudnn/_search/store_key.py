@@ -1,30 +1,69 @@
-"""Everything that can change the outcome of a search, but for the workspace limit and verification."""
+"""What a store's entry is found by, and what else it records of its search."""
 
 import hashlib
+import json
 import os
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
+from pycudnn._ops.convolution import JOINT_DIRECTIONS, Convolution
 from pycudnn._ops.operation import Operation
 from pycudnn._runtime import nvrtc
 from pycudnn._runtime.device import Device
 from pycudnn._runtime.source import kernel_files
 from pycudnn.cudnn._library import library
-from pycudnn.errors import UnavailableError
+from pycudnn.errors import Error, UnavailableError
 from pycudnn.options import Options
+from pycudnn.problem import Problem
+
+# The part of a description that is in the key as it stands.
+_SETTING = ("deterministic", "NVIDIA_TF32_OVERRIDE", "gpu", "cudnn", "nvrtc")
 
 
-def store_key(operation: Operation, options: Options, device: Device) -> dict[str, Any]:
-    return {
-        **(operation.store_key(options) or {}),
+class Subject(NamedTuple):
+    """Both are as they come back from JSON."""
+
+    # Only what can change the ranking. An entry itself sees to the workspace limit, verification and our kernels.
+    key: dict[str, Any]
+    description: dict[str, Any]
+
+
+def subject_of(operation: Operation, options: Options, device: Device) -> Subject:
+    description = {
+        **operation.description(options),
         "deterministic": options.deterministic,
         "allow_tf32": options.allow_tf32,
-        # Only where it is off, so that entries without the field keep their keys.
         **({} if options.allow_banded else {"allow_banded": False}),
         "NVIDIA_TF32_OVERRIDE": os.environ.get("NVIDIA_TF32_OVERRIDE"),
         "gpu": gpu_model(device),
         **versions(),
     }
+    return Subject(*json.loads(json.dumps([_key(operation, options, description), description])))
+
+
+def key_of_format_1(description: dict[str, Any]) -> dict[str, Any] | None:
+    """Format 1 had only convolutions, and took the whole description for the key. None if this is not one."""
+    try:
+        problem = described_problem(description)
+        directions = JOINT_DIRECTIONS if problem.direction == "backward" else (problem.direction,)
+        options = Options(
+            algorithm={each: pin for each, pin in zip(directions, description["algorithm"], strict=True) if pin},
+            allow_tf32=description["allow_tf32"],
+            allow_banded=description.get("allow_banded", True),
+        )
+        # Its search obeyed no errata file.
+        return _key(Convolution(problem), options, description) | {"errata": []}
+    except (AttributeError, Error, KeyError, TypeError, ValueError):
+        return None
+
+
+def described_problem(description: dict[str, Any]) -> Problem:
+    """A description has None for what its direction ignores."""
+    return Problem(**{name: value for name, value in description["problem"].items() if value is not None})
+
+
+def _key(operation: Operation, options: Options, description: dict[str, Any]) -> dict[str, Any]:
+    return (operation.store_key(options) or {}) | {name: description[name] for name in _SETTING}
 
 
 def gpu_model(device: Device) -> list[Any]:

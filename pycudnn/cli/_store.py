@@ -11,9 +11,9 @@ from typer import Argument, Exit, Option
 from pycudnn._ops.convolution import w_layout_matters
 from pycudnn._runtime import driver
 from pycudnn._runtime.gpu import gpu
-from pycudnn._search.store import Entry
-from pycudnn._search.store_key import gpu_model, versions
-from pycudnn._workloads import describe, problem_from_fields
+from pycudnn._search.entry import Entry
+from pycudnn._search.store_key import described_problem, gpu_model, versions
+from pycudnn._workloads import describe
 from pycudnn.cli import _upkeep, _wording
 from pycudnn.cli._report import result_data
 from pycudnn.cli._terminal import JsonFlag, Table, print_json, print_table, say
@@ -68,7 +68,7 @@ def check(folder: _Folder = None, as_json: JsonFlag = False) -> None:
 def prune(
     folder: _Folder = None,
     other_versions: Annotated[
-        bool, Option("--other-versions", help="Also delete entries for another cuDNN, NVRTC or set of kernels.")
+        bool, Option("--other-versions", help="Also delete entries that these versions cannot use.")
     ] = False,
     other_gpus: Annotated[bool, Option("--other-gpus", help="Also delete entries for GPUs not seen here.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Say what would be done, and change nothing.")] = False,
@@ -80,9 +80,12 @@ def prune(
     models = _visible_models() if other_gpus else None
 
     def unwanted(entry: Entry) -> str | None:
-        if differing := [name for name, value in current.items() if entry.key.get(name) != value]:
+        differing = [name for name, value in current.items() if entry.description.get(name) != value]
+        if differing == ["kernels"] and entry.with_kernels(current["kernels"]).results[:1] == entry.results[:1]:
+            differing = []  # Its winner is a library's.
+        if differing:
             return f"it is for another version of {' and '.join(differing)}"
-        return "it is for another GPU" if models is not None and entry.key.get("gpu") not in models else None
+        return "it is for another GPU" if models is not None and entry.description.get("gpu") not in models else None
 
     planned = _upkeep.plan_pruning(_upkeep.survey(path), unwanted)
     actions = planned if dry_run else list(map(_upkeep.carry_out, planned))
@@ -131,24 +134,24 @@ def _visible_models() -> list[list[Any]]:
 
 def _setting(entry: Entry) -> str:
     def first(name: str) -> Any:
-        value = entry.key.get(name)
+        value = entry.description.get(name)
         return value[0] if isinstance(value, list) and value else value
 
-    nvrtc = entry.key.get("nvrtc")
+    nvrtc = entry.description.get("nvrtc")
     found = {"cudnn": first("cudnn"), "nvrtc": ".".join(map(str, nvrtc)) if isinstance(nvrtc, list) else nvrtc}
     return f"{_wording.setting(str(first('gpu')), found)}, kernels {first('kernels')}"
 
 
 def _row(entry: Entry) -> tuple[str, ...]:
     try:
-        # A key has None for what its direction ignores.
-        fields = {name: value for name, value in entry.key["problem"].items() if value is not None}
-        problem = problem_from_fields(fields)
+        problem = described_problem(entry.description)
         title = describe(problem if w_layout_matters(problem) else replace(problem, w_layout=None))
-    except (ArgumentError, AttributeError, KeyError):
+    except (AttributeError, KeyError, TypeError, ValueError):
         title = f"{entry.path.name}, whose problem this pycudnn does not know"
-    options = [name for name in ("deterministic", "allow_tf32") if entry.key.get(name)] + ["verified"] * entry.verified
-    if isinstance(pins := entry.key.get("algorithm"), list):
+    options = [name for name in ("deterministic", "allow_tf32") if entry.description.get(name)] + [
+        "verified"
+    ] * entry.verified
+    if isinstance(pins := entry.description.get("algorithm"), list):
         options += dict.fromkeys(f"only {pin}" for pin in pins if pin)
     time_us, winner = (entry.results[0].time_us, entry.results[0].name) if entry.results else (None, "")
     return _wording.duration(time_us), _wording.size(entry.workspace_limit), title, ", ".join(options), winner
@@ -157,7 +160,7 @@ def _row(entry: Entry) -> tuple[str, ...]:
 def _entry_data(entry: Entry) -> dict[str, Any]:
     return {
         "file": entry.path.name,
-        "key": entry.key,
+        "key": entry.description,
         "workspace_limit": entry.workspace_limit,
         "verified": entry.verified,
         "best": result_data(next(iter(entry.results), None)),

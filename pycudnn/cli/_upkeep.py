@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pycudnn._search import store
-from pycudnn._search.store import DRAFT_NAME, ENTRY_NAME, Entry, ForeignEntryError
+from pycudnn._search.entry import ENTRY_NAME, Entry, ForeignEntryError, parse_entry, read_text
+from pycudnn._search.store import DRAFT_NAME
 from pycudnn.errors import ArgumentError
 
 # A younger draft may belong to a writer that is still at work.
@@ -58,12 +59,12 @@ def _examined(path: Path, names: set[str]) -> StoredFile:
         if number < 0:
             if time.time() - path.stat().st_mtime < _DRAFT_LIFE_SECONDS:
                 return StoredFile(path, "writing", "it is a draft, less than an hour old")
-            return StoredFile(path, "abandoned", "it is the draft of a writer that was killed", store.read_text(path))
-        text = store.read_text(path)
+            return StoredFile(path, "abandoned", "it is the draft of a writer that was killed", read_text(path))
+        text = read_text(path)
     except OSError as error:
         return StoredFile(path, "unreadable", str(error.strerror))
     try:
-        entry = store.parse_entry(path, text)
+        entry = parse_entry(path, text)
     except ValueError as error:
         return StoredFile(path, "foreign" if isinstance(error, ForeignEntryError) else "damaged", str(error), text)
     if all(f"{stem}.{earlier}.json" in names for earlier in range(number)):

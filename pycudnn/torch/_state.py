@@ -30,8 +30,7 @@ class Settings:
     _answers: Cache[bool] = field(default_factory=lambda: Cache(1 << 16))
 
     def is_like(self, other: "Settings") -> bool:
-        """Equal options can still differ in their hash, by the folder that a relative store was found in."""
-        return (self.options, hash(self.options), self.only) == (other.options, hash(other.options), other.only)
+        return (self.options, self.only) == (other.options, other.only)
 
     def admits(self, problem: Problem) -> bool:
         only = self.only

@@ -9,8 +9,8 @@ from pycudnn._ops.convolution import Convolution
 from pycudnn._runtime.device import described_h100
 from pycudnn._search import store
 from pycudnn._search.store import Entries
-from pycudnn._search.store_key import gpu_model, store_key
-from pycudnn.cli import _store
+from pycudnn._search.store_key import Subject, gpu_model, subject_of
+from pycudnn.cli import _store, _upkeep
 from pycudnn.errors import UnavailableError
 from tests.support.command import command, refusal
 
@@ -18,7 +18,7 @@ PROBLEM = Problem((2, 4, 9, 9), (6, 4, 3, 3), dtype="float32")
 
 
 def key(**changes):
-    return store_key(Convolution(PROBLEM), Options(), described_h100()) | changes
+    return Subject(*(each | changes for each in subject_of(Convolution(PROBLEM), Options(), described_h100())))
 
 
 def shelve(folder, count=1, **changes):
@@ -46,7 +46,7 @@ def states(folder):
 def test_list_shows_each_entry_under_its_gpu_and_versions(tmp_path, monkeypatch):
     shelve(tmp_path)
     shelve(tmp_path, gpu=["[red]Other\x1b[2J", 80, 108], deterministic=True)
-    Entries(tmp_path, {"problem": 3}).add([], Options())
+    Entries(tmp_path, Subject({}, {"problem": 3})).add([], Options())
     monkeypatch.setenv("PYCUDNN_STORE", str(tmp_path))
     text = command("store", "list").stdout
     for words in (r"[red]Other\x1b[2J, cuDNN 9", "forward 2x4x9x9 * 6x4x3x3", "deterministic", "5.0 us", "3 entries"):
@@ -92,7 +92,10 @@ def test_prune_deletes_only_what_is_ours_and_of_no_use(tmp_path):
 def test_entries_for_other_versions_and_gpus_go_only_when_asked(tmp_path, monkeypatch):
     monkeypatch.setattr(_store, "_visible_models", lambda: [gpu_model(described_h100())])
     ours, other_gpu = shelve(tmp_path), shelve(tmp_path, gpu=["Other", 80, 108])
+    ours += shelve(tmp_path, kernels="earlier ones")
     shelve(tmp_path, 2, nvrtc=[11, 8])
+    beaten = SearchResult("depthwise:general", "depthwise", 1.0, 0, True, "ok", "")
+    Entries(tmp_path, key(kernels="the first ones")).add([beaten], Options())
     command("store", "prune", tmp_path, "--other-versions")
     assert set(tmp_path.iterdir()) == {*ours, *other_gpu}
     command("store", "prune", tmp_path, "--other-gpus")
@@ -131,7 +134,7 @@ def test_no_gap_is_opened_before_an_entry_that_cannot_be_read(tmp_path, monkeypa
 
     first, second = shelve(tmp_path, 2)
     first.write_text("")
-    monkeypatch.setattr(store, "read_text", read_text)
+    monkeypatch.setattr(_upkeep, "read_text", read_text)
     command("store", "prune", tmp_path)
     assert states(tmp_path) == {first.name: "damaged", second.name: "unreadable"}
 

@@ -20,7 +20,7 @@ def _default_choice(problem, seed):
 def _statuses(problem):
     return {
         result.name: (result.status, result.reason)
-        for result in search(Convolution(problem), pycudnn.Options(), host_device(), None)
+        for result in search(Convolution(problem), pycudnn.Options(), host_device(), None).results
     }
 
 

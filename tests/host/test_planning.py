@@ -21,6 +21,7 @@ from pycudnn._search import choose
 from pycudnn._task import lower
 from pycudnn.problem import DIRECTIONS, LAYOUTS, PASSES
 from tests.support.problems import random_problem
+from tests.support.simulated_gpu import simulated_gpu
 from tools.layers import LAYERS, kind_of, read_layers
 
 DENSE = Problem((32, 64, 28, 28), (64, 64, 3, 3), dtype="float32", padding=1)
@@ -205,3 +206,18 @@ def test_a_missing_gpu_is_an_error_not_a_fallback(monkeypatch):
             pytest.raises(UnavailableError, call).match("NVIDIA driver")
     """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_pin_that_names_no_candidate_is_an_error_with_a_reason():
+    problem = Problem((2, 8, 9, 9), (8, 1, 3, 3), dtype="float32", groups=8, direction="backward")
+    with pytest.raises(pycudnn.NotSupportedError, match=r"no candidate has that name; .* joined by '\+'"):
+        search(problem, algorithm="depthwise:general")
+
+
+def test_the_error_where_nothing_applies_is_short():
+    with simulated_gpu(), pytest.raises(pycudnn.NotSupportedError) as caught:
+        pycudnn.Plan(
+            replace(DENSE, padding=[(0, 2)] * 2, direction="backward_data"), Options(workspace_limit=0), device=0
+        )
+    assert "workspace_limit=0" in str(caught.value)
+    assert len(str(caught.value).splitlines()) <= 10

@@ -1,5 +1,6 @@
 """The search store. Candidates and their times are made up, so that none of this needs a GPU."""
 
+import hashlib
 import json
 import multiprocessing
 import os
@@ -20,7 +21,9 @@ from pycudnn._launch.program import Program
 from pycudnn._ops.convolution import Convolution
 from pycudnn._runtime.device import DescribedDevice, described_h100
 from pycudnn._search import Testbed, choose, search, store_key, tuner
+from pycudnn._search.entry import parse_entry, stem_of
 from pycudnn._search.store import Entries
+from pycudnn._search.store_key import Subject
 
 PROBLEM = Problem((2, 4, 9, 9), (6, 4, 3, 3), dtype="float32")
 TESTBED = Testbed(SimpleNamespace(is_capturing=lambda stream: False), 0, None)
@@ -31,10 +34,11 @@ FORMAT_1 = Path(__file__).with_name("store_format_1.json")
 @pytest.fixture
 def world(monkeypatch, tmp_path):
     state = SimpleNamespace(searches=0, times={"graph:first": 3.0, "graph:middle": 2.0, "graph:fastest": 1.0})
-    state.folder = tmp_path / "store"
+    state.folder, state.traits = tmp_path / "store", {}
 
     def propose(task, device):
-        return [Candidate(name, lambda name=name: Program((), WORKSPACES[name])) for name in state.times]
+        plain = (Candidate(name, lambda name=name: Program((), WORKSPACES.get(name, 0))) for name in state.times)
+        return [replace(each, **state.traits.get(each.name, {})) for each in plain]
 
     def timed(trials, *_):
         state.searches += any(trial.program and trial.result.time_us is None for trial in trials)
@@ -46,7 +50,7 @@ def world(monkeypatch, tmp_path):
         options = Options(**{"search": search, "store": state.folder} | options)
         return choose(Convolution(problem), options, device or described_h100(), TESTBED).name
 
-    monkeypatch.setattr(_families, "_HEURISTIC_ORDER", [("graph", propose)])
+    monkeypatch.setattr(_families, "_HEURISTIC_ORDER", [("depthwise", propose), ("graph", propose)])
     monkeypatch.setattr(tuner, "timed", timed)
     state.pick = pick
     with warnings.catch_warnings():
@@ -63,11 +67,8 @@ def test_a_stored_result_serves_every_kind_of_search(world, monkeypatch):
     assert [world.pick(kind) for kind in ("exhaustive", "exhaustive", "heuristic", "stored")] == ["graph:fastest"] * 4
     monkeypatch.setenv("PYCUDNN_STORE", str(world.folder))
     assert world.pick("heuristic", store=None) == "graph:fastest"
-    assert [result.time_us for result in search(Convolution(PROBLEM), Options(), described_h100(), TESTBED)] == [
-        1,
-        2,
-        3,
-    ]
+    ranking = search(Convolution(PROBLEM), Options(), described_h100(), TESTBED)
+    assert ([result.time_us for result in ranking.results], ranking.winner) == ([1, 2, 3], "graph:fastest")
     assert world.searches == 1
 
 
@@ -92,16 +93,100 @@ def test_an_unverified_result_does_not_serve_verification(world, monkeypatch):
 def test_the_key_holds_what_changes_the_answer(world, monkeypatch):
     other_card = DescribedDevice(described_h100()._description.replace("H100", "H200"))
     changes = [{}, {"allow_tf32": True}, {"deterministic": True}, {"algorithm": "graph"}, {"device": other_card}]
-    for fields in ({"alignment": 4}, {"w_layout": "channels_last"}, {"padding": 1}, {"direction": "backward_data"}):
+    for fields in ({"alignment": 4}, {"layout": "channels_last"}, {"padding": 1}, {"direction": "backward_data"}):
         changes.append({"problem": replace(PROBLEM, **fields)})
     for change in changes:
         world.pick(**change)
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
     world.pick()
-    for library in ("cudnn", "nvrtc", "kernels"):
+    for library in ("cudnn", "nvrtc"):
         monkeypatch.setitem(store_key.versions(), library, "another")
         world.pick()
-    assert world.searches == len(changes) + 4
+    assert world.searches == len(changes) + 3
+
+
+HALF = replace(PROBLEM, dtype="bfloat16")
+MIRRORED = Problem((2, 6, 7, 7), (6, 4, 3, 3), dtype="bfloat16", transposed=True, direction="backward_data")
+
+
+@pytest.mark.parametrize(
+    ("logged", "asked", "options"),
+    [
+        (HALF, HALF, {"allow_tf32": True, "allow_banded": False}),
+        (HALF, replace(HALF, bias=True, w_layout="channels_last"), {}),
+        (HALF, MIRRORED, {}),
+        (replace(HALF, direction="backward_data"), replace(MIRRORED, direction="forward", bias=True), {}),
+        (Problem((2, 4, 1, 9), (6, 4, 1, 3), dtype="float32"), Problem((2, 4, 9), (6, 4, 3), dtype="float32"), {}),
+    ],
+)
+def test_the_key_holds_nothing_else(world, logged, asked, options):
+    world.pick(problem=logged)
+    assert world.pick("stored", asked, **options) == "graph:fastest"
+
+
+def test_a_bias_is_in_the_key_where_some_candidates_add_it_for_nothing(world):
+    pointwise = Problem((2, 8, 9, 9), (8, 8, 1, 1), dtype="bfloat16", layout="channels_last")
+    world.pick(problem=pointwise), world.pick(problem=replace(pointwise, bias=True))
+    assert world.searches == 2
+
+
+def test_allow_tf32_does_not_change_the_choice_for_16_bits(world):
+    world.traits["graph:fastest"] = {"needs_tf32": "Winograd transforms lose as much"}
+    assert world.pick(problem=HALF, allow_tf32=True) == world.pick("stored", HALF) == "graph:middle"
+    assert world.pick(problem=HALF, allow_tf32=True, algorithm="graph:fastest") == "graph:fastest"
+
+
+@pytest.mark.parametrize(("ours_us", "searches"), [(1.5, 1), (0.5, 2)])
+def test_new_kernels_of_ours_outdate_only_the_entries_that_they_won(world, monkeypatch, ours_us, searches):
+    world.times["depthwise:ours"] = ours_us
+    winner = world.pick()
+    with monkeypatch.context() as patch:
+        patch.setitem(store_key.versions(), "kernels", "another")
+        assert world.pick() == world.pick("stored") == winner
+    assert (world.pick("stored"), world.searches) == (winner, searches)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_shortage_of_memory_leaves_the_entry_standing(world, deterministic):
+    def build():
+        raise pycudnn.OutOfMemoryError("cuModuleLoadData returned CUDA_ERROR_OUT_OF_MEMORY")
+
+    world.pick(deterministic=deterministic)
+    before = {path: path.read_bytes() for path in world.folder.iterdir()}
+    world.traits["graph:fastest"] = {"build": build}
+    if deterministic:
+        with pytest.raises(pycudnn.OutOfMemoryError, match="graph:fastest"):
+            world.pick(deterministic=True)
+    else:
+        assert world.pick() == "graph:middle"
+    world.traits.clear()
+    assert world.pick(deterministic=deterministic) == "graph:fastest"
+    assert {path: path.read_bytes() for path in world.folder.iterdir()} == before
+
+
+@pytest.mark.parametrize("from_environment", [False, True])
+def test_a_relative_store_stays_where_it_was_first_named(world, tmp_path, monkeypatch, from_environment):
+    (later := tmp_path / "later").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYCUDNN_STORE", "tuning" * from_environment)
+    options = Options(search="exhaustive", store=None if from_environment else "tuning")
+    monkeypatch.chdir(later)
+    both = Convolution(replace(PROBLEM, direction="backward", need=(True, False, False)))
+    choose(both, replace(options, time_budget=9), described_h100(), TESTBED)
+    assert (len(list((tmp_path / "tuning").iterdir())), list(later.iterdir())) == (2, [])
+    assert replace(options, store="other")._store_folder() == later / "other"
+
+
+@pytest.mark.parametrize("name", ["x" * 300, "file/store", "loop"], ids=["long", "in a file", "link to itself"])
+def test_a_store_that_cannot_be_reached_gives_one_warning_or_a_store_error(world, tmp_path, name):
+    (tmp_path / "file").touch()
+    (tmp_path / "loop").symlink_to("loop")
+    for search_kind, expected in (("heuristic", "graph:first"), ("exhaustive", "graph:fastest")):
+        with pytest.warns(pycudnn.StoreWarning, match="cannot be read") as caught:
+            assert world.pick(search_kind, store=tmp_path / name) == expected
+        assert len(caught) == 1
+    with pytest.warns(pycudnn.StoreWarning), pytest.raises(pycudnn.StoreError):
+        world.pick(store=tmp_path / name, deterministic=True)
 
 
 def test_stored_passes_serve_a_backward_call(world):
@@ -117,7 +202,7 @@ def test_stored_passes_serve_a_backward_call(world):
         lambda text: b"",
         lambda text: text[: len(text) // 2],
         lambda text: text.replace(b"graph:fastest", b"graph:first"),
-        lambda text: text.replace(b'"format": 1', b'"format": "__import__(\'os\').abort()"'),
+        lambda text: text.replace(b'"format": 2', b'"format": "__import__(\'os\').abort()"'),
         lambda text: b"[" * 100_000,
         lambda text: b"\xff\xfe\x00" + text,
         lambda text: b"null",
@@ -157,37 +242,87 @@ def test_a_store_that_cannot_be_written_is_still_read(world, monkeypatch):
         world.pick(deterministic=True)
 
 
-def test_the_choice_and_its_reason_are_logged(world, caplog):
+def test_the_log_gives_each_choice_with_its_reason_and_counts_those_from_the_store(world, caplog):
     caplog.set_level("INFO", "pycudnn")
-    world.pick("heuristic")
     world.pick()
-    assert "chose graph:first: first in the heuristic order" in caplog.text
-    assert f"chose graph:fastest: stored in {world.folder}" in caplog.text
+    assert f"chose graph:fastest: timed now, and stored in {world.folder}" in caplog.text
+    pycudnn.clear_caches()
+    for problem in (PROBLEM, HALF):
+        choose(Convolution(problem), Options(store=world.folder), described_h100(), TESTBED)
+    stored, untimed = caplog.messages[1:]
+    assert stored.startswith(f"chose graph:fastest: stored in {world.folder}")
+    assert untimed.startswith("chose graph:first: first in the heuristic order")
+    assert untimed.endswith("1 of 2 choices so far came from the store")
 
 
-def test_an_entry_in_format_1_opens(tmp_path):
-    entries = Entries(tmp_path, json.loads(FORMAT_1.read_text())["key"])
-    # Saved again by an editor on Windows.
-    next(entries._paths()).write_bytes(FORMAT_1.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
-    results = entries.find(Options()).results
-    assert [result.name for result in results] == ["graph:fastest", "graph:middle", "graph:first"]
-    assert [asdict(result) for result in results] == [
-        fields | {"spread_us": None, "build_seconds": None, "error": None}
-        for fields in json.loads(FORMAT_1.read_text())["results"]
+def saved_in_format_1(folder, results=None, **changes):
+    """The first release's entry, for this environment's versions, as an editor on Windows saves it."""
+
+    def digest(value):
+        return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+    content = json.loads(FORMAT_1.read_text())
+    del content["checksum"]
+    content["key"] |= store_key.versions() | changes
+    content["results"] = content["results"][results or slice(None)]
+    folder.mkdir(exist_ok=True)
+    text = json.dumps(content | {"checksum": digest(content)}, indent=1).replace("\n", "\r\n")
+    (path := folder / f"{digest([1, content['key']])[:32]}.0.json").write_text(text, "utf-8-sig")
+    return path
+
+
+def test_an_entry_in_format_1_opens_whole():
+    content = json.loads(FORMAT_1.read_text())
+    entry = parse_entry(Path(f"{stem_of(content['key'], 1)}.0.json"), FORMAT_1.read_bytes())
+    assert entry.description == content["key"]
+    assert [asdict(result) for result in entry.results] == [
+        fields | {"spread_us": None, "build_seconds": None, "error": None} for fields in content["results"]
     ]
+
+
+@pytest.mark.parametrize("changes", [{}, {"kernels": "earlier ones"}])
+def test_an_entry_in_format_1_serves_its_own_problem_and_those_that_share_its_key(world, changes):
+    path = saved_in_format_1(world.folder, **changes)
+    assert world.pick("stored") == world.pick(problem=replace(PROBLEM, bias=True)) == "graph:fastest"
+    assert world.pick("stored", workspace_limit=100) == "graph:middle"
+    with pytest.raises(pycudnn.StoreError):
+        world.pick("stored", allow_tf32=True)
+    assert (world.searches, list(world.folder.iterdir())) == (0, [path])
+
+
+def test_entries_in_format_1_that_now_share_a_key_each_keep_their_winner(world):
+    described = json.loads(FORMAT_1.read_text())["key"]["problem"]
+    saved_in_format_1(world.folder)
+    saved_in_format_1(world.folder, slice(1, None), problem=described | {"bias": True})
+    assert [world.pick("stored", replace(PROBLEM, bias=bias)) for bias in (False, True)] == [
+        "graph:fastest",
+        "graph:middle",
+    ]
+
+
+def test_a_stale_entry_in_format_1_is_replaced(world):
+    path = saved_in_format_1(world.folder)
+    del world.times["graph:fastest"]
+    with pytest.warns(pycudnn.StoreWarning, match="stale"):
+        assert world.pick() == "graph:middle"
+    assert (world.pick("stored"), path.exists()) == ("graph:middle", False)
+
+
+def entries_of(folder, key):
+    return Entries(folder, Subject({"key": key}, {}))
 
 
 def test_an_entry_keeps_the_spread_the_build_time_and_the_error(tmp_path):
     result = pycudnn.SearchResult("graph:a", "graph", 5.0, 0, True, "ok", "", 0.25, 1.5, 1e-3)
-    Entries(tmp_path, {}).add([result], Options())
-    assert Entries(tmp_path, {}).find(Options()).results == (result,)
+    entries_of(tmp_path, 0).add([result], Options())
+    assert entries_of(tmp_path, 0).find(Options()).results == (result,)
 
 
 def _write_entries(folder, writer, count, report):
     result = pycudnn.SearchResult(f"graph:{writer}", "graph", 1.0, 0, True, "ok", "")
     ballast = replace(result, status="failed", reason="x" * 20_000)
     for key in range(count):
-        winner = Entries(folder, {"key": key}).add([result, ballast], Options()).results[0].name
+        winner = entries_of(folder, key).add([result, ballast], Options()).results[0].name
         os.write(report, f"{key} {winner}\n".encode())
 
 
@@ -212,5 +347,5 @@ def test_racing_writers_agree_and_killed_ones_lose_nothing(tmp_path, kill):
     adopted = {tuple(line.split()) for line in (tmp_path / "report").read_text().splitlines()}
     assert len(adopted) == len(dict(adopted)) >= (1 if kill else count)
     for key, winner in adopted:
-        assert Entries(tmp_path / "store", {"key": int(key)}).find(Options()).results[0].name == winner
+        assert entries_of(tmp_path / "store", int(key)).find(Options()).results[0].name == winner
     assert all(json.loads(entry.read_text()) for entry in (tmp_path / "store").glob("*.json"))

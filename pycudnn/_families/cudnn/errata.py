@@ -1,4 +1,4 @@
-"""cuDNN engines and algorithms that are known to give wrong results or to crash.
+"""cuDNN engines and algorithms that are known to give wrong results or to crash, or that the user blocks.
 
 libcudnn filters none of them out. PyTorch keeps a list of its own, which is the source of most of `ERRATA`.
 """
@@ -6,7 +6,9 @@ libcudnn filters none of them out. PyTorch keeps a list of its own, which is the
 from collections.abc import Callable
 from typing import NamedTuple
 
+from pycudnn import cudnn
 from pycudnn._families.candidate import Objection, Reason
+from pycudnn._families.cudnn import errata_file
 from pycudnn._task import Task
 
 _FOREVER = (999,)
@@ -71,3 +73,16 @@ def objection(culprit: int | str, task: Task, version: tuple[int, ...], arch: in
             detail = f"known to be bad in cuDNN {'.'.join(map(str, version))}: {erratum.reason}"
             return Objection(Reason.BLOCKED, detail)
     return None
+
+
+def users_objection_to_engine(direction: str, engine: int, knobs: errata_file.Knobs) -> Objection | None:
+    for rule in errata_file.rules_in_force(direction):
+        if rule.matches(direction, engine, knobs):
+            return Objection(Reason.BLOCKED, f"${errata_file.VARIABLE} blocks it, by the rule {rule.rule_id!r}")
+    return None
+
+
+def users_objection_to_fixed_function(direction: str) -> Objection | None:
+    if cudnn.version() < (8,) or not errata_file.rules_in_force(direction):
+        return None
+    return Objection(Reason.BLOCKED, f"cuDNN might run an engine behind it that ${errata_file.VARIABLE} blocks")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from pycudnn._families import matmul, rewrites
-from pycudnn._families.candidate import Candidate
+from pycudnn._families.candidate import Candidate, Reason
 from pycudnn._families.cudnn import errata, precision
 from pycudnn._launch.program import WORKSPACE, Program
 from pycudnn._launch.routines import GraphCall
@@ -26,7 +26,7 @@ from pycudnn.cudnn._graph import (
     operation_graph,
 )
 from pycudnn.cudnn._library import library
-from pycudnn.errors import Error, NotSupportedError, UnavailableError
+from pycudnn.errors import Error, NotSupportedError, OutOfMemoryError, UnavailableError
 
 _NAME = re.compile(r"graph:engine([0-9]{1,9})((?:,k[0-9]{1,9}=-?[0-9]{1,18})*)")
 
@@ -35,16 +35,28 @@ def engine_name(index: int, knobs: Iterable[tuple[int, int]]) -> str:
     return f"graph:engine{index}" + "".join(f",k{kind}={value}" for kind, value in knobs)
 
 
-def propose(task: Task, device: Device, with_matmul: bool = False) -> Iterator[Candidate]:
-    """In cuDNN's order, which is PyTorch's. `with_matmul` puts that family where cuDNN uses cuBLAS less well."""
+def engine_of(name: str) -> tuple[int, list[tuple[int, int]]] | None:
+    """The index and the knobs, if the name is that of an engine without a rewrite."""
+    if not (spelled := _NAME.fullmatch(name)):
+        return None
+    return int(spelled[1]), [(int(kind), int(value)) for kind, value in re.findall(r"k(\d+)=(-?\d+)", spelled[2])]
+
+
+def in_cudnns_order(task: Task, device: Device) -> Iterator[Candidate]:
+    """PyTorch runs the first of them that it can."""
     inner, graph = _graph_of(task, device)
-    seen, postponed = set(), []
-    for config in engine_configs(graph, device.planning_target()):
-        if (name := engine_name(config.engine, config.knobs)) in seen:
-            continue
-        seen.add(name)
-        if not precision.calls_cublas(config, task.direction):
-            yield _candidate(config, task, inner, device)
+    return (_candidate(config, task, inner, device) for config in _distinct_configs(graph, device))
+
+
+def propose(task: Task, device: Device, with_matmul: bool = False) -> Iterator[Candidate]:
+    """Nearly in cuDNN's order. `with_matmul` puts that family where cuDNN uses cuBLAS less well."""
+    inner, graph = _graph_of(task, device)
+    postponed = []
+    for config in _distinct_configs(graph, device):
+        candidate = _candidate(config, task, inner, device)
+        is_blocked = candidate.objection is not None and candidate.objection.reason is Reason.BLOCKED
+        if is_blocked or not precision.calls_cublas(config, task.direction):
+            yield candidate
             continue
         workspace_bytes = _workspace_bytes(config)
         may_sum_narrowly = precision.may_sum_narrowly(config, inner, workspace_bytes)
@@ -53,10 +65,18 @@ def propose(task: Task, device: Device, with_matmul: bool = False) -> Iterator[C
                 yield from matmul.propose(task, device, splits=[workspace_bytes > 0])
         if may_sum_narrowly:
             # That spares an untimed first call its verification.
-            postponed.append(replace(_candidate(config, task, inner, device), suspect=True))
+            postponed.append(replace(candidate, suspect=True))
         else:
-            yield _candidate(config, task, inner, device)
+            yield candidate
     yield from postponed
+
+
+def _distinct_configs(graph: Descriptor, device: Device) -> Iterator[EngineConfig]:
+    seen = set()
+    for config in engine_configs(graph, device.planning_target()):
+        if (config.engine, config.knobs) not in seen:
+            seen.add((config.engine, config.knobs))
+            yield config
     if not seen:
         raise NotSupportedError(f"cuDNN {library()} has no engine for this problem")
 
@@ -70,12 +90,13 @@ def _workspace_bytes(config: EngineConfig) -> int:
 
 def unlisted(name: str, task: Task, device: Device) -> Iterator[Candidate]:
     """The engine and knobs that a name spells, as from another program's log. No heuristic vouches for them."""
-    if not (spelled := _NAME.fullmatch(name)):
+    if not (engine := engine_of(name)):
         return
-    knobs = [(int(kind), int(value)) for kind, value in re.findall(r"k(\d+)=(-?\d+)", spelled[2])]
     try:
         inner, graph = _graph_of(task, device)
-        config = engine_config(graph, int(spelled[1]), knobs, device.planning_target())
+        config = engine_config(graph, *engine, device.planning_target())
+    except OutOfMemoryError:
+        raise
     except Error as error:
         yield Candidate.refused(name, str(error))
     else:
@@ -111,6 +132,7 @@ def _candidate(config: EngineConfig, outer: Task, inner: Task, device: Device) -
         is_for_stems=is_for_stems,
         slow_to_build=config.compiles_at_run_time,
         objection=errata.objection(config.engine, outer, library().version, device.limits.arch)
+        or errata.users_objection_to_engine(outer.direction, config.engine, config.knobs)
         or precision.objection(method, inner),
     )
 
