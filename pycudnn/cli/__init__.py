@@ -1,12 +1,14 @@
 """The `pycudnn` command."""
 
 import io
+import os
 import sys
 import warnings
-from typing import Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
+import pycudnn
 from pycudnn.cli import _check_strides, _diff, _doctor, _problems, _search, _store
 from pycudnn.cli._terminal import say
 from pycudnn.errors import ArgumentError, ArgumentTypeError, Error
@@ -29,8 +31,18 @@ _app.add_typer(
 )
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        say(f"pycudnn {pycudnn.__version__}")
+        raise typer.Exit
+
+
 @_app.callback()
-def _commands() -> None:
+def _commands(
+    version: Annotated[
+        bool, typer.Option("--version", "-V", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
     """See which convolution algorithm ran, which is faster, and which is wrong."""
 
 
@@ -42,11 +54,23 @@ def main() -> None:
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
-            _app(prog_name="pycudnn")
+            try:
+                _app(prog_name="pycudnn")
+            finally:
+                if sys.stdout is not None:
+                    sys.stdout.flush()
         except Error as error:
-            for line in f"pycudnn: error: {error}".split("\n"):
-                say(line, stderr=True)
-            sys.exit(2 if isinstance(error, ArgumentError | ArgumentTypeError) else 1)
+            _fail(str(error), 2 if isinstance(error, ArgumentError | ArgumentTypeError) else 1)
+        except OSError as error:
+            # Python would flush again at exit, and fail again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            _fail(f"{error.filename or 'the output was not written'}: {error.strerror}", 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    for line in f"pycudnn: error: {message}".split("\n"):
+        say(line, stderr=True)
+    sys.exit(status)
 
 
 def _show_warning(message: Warning | str, *_where: Any, **_how: Any) -> None:

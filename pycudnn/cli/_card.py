@@ -4,11 +4,15 @@ import tempfile
 from dataclasses import replace
 
 import pycudnn
-from pycudnn import Options, Problem, SearchResult
+from pycudnn import Options, Problem
+from pycudnn._families import Candidate
+from pycudnn._families.cudnn import graph
 from pycudnn._runtime.device import described_h100
 from pycudnn._runtime.gpu import Gpu, gpu
+from pycudnn._search import Ranking
+from pycudnn._task import lower
 from pycudnn.errors import CudaError, UnavailableError
-from pycudnn.plan import DESCRIBED_H100, copy_time_us
+from pycudnn.plan import DESCRIBED_H100, copy_time_us, ranking
 
 
 class Card:
@@ -20,8 +24,12 @@ class Card:
         self.name = described_h100().limits.name
         self.note = note
 
-    def search(self, problem: Problem, options: Options) -> list[SearchResult]:
-        return pycudnn.search(problem, options, device=DESCRIBED_H100)
+    def search(self, problem: Problem, options: Options) -> Ranking:
+        return ranking(problem, options, DESCRIBED_H100)
+
+    def engines(self, problem: Problem) -> list[Candidate]:
+        """cuDNN's, in the order in which PyTorch tries them."""
+        return []
 
     def heuristic_pick(self, problem: Problem, options: Options) -> str | None:
         return None
@@ -41,13 +49,18 @@ class RealCard(Card):
         self.name, self.note = device.limits.name, ""
         self._gpu = device
 
-    def search(self, problem: Problem, options: Options) -> list[SearchResult]:
-        results = pycudnn.search(problem, options, device=self._gpu.index)
+    def search(self, problem: Problem, options: Options) -> Ranking:
+        found = ranking(problem, options, self._gpu.index)
         if fault := self.fault():
             # Every candidate after the fault failed too, so this is no ranking.
-            culprits = [f"; the first candidate to meet it was {each.name}" for each in results if fault in each.reason]
-            raise CudaError(f"the GPU faulted with {fault}{''.join(culprits[:1])}")
-        return results
+            culprit = next((each.name for each in found.results if fault in each.reason), None)
+            blame = f"; the first candidate to meet it was {culprit}" if culprit else ""
+            raise CudaError(f"the GPU faulted with {fault}{blame}")
+        return found
+
+    def engines(self, problem: Problem) -> list[Candidate]:
+        with self._gpu.current():
+            return list(graph.in_cudnns_order(lower(problem), self._gpu))
 
     def heuristic_pick(self, problem: Problem, options: Options) -> str | None:
         """A plan builds only the first usable candidate. An empty store keeps $PYCUDNN_STORE from answering."""

@@ -1,8 +1,9 @@
-"""`pycudnn diff`: what changed between two saved searches."""
+"""`pycudnn diff`: what changed between two saved searches, or two cuDNN logs."""
 
 import math
+import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
@@ -10,12 +11,12 @@ from typer import Argument, Exit, Option
 from pycudnn import Problem, SearchResult
 from pycudnn._workloads import describe
 from pycudnn.cli import _report, _wording
-from pycudnn.cli._saved import SavedReport, SavedSearch, load
+from pycudnn.cli._saved import SavedReport, SavedSearch, load_pair
 from pycudnn.cli._terminal import JsonFlag, Table, print_json, print_table, say
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import arguments_of
 
-EXAMPLE = "pycudnn diff before.json after.json --threshold 5"
+EXAMPLE = "pycudnn diff before.json after.json --threshold 5\n\nOr: pycudnn diff before.log after.log"
 _FORMAT = 1
 # In the order of printing.
 _REGRESSIONS = ("newly_wrong", "unusable", "missing", "slower")
@@ -31,6 +32,7 @@ class Change:
     before: SearchResult | None = None
     after: SearchResult | None = None
     detail: str = ""
+    is_regression: bool = False
 
     @property
     def times(self) -> tuple[float | None, float | None]:
@@ -43,17 +45,20 @@ class Change:
 
 
 def diff(
-    before: Annotated[str, Argument(help="A report of `search --json` or `search --save`.")],
+    before: Annotated[str, Argument(help="A cuDNN log, or a report of `search --json` or `search --save`.")],
     after: Annotated[str, Argument(help="Another, as from other versions or another card.")],
     threshold: Annotated[float, Option(help="By how many percent a time may grow.")] = 10.0,
     as_json: JsonFlag = False,
 ) -> None:
-    """Compare two saved searches. Exits with 1 if a pass is slower, newly wrong, unusable or missing."""
+    """Say which passes changed engine between two logs, or compare two saved searches. Needs no GPU.
+
+    For searches, it exits with 1 if a pass is slower, newly wrong, unusable or missing.
+    """
     if not 0 <= threshold < math.inf:
         raise ArgumentError(f"--threshold {threshold} must be a percentage, 0 or more")
-    old, new = load(before), load(after)
+    old, new = load_pair(before, after)
     changes = compare(old, new, 1 + threshold / 100)
-    ok = not any(change.kind in _REGRESSIONS for change in changes)
+    ok = not any(change.is_regression for change in changes)
     summary = {
         "format": _FORMAT,
         "ok": ok,
@@ -66,7 +71,7 @@ def diff(
     if as_json:
         print_json(summary | {"changes": [_change_data(change) for change in changes]})
     else:
-        _print(summary, changes)
+        _print(summary, changes, old, new)
     raise Exit(0 if ok else 1)
 
 
@@ -83,6 +88,8 @@ def compare(old: SavedReport, new: SavedReport, factor: float) -> list[Change]:
             changes += _changes(problem, search, new.searches[problem], factor)
         else:
             changes.append(Change("missing", problem))
+    # A log has no times, and PyTorch may well stop handing a pass to cuDNN.
+    changes = [replace(each, is_regression=each.kind in _REGRESSIONS and not old.is_log) for each in changes]
     return sorted(changes, key=lambda change: (_KINDS.index(change.kind), -abs(math.log(change.ratio or 1))))
 
 
@@ -106,7 +113,11 @@ def _changes(problem: Problem, old: SavedSearch, new: SavedSearch, factor: float
 
 
 def _notes(old: SavedReport, new: SavedReport) -> Iterator[str]:
-    if not old.timed:
+    if old.is_log:
+        yield from (f"{each.file}: {note}" for each in (old, new) for note in each.notes)
+        if (old.versions, old.device) != (new.versions, new.device):
+            yield "On another cuDNN or GPU, an engine may run other kernels under the same number."
+    elif not old.timed:
         yield "Neither report was timed, so only the choices are compared."
     for name in filter(new.options.__contains__, old.options):
         if old.options[name] != new.options[name]:
@@ -123,7 +134,7 @@ def _change_data(change: Change) -> dict[str, Any]:
     sides = {"before": change.before, "after": change.after}
     return {
         "kind": change.kind,
-        "regression": change.kind in _REGRESSIONS,
+        "regression": change.is_regression,
         "problem": arguments_of(change.problem),
         "role": change.role,
         **{name: _report.result_data(result) for name, result in sides.items()},
@@ -132,21 +143,27 @@ def _change_data(change: Change) -> dict[str, Any]:
     }
 
 
-def _print(summary: dict[str, Any], changes: list[Change]) -> None:
-    for side in ("before", "after"):
-        setting = summary[side]
-        say(f"{side:<6}  {setting['file']}: {_wording.setting(setting['device'], setting['versions'])}")
+def _print(summary: dict[str, Any], changes: list[Change], old: SavedReport, new: SavedReport) -> None:
+    for side, each in (("before", old), ("after", new)):
+        cudnn = f"cuDNN {each.versions.get('cudnn') or 'of an unknown version'}"
+        recorded = ", ".join(filter(None, (each.device, cudnn)))
+        say(f"{side:<6}  {each.file}: {recorded if each.is_log else _wording.setting(each.device, each.versions)}")
     for note in summary["notes"]:
         say(note, "yellow")
     if changes:
         say()
         table = Table(("before", "after", "ratio", "change", "of", "pass", "candidate"), list(map(_row, changes)), 3)
-        print_table(table.without_empty_columns(), ("red" if each.kind in _REGRESSIONS else None for each in changes))
-    regressed = len({change.problem for change in changes if change.kind in _REGRESSIONS})
-    verdict = f"{regressed} regressed" if regressed else "none regressed"
+        print_table(table.without_empty_columns(), ("red" if each.is_regression else None for each in changes))
     say()
     compared = _wording.counted(summary["compared"], "pass", "passes")
-    say(f"{compared} in both; {verdict}, at a threshold of {summary['threshold_percent']:g}%.", "bold")
+    if not old.is_log:
+        regressed = len({change.problem for change in changes if change.is_regression}) or "none"
+        say(f"{compared} in both; {regressed} regressed, at a threshold of {summary['threshold_percent']:g}%.", "bold")
+    elif changed := sum(change.kind == "changed" for change in changes):
+        say(f"{compared} in both; {changed} changed engine. To time what runs now against the rest:", "bold")
+        say(shlex.join(["pycudnn", "search", new.file]), "cyan")
+    else:
+        say(f"{compared} in both; none changed engine.", "bold")
 
 
 def _row(change: Change) -> tuple[str, ...]:

@@ -1,16 +1,20 @@
 """Everything that the command finds out about one problem."""
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
-from pycudnn import Options, SearchResult
+from pycudnn import Options, Problem, SearchResult
 from pycudnn._checks import INT64_MAX
 from pycudnn._families.cudnn import precision
-from pycudnn._search.result import handicapped_us
+from pycudnn._ops.convolution import Convolution
+from pycudnn._search.result import HANDICAPS
 from pycudnn._task import lower
 from pycudnn._workloads import Item
 from pycudnn.cli._card import Card
-from pycudnn.errors import Error
+from pycudnn.errors import Error, NotSupportedError
 
 # Of the candidates that a rule excludes, so many are timed, in the heuristic order.
 _MOST_EXCLUDED = 4
@@ -33,13 +37,18 @@ class Cost:
 class Finding:
     item: Item
     candidates: list[SearchResult] = field(default_factory=list)
-    # The search's own winner, which is what a store keeps. The best may be a narrow lead, or one timed on its own.
+    # The search's own winner, which is what a store keeps, and why the best is not that, if it is not.
     chosen: str | None = None
+    why_not_best: str = ""
     heuristic: SearchResult | None = None
     ran: SearchResult | None = None
     copy_us: float | None = None
     workspace_cost: Cost | None = None
     determinism_cost: Cost | None = None
+    # For an errata file: cuDNN's engines in the order in which PyTorch would try them, from the one that it runs.
+    engines: list[SearchResult] = field(default_factory=list)
+    # Why there is no candidate, if --algorithm names none.
+    refusal: str = ""
     failure: str = ""
 
     @property
@@ -75,11 +84,24 @@ def is_usable(result: SearchResult) -> bool:
     return result.status == "ok"
 
 
-def investigate(item: Item, options: Options, card: Card) -> Finding:
+def last_run(item: Item) -> str | None:
+    """A framework's own trials come first; the last one used is what it settled on."""
+    return next(reversed(list(item.ran)), None)
+
+
+def investigate(
+    item: Item, options: Options, card: Card, also_stored: Sequence[tuple[Problem, Options]], with_engines: bool
+) -> Finding:
     """If a step fails, the finding says so and keeps what the steps before it found."""
     finding = Finding(item)
     try:
-        _Inquiry(finding, options, card).complete()
+        inquiry = _Inquiry(finding, options, card)
+        inquiry.complete()
+        for variant in also_stored:
+            with suppress(NotSupportedError):
+                card.search(*variant)
+        if with_engines:
+            finding.engines = inquiry.engines()
     except Exception as error:  # Even a bug of ours must not cost the results of a long run.
         finding.failure = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
     return finding
@@ -87,6 +109,16 @@ def investigate(item: Item, options: Options, card: Card) -> Finding:
 
 def _time_of(result: SearchResult) -> float:
     return math.inf if result.time_us is None else result.time_us
+
+
+def _why_not(best: SearchResult, chosen: str, ranked: Sequence[SearchResult]) -> str:
+    as_searched = {each.name: each for each in ranked}
+    if best.name not in as_searched:
+        return "the best is not among the candidates that a search tries"
+    if _time_of(as_searched[best.name]) < _time_of(as_searched[chosen]):
+        lead = HANDICAPS.get(best.family, 1.0) - 1
+        return f"a call of the {best.family} family takes the host much longer, so it must lead by {lead:.0%}"
+    return "the best came out ahead only when it was timed again on its own"
 
 
 class _Inquiry:
@@ -98,17 +130,41 @@ class _Inquiry:
 
     def complete(self) -> None:
         finding = self._finding
-        finding.candidates = self._card.search(self._problem, self._options)
-        if finding.best:
-            finding.chosen = min(finding.usable, key=handicapped_us).name
+        try:
+            ranked, finding.chosen = self._card.search(self._problem, self._options)
+        except NotSupportedError:
+            ranked, finding.refusal = [], f"no candidate has that name; {Convolution(self._problem).naming}"
+        finding.candidates = list(ranked)
+        if finding.chosen:
             finding.heuristic = self._result(self._card.heuristic_pick(self._problem, self._options) or finding.chosen)
-        if finding.item.ran:
-            # A framework's own trials come first; the last one used is what it settled on.
-            finding.ran = self._as_it_ran(list(finding.item.ran)[-1])
+        if ran := last_run(finding.item):
+            finding.ran = self._as_it_ran(ran)
         if self._is_timed:
             finding.copy_us = self._card.copy_us(self._problem)
             finding.workspace_cost = self._workspace_cost()
             finding.determinism_cost = self._determinism_cost()
+        if finding.best and finding.chosen and finding.best.name != finding.chosen:
+            finding.why_not_best = _why_not(finding.best, finding.chosen, ranked)
+
+    def engines(self) -> list[SearchResult]:
+        finding, order = self._finding, []
+        if self._is_timed and self._problem.direction != "backward":
+            with suppress(NotSupportedError):
+                order = self._card.engines(self._problem)
+        names = [each.name for each in order]
+        if not order or (finding.ran and finding.ran.name not in names):
+            return [finding.ran] if finding.ran else []
+        start = names.index(finding.ran.name) if finding.ran else 0
+        results = finding.candidates
+        # PyTorch allows TF32 unless it is told not to, which shows in the engines that it passed over.
+        if any(each.needs_tf32 for each in order[:start]) and not order[start].needs_tf32:
+            names = [each.name for each in order if not each.needs_tf32]
+        elif self._problem.dtype == "float32" and not self._options.allow_tf32:
+            results = self._card.search(self._problem, replace(self._options, allow_tf32=True)).results
+        by_name = {each.name: each for each in results}
+        # A stored ranking may lack some, and then nothing is known of what would run after those before.
+        tried = (by_name[name] for name in takewhile(by_name.__contains__, names[names.index(order[start].name) :]))
+        return [each for each in tried if each.status not in ("unsupported", "nondeterministic", "blocked")]
 
     def _as_it_ran(self, name: str) -> SearchResult:
         if name.startswith("fixed:") and precision.may_hide_narrow_sums(lower(self._problem)):
@@ -170,7 +226,9 @@ class _Inquiry:
         return alone if result.status == "ok" or alone.status == "wrong" else result
 
     def _pinned(self, name: str, options: Options) -> SearchResult:
-        results = self._card.search(self._problem, replace(options, algorithm=name))
+        results: list[SearchResult] = []
+        with suppress(NotSupportedError):
+            results = self._card.search(self._problem, replace(options, algorithm=name)).results
         if found := next((each for each in results if each.name == name), None):
             return found
         reason = results[0].reason if results else "it is not offered for this problem here"

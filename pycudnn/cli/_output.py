@@ -2,15 +2,15 @@
 
 import os
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 
+from pycudnn import Options
 from pycudnn._search.store import drafted
 from pycudnn.errors import ArgumentError, Error
 
 
-def checked_file(flag: str, path: Path, taken: Iterable[Path] = ()) -> Path:
-    """The file behind any links. `taken` are those that the command reads or writes besides."""
+def checked_file(flag: str, path: Path, taken: list[Path]) -> Path:
+    """The file behind any links. `taken` are those that the command reads or writes besides; it joins them."""
     target = Path(os.path.realpath(path))
     try:
         if str(path) == "-" or (target.exists() and not target.is_file()):
@@ -22,17 +22,26 @@ def checked_file(flag: str, path: Path, taken: Iterable[Path] = ()) -> Path:
         tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:
         raise ArgumentError(f"{flag} {str(path)!r} cannot be written: {error.strerror}") from None
+    taken.append(target)
     return target
 
 
-def check_folder(flag: str, path: Path) -> None:
-    """A folder that exists may be read-only, since results are taken from it too."""
+def checked_store(given: Path | None) -> Path | None:
+    """The folder of --store or else $PYCUDNN_STORE. One that exists may be read-only: results are taken from it too."""
+    if (folder := Options(store=given)._store_folder()) is None:
+        return None
     try:
-        nearest = next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))
-        if nearest != path or not path.is_dir():
-            tempfile.TemporaryFile(dir=nearest).close()
+        try:
+            os.stat(f"{folder}/.")  # noqa: PTH116 - Path drops the dot, which takes entering the folder.
+        except FileNotFoundError:
+            nearest = next(filter(Path.exists, folder.parents))
+            with tempfile.TemporaryDirectory(dir=nearest) as trial:
+                for name in filter(lambda name: name != "..", folder.relative_to(nearest).parts):
+                    Path(trial, name).mkdir(exist_ok=True)
     except OSError as error:
-        raise ArgumentError(f"{flag} {str(path)!r} cannot be made: {error.strerror}") from None
+        name = f"--store {str(given)!r}" if given else f"PYCUDNN_STORE={str(folder)!r}"
+        raise ArgumentError(f"{name} cannot be made or entered: {error.strerror}") from None
+    return folder
 
 
 def write_file(target: Path, text: str) -> None:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -16,9 +17,11 @@ import pycudnn
 from pycudnn import Options, SearchResult
 from pycudnn._runtime import nvrtc
 from pycudnn._workloads import Item, describe
+from pycudnn.cli import _errata
 from pycudnn.cli._card import Card
 from pycudnn.cli._findings import Cost, Finding, investigate
 from pycudnn.cli._terminal import say
+from pycudnn.cli._variants import variants
 from pycudnn.errors import UnavailableError
 from pycudnn.problem import arguments_of
 
@@ -33,30 +36,50 @@ class Source:
     file: str
     kind: str
     notes: tuple[str, ...]
+    # What a cuDNN log says of where it was made.
+    cudnn_versions: tuple[str, ...] = ()
+    gpus: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the command was asked to do."""
+
+    items: Sequence[Item]
+    options: Options
+    # None where the problem came from flags.
+    source: Source | None
+    # Where results are kept for a later program, and where an errata file goes.
+    store: Path | None
+    errata: Path | None
+    # As they were typed.
+    arguments: Sequence[str]
 
 
 @dataclass
 class Report:
+    job: Job
     card: Card
-    options: Options
-    # None where the problem came from flags.
-    source: Source | None
     versions: dict[str, str | None]
     findings: list[Finding] = field(default_factory=list)
     # Why the run ended early, and what it did not reach.
     stopped: str = ""
     pending: Sequence[Item] = ()
+    blocks: Sequence[_errata.Block] = ()
 
 
-def run(items: Sequence[Item], options: Options, card: Card, source: Source | None) -> Report:
+def run(job: Job, card: Card) -> Report:
     """Returns what is finished, whatever ends the run. A workload is ranked by the time to be saved."""
+    items, options, source = job.items, job.options, job.source
     versions = {"cudnn": _version(pycudnn.cudnn.version), "nvrtc": _version(nvrtc.version)}
-    report = Report(card, options, source, {"pycudnn": pycudnn.__version__, **versions})
+    report = Report(job, card, {"pycudnn": pycudnn.__version__, **versions})
+    recorded = {item.problem for item in items}
     try:
         with _progress(len(items), may_log=source is not None) as announce:
             for done, item in enumerate(items):
                 announce(done, describe(item.problem))
-                report.findings.append(finding := investigate(item, options, card))
+                also_stored = variants(item.problem, options, recorded) if source and job.store and card.timed else ()
+                report.findings.append(finding := investigate(item, options, card, also_stored, bool(job.errata)))
                 if finding.failure and (fault := card.fault()):
                     report.stopped = f"{fault} left the CUDA context unusable"
                     break
@@ -67,6 +90,8 @@ def run(items: Sequence[Item], options: Options, card: Card, source: Source | No
         report.findings.sort(
             key=lambda each: (each.saving_us or 0, each.item.count * (each.best_us or 0)), reverse=True
         )
+    if job.errata:
+        report.blocks = _errata.blocks_for(report.findings)
     return report
 
 
@@ -106,10 +131,11 @@ def as_data(report: Report) -> dict[str, Any]:
         "timed": report.card.timed,
         "note": report.card.note,
         "versions": report.versions,
-        "options": {name: getattr(report.options, name) for name in names},
-        "workload": asdict(report.source) if report.source else None,
+        "options": {name: getattr(report.job.options, name) for name in names},
+        "workload": asdict(report.job.source) if report.job.source else None,
         "stopped": report.stopped,
         "searches": [_finding_data(finding) for finding in report.findings],
+        "errata": [block.rule._asdict() for block in report.blocks] if report.job.errata else None,
         "pending": [_item_data(item) for item in report.pending],
     }
 
@@ -123,6 +149,7 @@ def _finding_data(finding: Finding) -> dict[str, Any]:
         "failure": finding.failure,
         "best": result_data(finding.best),
         "chosen": finding.chosen,
+        "why_not_best": finding.why_not_best,
         "heuristic": result_data(finding.heuristic),
         "ran": result_data(finding.ran),
         "ran_counts": dict(finding.item.ran),

@@ -1,14 +1,15 @@
-"""Reads back a report that `pycudnn search` saved, with every value that `diff` uses checked."""
+"""What `diff` compares: reports that `pycudnn search` saved, with every value checked, or cuDNN logs."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pycudnn import Problem, SearchResult
-from pycudnn._search.store import parse_result
-from pycudnn._workloads import describe, printable, problem_from_fields
-from pycudnn.cli._findings import is_usable
+from pycudnn import Problem, SearchResult, _workloads
+from pycudnn._search.entry import parse_result
+from pycudnn._workloads import Workload, describe, printable, problem_from_fields
+from pycudnn.cli._findings import is_usable, last_run
 from pycudnn.cli._report import FORMAT
 from pycudnn.errors import ArgumentError
 
@@ -34,9 +35,50 @@ class SavedReport:
     versions: dict[str, Any]
     options: dict[str, Any]
     searches: dict[Problem, SavedSearch]
+    # Whether it is a recording, which shows only what ran.
+    is_log: bool = False
+    notes: tuple[str, ...] = ()
 
 
-def load(file: str) -> SavedReport:
+def load_pair(before: str, after: str) -> tuple[SavedReport, SavedReport]:
+    """Beside a log, a report stands for the log that it was made from."""
+    files = before, after
+    workloads = [_as_workload(file) for file in files]
+    if any(isinstance(each, Workload) and not each.is_report for each in workloads):
+        old, new = map(_as_log, files, workloads)
+    else:
+        old, new = map(_load, files, workloads)
+    return old, new
+
+
+def _as_workload(file: str) -> Workload | ArgumentError:
+    # A report is read twice, which a pipe does not allow.
+    if not os.path.isfile(file):  # noqa: PTH113 - Path.is_file can raise.
+        return ArgumentError(f"{printable(file)}: a log must be a regular file that exists")
+    try:
+        return _workloads.read(file)
+    except ArgumentError as error:
+        return error
+
+
+def _as_log(file: str, workload: Workload | ArgumentError) -> SavedReport:
+    if isinstance(workload, ArgumentError):
+        raise workload
+    if not any(item.ran for item in workload.items):
+        raise ArgumentError(
+            f"{printable(file)}: this {workload.kind} does not show which engines ran; a cuDNN log does"
+        )
+    searches = {}
+    for item in workload.items:
+        roles = {}
+        if name := last_run(item):
+            roles["ran"] = SearchResult(name, name.partition(":")[0], None, 0, False, "ok", "")
+        searches[item.problem] = SavedSearch([], roles, "")
+    versions = {"cudnn": ", ".join(workload.cudnn_versions) or None}
+    return SavedReport(file, ", ".join(workload.gpus), False, versions, {}, searches, True, workload.notes)
+
+
+def _load(file: str, as_workload: Workload | ArgumentError) -> SavedReport:
     try:
         with Path(file).open("rb") as stream:
             text = stream.read(_MOST_BYTES + 1)
@@ -47,6 +89,8 @@ def load(file: str) -> SavedReport:
         cause = f"it cannot be read: {error.strerror}"
     except (json.JSONDecodeError, UnicodeError) as error:
         cause = f"it is not the JSON of `pycudnn search --json`: {error}"
+        if isinstance(as_workload, ArgumentError):
+            raise ArgumentError(f"{as_workload}; and {printable(cause)}") from None
     except RecursionError:
         cause = "it is nested too deeply"
     except ValueError as error:

@@ -1,8 +1,11 @@
 """`pycudnn search`: the ranked candidates of one problem, or of every problem in a file."""
 
-import os
+import re
+import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,23 +13,24 @@ from typer import Argument, Exit, Option
 
 import pycudnn
 from pycudnn import _checks, _workloads
-from pycudnn._workloads import Item, spelling
-from pycudnn.cli import _output, _report
+from pycudnn._families.cudnn import errata_file
+from pycudnn._workloads import Item, describe, spelling
+from pycudnn.cli import _errata, _output, _report
 from pycudnn.cli._card import find_card
 from pycudnn.cli._page import page
 from pycudnn.cli._terminal import JsonFlag, json_text, print_json
 from pycudnn.cli._text import print_report
 from pycudnn.errors import ArgumentError
-from pycudnn.options import DEFAULT_OPTIONS
 from pycudnn.problem import DIRECTIONS, PASSES
 
 EXAMPLE = (
     "pycudnn search --input 128x96x56x56 --weight 96x1x7x7 --groups 96 --padding 3 "
     "--dtype bfloat16 --layout channels_last"
-    "\n\nOr: pycudnn search cudnn.log --verify --html report.html"
+    "\n\nOr: pycudnn search cudnn.log --store tuning --html report.html"
 )
 _TOP_FOR_A_FILE = 3
 _EXIT_INTERRUPTED = 130
+_SIZE = re.compile(r"([0-9][0-9_]{0,30}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(i?)(b?)|b?)", re.IGNORECASE)
 
 
 def _problem_flag(*names: str, about: str, default: str | None = None) -> Any:
@@ -34,9 +38,9 @@ def _problem_flag(*names: str, about: str, default: str | None = None) -> Any:
 
 
 def search(
-    file: Annotated[
-        str | None,
-        Argument(help="A cuDNN log, PyTorch trace, MIOpenDriver lines, table or JSON; - is stdin.", metavar="FILE"),
+    files: Annotated[
+        list[str] | None,
+        Argument(help="cuDNN logs, PyTorch traces, or anything else that `problems` reads.", metavar="[FILE]..."),
     ] = None,
     x_shape: Annotated[str | None, _problem_flag("--input", about="NxCx... with one to three spatial axes.")] = None,
     w_shape: Annotated[
@@ -69,7 +73,7 @@ def search(
     algorithm: Annotated[str | None, Option(help="Only this family or candidate.")] = None,
     allow_tf32: Annotated[bool, Option("--allow-tf32", help="Let float32 be rounded to TF32.")] = False,
     deterministic: Annotated[bool, Option("--deterministic", help="Only candidates that repeat bit for bit.")] = False,
-    workspace_limit: Annotated[int, Option(help="In bytes.")] = DEFAULT_OPTIONS.workspace_limit,
+    workspace_limit: Annotated[str, Option(help="In bytes, or as 512MiB.", metavar="SIZE")] = "1GiB",
     verify: Annotated[bool, Option("--verify", help="Check each candidate's values first.")] = False,
     store: Annotated[Path | None, Option(help="A folder to keep the results in, or to take them from.")] = None,
     device: Annotated[int | None, Option(help="The GPU's index. Default: the first.")] = None,
@@ -77,6 +81,9 @@ def search(
     as_json: JsonFlag = False,
     save: Annotated[Path | None, Option(help="Also write the JSON to this file, for diff.")] = None,
     html: Annotated[Path | None, Option(help="Also write one self-contained page with charts.")] = None,
+    errata: Annotated[
+        Path | None, Option(help="Verify, and write a file that keeps PyTorch from wrong and slow engines.")
+    ] = None,
 ) -> None:
     """Rank the algorithms for one convolution or for a workload. With no GPU, list an H100's, untimed."""
     flags = {
@@ -93,31 +100,39 @@ def search(
         "--bias": bias or None,
     }
     given = {flag: value for flag, value in flags.items() if value is not None}
-    read = [Path(file)] if file else []
-    save = save and _output.checked_file("--save", save, read)
-    html = html and _output.checked_file("--html", html, [*read, save] if save else read)
+    taken = list(map(Path, files or ()))
+    save, html, errata = (
+        path and _output.checked_file(flag, path, taken)
+        for flag, path in (("--save", save), ("--html", html), ("--errata", errata))
+    )
+    kept_in = _output.checked_store(store)
+    errata_file.named_rules()  # A faulty file is refused now, and not once for each pass.
     with tempfile.TemporaryDirectory() as scratch:
-        # A deterministic search insists on a store, although nothing need outlast this one.
-        needs_scratch = deterministic and store is None and not os.environ.get("PYCUDNN_STORE")
-        if store is not None:
-            _output.check_folder("--store", store.expanduser())
         options = pycudnn.Options(
             search="exhaustive",
             algorithm=algorithm,
             allow_tf32=allow_tf32,
             deterministic=deterministic,
-            workspace_limit=workspace_limit,
-            verify=verify,
-            store=scratch if needs_scratch else store,
+            workspace_limit=_bytes("--workspace-limit", workspace_limit),
+            verify=verify or errata is not None,
+            # A deterministic search insists on a store, although nothing need outlast this one.
+            store=kept_in or (scratch if deterministic else None),
         )
-        items, source = (_from_flags(given, direction), None) if file is None else _from_file(file, given, direction)
-        report = _report.run(items, options, find_card(device), source)
+        directions = _directions(direction or ())
+        items, source = _from_files(files, given, directions) if files else (_from_flags(given, directions), None)
+        card = find_card(device)
+        if errata and not card.timed:
+            raise ArgumentError("--errata needs a GPU, to time and verify the engines on; none was found")
+        report = _report.run(_report.Job(items, options, source, kept_in, errata, sys.argv[1:]), card)
+    _check_pin(report)
     # The files come first: a closed pipe must not cost them, nor a full disk the text.
     try:
         if save:
             _output.write_file(save, json_text(_report.as_data(report)))
         if html:
             _output.write_file(html, page(report))
+        if errata:
+            _output.write_file(errata, _errata.file_text(report.blocks))
     finally:
         if as_json:
             print_json(_report.as_data(report))
@@ -128,7 +143,32 @@ def search(
     raise Exit(1 if any(finding.failure for finding in report.findings) else 0)
 
 
-def _from_flags(given: dict[str, Any], directions: list[str] | None) -> list[Item]:
+def _bytes(flag: str, text: str) -> int:
+    """As for dd and head: 1K and 1KiB are 1024 bytes, and 1KB is 1000."""
+    if not (size := _SIZE.fullmatch(text.strip().removeprefix("+"))) or ("." in size[1] and not size[2]):
+        raise ArgumentError(f"{flag} {text!r} must be a size such as 1048576, 512MiB or 1.5GB")
+    number, prefix, binary, unit = size.groups("")
+    scale = (1000 if unit and not binary else 1024) ** ("_kmgt".index(prefix.lower() or "_"))
+    return int(Fraction(number.replace("_", "")) * scale)
+
+
+def _directions(typed: Sequence[str]) -> list[str]:
+    spelled = (each for text in typed for each in spelling.directions(text))
+    return list(dict.fromkeys(_checks.choice("direction", each, DIRECTIONS) for each in spelled))
+
+
+def _check_pin(report: _report.Report) -> None:
+    """A name that no pass knows is a slip of the user's. One that only some know is a finding."""
+    pin, findings = report.job.options.algorithm, report.findings
+    if not pin or ":" not in pin or report.stopped or any(each.failure for each in findings):
+        return
+    if all(result.status == "unsupported" for each in findings for result in each.candidates):
+        first = findings[0]
+        reason = first.candidates[0].reason if first.candidates else first.refusal
+        raise ArgumentError(f"--algorithm {pin!r} does not apply to {describe(first.item.problem)}: {reason}")
+
+
+def _from_flags(given: dict[str, Any], directions: list[str]) -> list[Item]:
     if not {"--input", "--weight"} <= given.keys():
         raise ArgumentError("search needs a FILE, or both --input and --weight")
     sizes = spelling.shape("--input", given["--input"])
@@ -136,7 +176,7 @@ def _from_flags(given: dict[str, Any], directions: list[str] | None) -> list[Ite
         sizes,
         spelling.shape("--weight", given["--weight"]),
         dtype=spelling.dtype(given.get("--dtype", "float32")),
-        layout=given.get("--layout", "contiguous"),
+        layout=spelling.layout(given.get("--layout", "contiguous")),
         stride=spelling.per_axis("--stride", given.get("--stride", "1")),
         padding=spelling.padding("--padding", given.get("--padding", "0"), len(sizes) - 2),
         dilation=spelling.per_axis("--dilation", given.get("--dilation", "1")),
@@ -145,18 +185,17 @@ def _from_flags(given: dict[str, Any], directions: list[str] | None) -> list[Ite
         output_padding=spelling.per_axis("--output-padding", given.get("--output-padding", "0")),
         bias="--bias" in given,
     )
-    return [Item(replace(problem, direction=each), 1) for each in dict.fromkeys(directions or PASSES)]
+    return [Item(replace(problem, direction=each), 1) for each in directions or PASSES]
 
 
-def _from_file(file: str, given: dict[str, Any], directions: list[str] | None) -> tuple[list[Item], _report.Source]:
+def _from_files(files: list[str], given: dict[str, Any], directions: list[str]) -> tuple[list[Item], _report.Source]:
+    names = ", ".join("stdin" if file == "-" else file for file in files)
     if clashing := [flag for flag in given if flag not in ("--dtype", "--layout")]:
         raise ArgumentError(
-            f"{', '.join(clashing)} cannot be given with the file {file!r}, which describes the problems"
+            f"{', '.join(clashing)} cannot be given with the file {names!r}, which describes the problems"
         )
-    for each in directions or ():
-        _checks.choice("direction", each, DIRECTIONS)
-    workload = _workloads.read(file, dtype=given.get("--dtype"), layout=given.get("--layout"))
+    workload = _workloads.read(*files, dtype=given.get("--dtype"), layout=given.get("--layout"))
     items = [item for item in workload.items if item.problem.direction in (directions or DIRECTIONS)]
     if not items:
-        raise ArgumentError(f"{file!r} has no {' or '.join(directions or ['convolution'])} pass")
-    return items, _report.Source("stdin" if file == "-" else file, workload.kind, tuple(workload.notes))
+        raise ArgumentError(f"{names!r} has no {' or '.join(directions)} pass")
+    return items, _report.Source(names, workload.kind, workload.notes, workload.cudnn_versions, workload.gpus)

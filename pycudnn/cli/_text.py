@@ -1,6 +1,6 @@
 """A search report in the terminal."""
 
-from pycudnn.cli import _wording
+from pycudnn.cli import _advice, _glossary, _wording
 from pycudnn.cli._findings import Finding
 from pycudnn.cli._report import Report
 from pycudnn.cli._terminal import print_table, say
@@ -8,22 +8,44 @@ from pycudnn.cli._terminal import print_table, say
 
 def print_report(report: Report, top: int | None) -> None:
     say(_wording.setting(report.card.name, report.versions), "bold")
-    if report.source:
+    if report.job.source:
         say(_wording.contents(report))
     for caution in _wording.cautions(report):
         say(caution, "yellow")
-    for rank, finding in enumerate(report.findings, 1):
+    for finding in report.findings:
         say()
-        say(f"{rank}. {_wording.title(finding.item)}" if report.source else finding.item.problem.direction, "bold")
-        _print_finding(finding, top, report.options.workspace_limit)
-    # The summary comes last, where a terminal leaves it in view.
-    if report.source and report.findings:
+        say(_wording.numbered(report, finding), "bold")
+        _print_finding(finding, top, report.job.options.workspace_limit)
+    if terms := list(_glossary.terms(report.findings, top)):
+        say()
+        say("Terms", "bold")
+        _print_terms(terms)
+    # What matters most comes last, where a terminal leaves it in view.
+    if report.job.source and report.findings:
         say()
         _print_summary(report)
-    if troubles := list(_wording.troubles(report)):
+    if report.blocks:
         say()
-        for trouble in troubles:
-            say(trouble, "red")
+        say("Errata", "bold")
+        print_table(_wording.errata_table(report))
+    for trouble in _wording.troubles(report):
+        say()
+        say(trouble.text, "red")
+        for name in trouble.passes:
+            say(f"  {name}")
+    say()
+    say("Next step", "bold")
+    for step in _advice.next_steps(report):
+        # As a comment, so that it does no harm if it is pasted along.
+        say(f"# {step.text}")
+        for line in step.lines:
+            say(line, "cyan")
+
+
+def _print_terms(terms: list[tuple[str, str]]) -> None:
+    width = max((len(term) for term, _ in terms), default=0)
+    for term, text in terms:
+        say(f"  {term:<{width}}  {' '.join(text.split())}")
 
 
 def _print_finding(finding: Finding, top: int | None, workspace_limit: int) -> None:
@@ -32,10 +54,7 @@ def _print_finding(finding: Finding, top: int | None, workspace_limit: int) -> N
         print_table(table)
     if hidden := len(finding.usable) - len(table.rows):
         say(f"  and {hidden} more; --top lists them", "dim")
-    remarks = list(_wording.remarks(finding))
-    width = max((len(heading) for heading, _ in remarks), default=0)
-    for heading, text in remarks:
-        say(f"  {heading:<{width}}  {' '.join(text.split())}", "red" if heading == "failed" else None)
+    _print_terms(list(_wording.remarks(finding)))
     for status, names, reason in _wording.passed_over(finding, workspace_limit):
         who = " and ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1} more"
         say(f"  {status}: {who}: {' '.join(reason.split())}", "red" if status == "wrong" else "dim")

@@ -1,13 +1,17 @@
 """The words and tables of a search report, which the terminal and the page share."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from pycudnn import SearchResult
 from pycudnn._workloads import Item, describe
+from pycudnn.cli import _errata
 from pycudnn.cli._findings import Cost, Finding, is_usable
 from pycudnn.cli._report import Report
 from pycudnn.cli._terminal import Table
+
+_MOST_PASSES_NAMED = 10
 
 
 def duration(us: float | None) -> str:
@@ -42,43 +46,71 @@ def title(item: Item) -> str:
     return describe(item.problem) + (f" ({item.label})" if item.label else "")
 
 
+def numbered(report: Report, finding: Finding) -> str:
+    """How a pass is headed, and named elsewhere."""
+    if report.job.source is None:
+        return finding.item.problem.direction
+    rank = next(rank for rank, each in enumerate(report.findings, 1) if each is finding)
+    return f"{rank}. {title(finding.item)}"
+
+
 def contents(report: Report) -> str:
     """What the file holds."""
-    assert report.source is not None
-    items = [*(finding.item for finding in report.findings), *report.pending]
+    source, items = report.job.source, report.job.items
+    assert source is not None
     calls = counted(sum(item.count for item in items), "call")
-    return f"{report.source.file}: {report.source.kind}, {counted(len(items), 'pass', 'passes')}, {calls}"
+    return f"{source.file}: {source.kind}, {counted(len(items), 'pass', 'passes')}, {calls}"
 
 
 def cautions(report: Report) -> Iterator[str]:
     """What to know before believing the figures."""
     if report.card.note:
         yield report.card.note
-    if not report.card.timed and (report.options.verify or report.options._store_folder()):
+    if not report.card.timed and (report.job.options.verify or report.job.store):
         yield "Without a GPU nothing is verified or stored either."
-    yield from report.source.notes if report.source else ()
+    if source := report.job.source:
+        recorded = [f"cuDNN {each}" for each in source.cudnn_versions if each != report.versions["cudnn"]]
+        here = [f"cuDNN {report.versions['cudnn'] or 'not found'}"] if recorded else []
+        if other_gpus := [each for each in source.gpus if each != report.card.name]:
+            recorded, here = recorded + other_gpus, [*here, report.card.name]
+        if recorded:
+            yield (
+                f"The file was recorded with {' and '.join(recorded)}, and this search ran with {' and '.join(here)}. "
+                "An engine's number may mean something else here."
+            )
+        yield from source.notes
 
 
-def troubles(report: Report) -> Iterator[str]:
+class Trouble(NamedTuple):
+    text: str
+    # The passes that it is about, as `numbered` names them.
+    passes: Sequence[str] = ()
+
+
+def troubles(report: Report) -> Iterator[Trouble]:
     """What went wrong during the run, or in the one that the file recorded."""
     findings = report.findings
-    refused = [each.ran for each in findings if each.ran and each.ran.status in ("precision", "blocked", "wrong")]
-    if refused:
-        # What is too imprecise in float32 is so only without that option.
-        float32 = (each.ran for each in findings if each.item.problem.dtype == "float32")
-        is_tf32 = not report.options.allow_tf32 and any(ran and ran.status == "precision" for ran in float32)
-        hint = " --allow-tf32 admits TF32." * is_tf32
-        passes = counted(len(refused), "pass", "passes")
-        yield f"In {passes}, pycudnn refuses what ran: it may be imprecise or wrong.{hint}"
-    if lost := sum(each.ran is not None and each.ran.status == "unsupported" for each in findings):
-        passes = counted(lost, "pass", "passes")
-        yield f"In {passes}, what ran cannot be built here. The file may be from another GPU or cuDNN."
-    if wrong := sum(result.status == "wrong" for each in findings for result in each.candidates):
-        yield f"{counted(wrong, 'candidate')} gave wrong values."
-    if failed := sum(bool(each.failure) for each in findings):
-        yield f"The search failed for {counted(failed, 'pass', 'passes')}."
+
+    def about(text: str, affected: Sequence[Finding]) -> Iterator[Trouble]:
+        if affected:
+            names = [numbered(report, each) for each in affected[:_MOST_PASSES_NAMED]]
+            names += [f"and {len(affected) - len(names):,} more"] * (len(affected) > len(names))
+            yield Trouble(f"In {counted(len(affected), 'pass', 'passes')}, {text}", names)
+
+    def where_what_ran_is(*statuses: str) -> list[Finding]:
+        return [each for each in findings if each.ran and each.ran.status in statuses]
+
+    # What is too imprecise in float32 is so only without that option.
+    is_tf32 = any(each.item.problem.dtype == "float32" for each in where_what_ran_is("precision"))
+    hint = " --allow-tf32 admits TF32." * (is_tf32 and not report.job.options.allow_tf32)
+    refused = where_what_ran_is("precision", "blocked", "wrong")
+    yield from about(f"pycudnn refuses what ran: it may be imprecise or wrong.{hint}", refused)
+    yield from about("what ran cannot be built here.", where_what_ran_is("unsupported"))
+    wrong = [each for each in findings if any(result.status == "wrong" for result in each.candidates)]
+    yield from about("a candidate gave wrong values.", wrong)
+    yield from about("the search failed.", [each for each in findings if each.failure])
     if report.stopped:
-        yield f"Stopped after {len(findings)} of {len(findings) + len(report.pending)} passes: {report.stopped}."
+        yield Trouble(f"Stopped after {len(findings)} of {len(report.job.items)} passes: {report.stopped}.")
 
 
 def baseline_name(report: Report) -> str:
@@ -119,6 +151,16 @@ def _verdict(finding: Finding) -> str:
     return ""
 
 
+def errata_table(report: Report) -> Table:
+    """The engines that the errata file blocks, and what PyTorch should run instead."""
+    rows = []
+    for _, finding, engine in report.blocks:
+        instead = _errata.would_run(finding, report.blocks)
+        times = duration(engine.time_us) or engine.status, duration(instead.time_us if instead else None)
+        rows.append((*times, engine.name, instead.name if instead else "", numbered(report, finding)))
+    return Table(("time", "then", "blocked", "runs instead", "found in"), rows, 2).without_empty_columns()
+
+
 def candidate_table(finding: Finding, most: int | None = None) -> Table:
     rows = [
         (
@@ -142,8 +184,8 @@ def remarks(finding: Finding) -> Iterator[tuple[str, str]]:
     best = finding.best
     if finding.failure:
         yield "failed", finding.failure
-    elif not finding.candidates:
-        yield "nothing applies", "no candidate for this pass has the name that --algorithm gives"
+    elif finding.refusal:
+        yield "nothing applies", f"--algorithm: {finding.refusal}"
     if finding.ran:
         others = len(finding.item.ran) - 1
         yield "ran", _against(finding.ran, best) + (f"; the file shows {others} more before it" if others else "")
@@ -151,8 +193,8 @@ def remarks(finding: Finding) -> Iterator[tuple[str, str]]:
         copy = ratio(best.time_us, finding.copy_us)
         distance = f", {copy} a copy's {duration(finding.copy_us)}" if copy else ""
         yield "best", f"{best.name}: {duration(best.time_us)}{distance}"
-        if finding.chosen != best.name:
-            yield "search", f"picks {finding.chosen}, and so does a store; pin the best to get it"
+        if finding.why_not_best:
+            yield "search", f"picks {finding.chosen}, and so does a store: {finding.why_not_best}"
         if finding.heuristic:
             yield "heuristic", _against(finding.heuristic, best)
     if finding.workspace_cost:

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -70,7 +71,17 @@ def test_a_missing_cudnn_is_reported_as_text():
         ("layers.csv --html absent/report.html", "cannot be written"),
         ("layers.csv --save .", "must name a regular file"),
         ("layers.csv --save /dev/null", "must name a regular file"),
-        ("layers.csv --store layers.csv/store", "--store 'layers.csv/store' cannot be made"),
+        ("layers.csv --store layers.csv/store", "layers.csv/store' cannot be made"),
+        (f"layers.csv --store {'x' * 300}", "name too long"),
+        (f"layers.csv --store new/{'x' * 300}", "name too long"),
+        ("layers.csv --errata layers.csv", "would overwrite"),
+        ("layers.csv layers.csv", "named twice"),
+        ("layers.csv --workspace-limit 1.5", "must be a size such as"),
+        ("layers.csv --workspace-limit lots", "must be a size such as"),
+        (f"{SMALL} --layout hwcn", "layout='hwcn'"),
+        (f"{SMALL} --algorithm graph:bogus", "no candidate has that name"),
+        (f"{SMALL} --algorithm graph:engine9999", "does not apply to forward"),
+        (f"{SMALL} --algorithm depthwise:general --direction backward", "joined by '+'"),
     ],
 )
 def test_a_bad_argument_gives_one_line_and_status_2(arguments, message, tmp_path, monkeypatch):
@@ -95,3 +106,34 @@ def test_without_a_gpu_a_file_is_planned_and_its_page_is_written(tmp_path):
     assert "forward 2x8x6x6 * 8x8x3x3 bfloat16 (\\u6a21\\u578b)" in finished.stdout
     page = (tmp_path / "page.html").read_text()
     assert ("graph:engine" in page, "Nothing was timed" in page, "<svg" in page) == (True, True, False)
+
+
+@pytest.mark.parametrize(
+    ("typed", "nbytes"),
+    [("4096", 4096), ("512MiB", 512 << 20), ("1.5 gib", 3 << 29), ("2G", 2 << 30), ("3MB", 3_000_000), ("0B", 0)],
+)
+def test_flags_are_taken_as_people_spell_them(typed, nbytes):
+    flags = "--layout", "NHWC", "--direction", "wgrad", "--algorithm", "graph", "--workspace-limit", typed
+    report = command("search", *SMALL.split(), *flags, "--json").data
+    problem = report["searches"][0]["problem"]
+    assert (problem["layout"], problem["direction"]) == ("channels_last", "backward_filter")
+    assert report["options"]["workspace_limit"] == nbytes
+
+
+def test_the_version():
+    assert command("--version") == (0, f"pycudnn {pycudnn.__version__}\n", "")
+
+
+def test_errata_need_a_gpu(tmp_path):
+    finished = run(f"{SMALL} --errata {tmp_path}/errata.json")
+    assert (finished.returncode, "needs a GPU" in finished.stderr, list(tmp_path.iterdir())) == (2, True, [])
+
+
+@pytest.mark.parametrize("arguments", ["problems -", "problems - --json", "search - --algorithm graph --json"])
+def test_a_full_disk_under_the_output_is_one_message(arguments):
+    with Path("/dev/full").open("w") as full:
+        line = [sys.executable, "-m", "pycudnn", *arguments.split()]
+        table = "input,weight,dtype\n2x8x6,8x8x3,fp32\n"
+        finished = subprocess.run(line, input=table, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert finished.returncode == 1
+    assert finished.stderr == "pycudnn: error: the output was not written: No space left on device\n"

@@ -1,3 +1,4 @@
+import gzip
 import json
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from tests.support.command import command, refusal
 
 # As the first release wrote it, without a GPU.
 FORMAT_1 = Path(__file__).with_name("report_format_1.json")
+GRAPH_LOG = Path(__file__).with_name("workloads") / "cudnn_graph_api.log.gz"
 
 
 def timed_report():
@@ -121,3 +123,34 @@ def test_another_file_is_refused(tmp_path, text, message):
     assert "cannot be read" in refusal("diff", FORMAT_1, tmp_path / "other")
     (tmp_path / "other").write_bytes(text)
     assert message in refusal("diff", FORMAT_1, tmp_path / "other")
+
+
+@pytest.fixture
+def logs(tmp_path):
+    """The recorded log, and one as if from a later cuDNN that picks another engine for the depthwise forward pass."""
+    text = gzip.decompress(GRAPH_LOG.read_bytes()).decode()
+    (later := tmp_path / "later.log").write_text(
+        text.replace("(v91900", "(v92400").replace("engine_id: type=int; val=5;", "engine_id: type=int; val=77;")
+    )
+    return GRAPH_LOG, later
+
+
+def test_two_logs_give_the_passes_that_changed_engine(logs):
+    finished, text = command("diff", *logs, "--json"), command("diff", *logs).stdout
+    changes = [(each["kind"], each["before"]["name"], each["after"]["name"]) for each in finished.data["changes"]]
+    assert (finished.status, finished.data["compared"]) == (0, 11)
+    assert changes == [("changed", "graph:engine5", "graph:engine77")]
+    for words in ("cuDNN 9.19.0", "cuDNN 9.24.0", "forward 4x16x16x16 * 16x1x5x5", "11 passes in both; 1 changed"):
+        assert words in text
+    assert "none changed engine" in command("diff", logs[0], logs[0]).stdout
+
+
+def test_beside_a_log_a_report_stands_for_the_one_that_it_was_made_from(logs, tmp_path):
+    command("search", logs[0], "--direction", "forward", "--algorithm", "graph", "--save", tmp_path / "old.json")
+    finished = command("diff", tmp_path / "old.json", logs[1], "--json")
+    assert [each["kind"] for each in finished.data["changes"]] == ["changed", *["added"] * 7]
+
+
+def test_a_file_that_shows_no_engine_is_refused(tmp_path):
+    assert "does not show which engines ran" in refusal("diff", GRAPH_LOG, GRAPH_LOG.with_name("torch_trace.json.gz"))
+    assert "absent.log" in refusal("diff", GRAPH_LOG, tmp_path / "absent.log")

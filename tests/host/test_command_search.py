@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from pycudnn._families.candidate import Candidate, Objection, Reason
 from pycudnn._launch.program import Program
 from pycudnn._workloads import Item, Workload
 from pycudnn.cli import _report, _search
-from tests.support.command import command
+from tests.support.command import command, refusal
 from tests.support.simulated_gpu import COPY_US, simulated_gpu
 
 GRAPH_LOG = Path(__file__).with_name("workloads") / "cudnn_graph_api.log.gz"
@@ -47,10 +49,11 @@ def gpu(monkeypatch, tmp_path):
 def workload(monkeypatch):
     """Takes (count, what ran, label) for each pass. Their batch sizes are 1, 2 and so on."""
 
-    def provide(*passes):
+    def provide(*passes, **recorded):
         problems = (pycudnn.Problem((batch, 4, 9, 9), (6, 4, 3, 3), dtype="float32") for batch in range(1, 9))
         items = tuple(Item(problem, *rest) for rest, problem in zip(passes, problems, strict=False))
-        monkeypatch.setattr(_search._workloads, "read", lambda *_, **__: Workload("cuDNN log", items, ("a note",)))
+        read = Workload("cuDNN log", items, ("a note",), **recorded)
+        monkeypatch.setattr(_search._workloads, "read", lambda *_, **__: read)
         return "some.log"
 
     return provide
@@ -90,8 +93,11 @@ def test_a_deterministic_search_needs_no_store_and_times_what_it_excludes(gpu):
     assert list(Path().iterdir()) == []
 
 
-def test_a_pin_that_names_nothing_is_said_to(gpu):
-    assert "no candidate for this pass has the name" in search(*ONE, "--algorithm", "graph:absent").stdout
+def test_a_pin_that_names_nothing_is_a_users_error(gpu):
+    message = refusal("search", "--device", 0, *ONE, "--algorithm", "graph:absent", "--save", "report.json")
+    assert "'graph:absent' does not apply to forward 2x4x9x9" in message
+    assert "no candidate has that name" in message
+    assert list(Path().iterdir()) == []
 
 
 def test_the_store_is_filled_and_does_not_pass_for_the_heuristic(gpu, monkeypatch):
@@ -130,6 +136,14 @@ def test_what_ran_but_is_refused_or_unknown_is_said_and_never_listed_as_usable(g
     assert "graph:tf32: 5.0 us, 0.50x the best; passed over (precision): rounds to TF32" in finished.stdout
     assert "In 2 passes, pycudnn refuses what ran" in finished.stdout
     assert "--allow-tf32" in finished.stdout
+    assert re.search(r"In 1 pass, what ran cannot be built here.\n  [1-3]. forward 3x4x9x9 ", finished.stdout)
+
+
+def test_a_log_from_elsewhere_is_said_to_be_with_both_versions(gpu, workload):
+    here = ".".join(map(str, pycudnn.cudnn.version()))
+    elsewhere = search(workload((1, {}), cudnn_versions=("8.9.2",), gpus=("NVIDIA A10",))).stdout
+    assert f"with cuDNN 8.9.2 and NVIDIA A10, and this search ran with cuDNN {here} and NVIDIA H100" in elsewhere
+    assert "recorded with" not in search(workload((1, {}), cudnn_versions=(here,), gpus=(gpu.limits.name,))).stdout
 
 
 def test_a_fixed_function_algorithm_that_we_would_widen_is_not_timed_in_its_place(gpu):
@@ -242,3 +256,40 @@ def test_the_chosen_candidate_is_the_one_that_a_plan_takes_from_the_store(gpu, m
     stored = pycudnn.Options(search="stored", store="tuning")
     plan = pycudnn.Plan(pycudnn.Problem(**found["problem"]), stored, device=0)
     assert (found["best"]["name"], found["chosen"], plan.algorithm) == ("fixed:close", "graph:racy", "graph:racy")
+    assert found["why_not_best"].endswith("fixed family takes the host much longer, so it must lead by 5%")
+    assert f"picks graph:racy, and so does a store: {found['why_not_best']}" in search(*ONE).stdout
+
+
+def pasted(text):
+    """The lines to paste at the end of a report."""
+    return [line for line in text.partition("\nNext step\n")[2].splitlines() if not line.startswith("#")]
+
+
+def test_the_report_of_one_problem_ends_with_options_that_pin_the_best(gpu):
+    finished, scope = search(*ONE, "--allow-tf32", "--html", "report.html"), {}
+    exec("\n".join(lines := pasted(finished.stdout)), scope)
+    problem = pycudnn.Problem((2, 4, 9, 9), (6, 4, 3, 3), dtype="float32")
+    assert pycudnn.Plan(problem, scope["options"], device=0).algorithm == "graph:tf32"
+    assert Page("report.html").text.strip().endswith("\n".join(lines))
+
+
+def test_the_report_of_a_file_ends_with_lines_that_get_the_winners_into_the_job(gpu, tmp_path):
+    Path(file := "it's $(mine).csv").write_text("input,weight\n2x4x9x9,6x4x3x3\n")
+    again, export, *program = pasted(search(file).stdout)
+    assert program == ["import pycudnn.torch", "pycudnn.torch.enable()"]
+    assert pasted(command(*shlex.split(again)[1:]).stdout) == [export, *program]
+    assert shlex.split(export) == ["export", f"PYCUDNN_STORE={tmp_path / 'tuning'}"]
+    problem = pycudnn.Problem((2, 4, 9, 9), (6, 4, 3, 3), dtype="float32")
+    for allow_tf32, winner in ((False, "graph:racy"), (True, "graph:tf32")):
+        options = pycudnn.Options(search="stored", store="tuning", allow_tf32=allow_tf32)
+        assert pycudnn.Plan(problem, options, device=0).algorithm == winner
+    *_, enable = pasted(search(file, "--store", "tuning", "--workspace-limit", "1KiB").stdout)
+    assert enable == f"pycudnn.torch.enable(pycudnn.Options(workspace_limit=1024, store='{tmp_path / 'tuning'}'))"
+
+
+def test_the_terms_that_a_report_shows_are_explained_and_no_others(gpu, monkeypatch):
+    monkeypatch.setitem(CANDIDATES, "graph:engine7,k2=4,k14=1", (9.0, 0, {}))
+    finished = search(*ONE, "--html", "report.html")
+    for text in (finished.stdout, Page("report.html").text):
+        assert all(words in text for words in ("(TILE_SIZE)", "(STAGES)", "rounds more than the dtype promises"))
+        assert not any(words in text for words in ("(SPLIT_K)", "differ from a float64 reference"))
