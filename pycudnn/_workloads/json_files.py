@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from pycudnn import _checks
-from pycudnn._workloads.fields import FIELDS, problem_from_fields
-from pycudnn._workloads.json_stream import JsonStream
-from pycudnn._workloads.source import CutOffError
-from pycudnn._workloads.torch_trace import Trace
-from pycudnn._workloads.workload import REPORT, Tally, printable
-from pycudnn.errors import ArgumentError, ArgumentTypeError
+from pycudnn._workloads import json_values, torch_trace
+from pycudnn._workloads.fields import problem_from_fields
+from pycudnn._workloads.source import TOO_DEEP
+from pycudnn._workloads.workload import REPORT, Tally, at, printable
+from pycudnn.errors import ArgumentError
 
 TRACE, PROBLEMS = "PyTorch trace", "list of problems"
 _REPORT_FORMAT = 1
+_SEARCHES = ("searches", "pending")
 
 # Other output may start with a bracket too: "[rank0]: ..." or a line of metrics.
 _START = re.compile(r"\s*(\[\s*(\[\s*){0,3}([{\[]|\]\s*$)|\{)")
@@ -31,47 +31,31 @@ def kind_of(head: str) -> str | None:
 
 
 def read(kind: str, pieces: Iterable[str], tally: Tally) -> None:
-    stream = JsonStream(pieces)
-    reader = {TRACE: _read_trace, PROBLEMS: _read_problems, REPORT: _read_report}[kind]
-    try:
-        while stream.peek():  # Files may have been joined, and jq writes one value to a line.
-            reader(stream, tally)
-    except CutOffError as error:
-        if kind != TRACE:
-            raise
-        tally.note(error.line, f"{error}; the events before that are counted", vital=True)
-    except (ArgumentError, ArgumentTypeError) as error:
-        raise ArgumentError(f"line {stream.line}: {error}") from None
+    if kind == TRACE:
+        torch_trace.read(pieces, tally)
+        return
+    for line, value in json_values.documents(pieces) if kind == REPORT else json_values.values(pieces):
+        with at(f"line {line}"):
+            try:
+                (_add_report if kind == REPORT else _add_problem)(value, tally)
+            except RecursionError:  # In putting the value into a message.
+                raise ArgumentError(TOO_DEEP) from None
 
 
-def _read_trace(stream: JsonStream, tally: Tally) -> None:
-    trace = Trace(tally)
-    for key in stream.members() if stream.peek() == "{" else ["traceEvents"]:
-        if key == "traceEvents":
-            for _ in stream.elements():
-                trace.add(stream.value(recorded=True), stream.line)
-        elif key in FIELDS or key == "searches":
-            raise ArgumentError("a trace is mixed with another kind of JSON")
-        else:
-            stream.skip()
+def _add_problem(entry: Any, tally: Tally) -> None:
+    count = _count(entry.pop("count", 1)) if isinstance(entry, dict) else 1
+    tally.add(problem_from_fields(entry), count)
 
 
-def _read_problems(stream: JsonStream, tally: Tally) -> None:
-    for _ in stream.elements() if stream.peek() == "[" else [None]:
-        entry = stream.value()
-        count = _count(entry.pop("count", 1)) if isinstance(entry, dict) else 1
-        tally.add(problem_from_fields(entry), count)
-
-
-def _read_report(stream: JsonStream, tally: Tally) -> None:
-    for key in stream.members():
-        if key in ("searches", "pending"):
-            for _ in stream.elements():
-                _add_search(stream.value(), tally)
-        elif key != "format":
-            stream.skip()
-        elif (version := stream.value()) != _REPORT_FORMAT:
-            raise ArgumentError(f"the report has format {version!r}, and this release reads {_REPORT_FORMAT}")
+def _add_report(report: Any, tally: Tally) -> None:
+    if not isinstance(report, dict) or not all(isinstance(report.get(key, []), list) for key in _SEARCHES):
+        raise ArgumentError("a report must be an object with a list of searches")
+    if (version := report.get("format", _REPORT_FORMAT)) != _REPORT_FORMAT:
+        raise ArgumentError(f"the report has format {version!r}, and this release reads {_REPORT_FORMAT}")
+    for key in [key for key in report if key in _SEARCHES]:
+        for index, search in enumerate(report[key]):
+            with at(f"{key}[{index}]"):
+                _add_search(search, tally)
 
 
 def _add_search(search: Any, tally: Tally) -> None:

@@ -16,6 +16,8 @@ from pycudnn.errors import ArgumentError
 # In characters, for a line or a JSON value. It bounds the memory of every reader.
 LONGEST_UNIT = 4 << 20
 DEEPEST_NESTING = 64
+TOO_LONG = f"a JSON value is longer than the limit of {LONGEST_UNIT:,} characters"
+TOO_DEEP = f"the JSON is nested deeper than the limit of {DEEPEST_NESTING}"
 _READ_BYTES = 1 << 18
 _GZIP_MAGIC = b"\x1f\x8b"
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pycudnn import _checks
 from pycudnn._workloads import source, spelling, table_axes
 from pycudnn._workloads.fields import problem_from_fields
-from pycudnn._workloads.workload import Tally, at_line, printable
+from pycudnn._workloads.workload import Tally, at, printable
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import PASSES
 
@@ -115,7 +115,7 @@ def _repeats(cells: list[str], header: Header) -> bool:
 
 def read(text: Iterable[source.Block], header: Header, constants: dict[str, str], tally: Tally) -> None:
     """`constants` are the cells of columns that the table lacks."""
-    with at_line(header.line):
+    with at(f"line {header.line}"):
         _check_columns(header, tally)
         if both := constants.keys() & header.columns:
             raise ArgumentError(f"the table has its own {min(both)} column, so no other {min(both)} can be given")
@@ -126,7 +126,7 @@ def read(text: Iterable[source.Block], header: Header, constants: dict[str, str]
         if _is_remark(cells, header):
             tally.note(line, "a row without shapes is not counted")
             continue
-        with at_line(line):
+        with at(f"line {line}"):
             _add_row(_named_cells(cells, header) | constants, header.columns, tally)
 
 

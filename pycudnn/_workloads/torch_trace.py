@@ -3,13 +3,15 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
 from pycudnn import _checks
 from pycudnn._strides import Shape, is_channels_last, packed_strides
-from pycudnn._workloads import spelling
+from pycudnn._workloads import spelling, trace_events
 from pycudnn._workloads.fields import layouts, problem_from_fields
+from pycudnn._workloads.source import CutOffError
 from pycudnn._workloads.workload import Tally
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.problem import Problem
@@ -24,7 +26,19 @@ _COLUMNS = ("Input Dims", "Input type", "Concrete Inputs")
 _LONGEST_ARGUMENTS = 4096
 
 
-class Trace:
+def read(pieces: Iterable[str], tally: Tally) -> None:
+    trace = _Trace(tally)
+    try:
+        for line, event in trace_events.events(pieces, "conv"):
+            if event is None:
+                trace = _Trace(tally)
+            else:
+                trace.add(event, line)
+    except CutOffError as error:
+        tally.note(error.line, f"{error}; the events before that are counted", vital=True)
+
+
+class _Trace:
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
         # Per problem, how far one of the two forward operators is ahead of the other.

@@ -63,12 +63,12 @@ def printable(text: str, limit: int = _LONGEST_MESSAGE) -> str:
 
 
 @contextmanager
-def at_line(line: int) -> Iterator[None]:
+def at(place: str) -> Iterator[None]:
     """Says where in the file an error arose."""
     try:
         yield
     except (ArgumentError, ArgumentTypeError) as error:
-        raise ArgumentError(f"line {line}: {error}") from None
+        raise ArgumentError(f"{place}: {error}") from None
 
 
 @dataclass

@@ -18,7 +18,7 @@ from pycudnn import _workloads
 from pycudnn._workloads import workload
 from pycudnn._workloads.source import LONGEST_UNIT
 from pycudnn.problem import arguments_of
-from tests.host.workloads import FIXED_LOG, FOLDER, RECORDINGS, counts, net_passes, read, recording, refusal
+from tests.host.workloads import FIXED_LOG, FOLDER, RECORDINGS, counts, net_passes, read, recording, refusal, sample
 
 SAMPLES = {name: recording(name) for name in RECORDINGS} | {
     "table": "model,count,input,weight,stride,padding,dtype\n"
@@ -27,8 +27,12 @@ SAMPLES = {name: recording(name) for name in RECORDINGS} | {
         f"MIOpen(HIP): Command [LogCmdConvolution] MIOpenDriver conv -n {n} -c 4 -k 16 -z same -g 2 -F 1 -t 1\n"
         for n in range(1, 30)
     ),
+    "xla": sample("xla_custom_call.txt"),
+    "table by axis": "N,C,H,W,K,R,S,pad_h,dtype\n" + "".join(f"{n},4,9,9,8,3,3,1,bf16\n" for n in range(1, 30)),
     "problems": json.dumps(sorted(map(arguments_of, net_passes(as_cudnn_sees_them=False)), key=str), indent=1),
 }
+# Cut before its last line, this one gives all three passes.
+WITH_ERROR = SAMPLES | {"error": sample("torch_error_params.txt")}
 SAVED = {
     "utf-8 with a mark": lambda text: text.encode("utf-8-sig"),
     "utf-16 with crlf": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
@@ -40,9 +44,9 @@ JUNK = [*"\n\0\x1b\"'\\,;:[]{}()-#x ", "", "0", "-1", "1e999", "9" * 5000, "null
 
 
 @pytest.mark.parametrize("form", SAVED)
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", WITH_ERROR)
 def test_the_way_a_file_is_saved_changes_nothing(name, form):
-    assert read(SAVED[form](SAMPLES[name])) == read(SAMPLES[name])
+    assert read(SAVED[form](WITH_ERROR[name])) == read(WITH_ERROR[name])
 
 
 def outcome(content):
@@ -70,10 +74,10 @@ def test_a_cut_file_never_gives_a_problem_that_the_whole_lacks(name, seed):
 
 
 @pytest.mark.seeds(2)
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", WITH_ERROR)
 def test_junk_gives_a_workload_or_one_message(name, seed):
     generator = random.Random(seed)
-    tokens = re.findall(r"\w+|\W", SAMPLES[name])
+    tokens = re.findall(r"\w+|\W", WITH_ERROR[name])
     numbers = [index for index, token in enumerate(tokens) if token.isdigit()]
     for _ in range(15):
         damaged = tokens.copy()
@@ -87,6 +91,7 @@ LIMITS = {
     "line 2: it is longer than the limit of 4,194,304 characters": lambda: "input,weight\n" + "1" * (LONGEST_UNIT + 1),
     "line 1: it is longer than the limit": lambda: gzip.compress(b"a" * (1 << 22)) * 2500,
     "a JSON value is longer than the limit": lambda: '[{"x_shape": "' + "a" * (2 * LONGEST_UNIT),
+    "line 2: a JSON value is longer": lambda: '{"traceEvents": [\n{"name": "' + "a" * (2 * LONGEST_UNIT) + '"}]}',
     "nested deeper than the limit of 64": lambda: "[" * 100_000,
     "line 1: the JSON is nested deeper": lambda: '{"traceEvents": [' + "[" * 65 + "]" * 65 + "]}",
     "too many digits": lambda: '[{"x_shape": ' + "1" * 5000 + "}]",

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -6,6 +8,7 @@ import pytest
 
 import pycudnn
 from pycudnn import _workloads
+from pycudnn._workloads import reading, source
 from pycudnn.problem import PASSES, arguments_of
 from tests.host.workloads import TRACE, L, counts, net_passes, read, recording, refusal, sample
 
@@ -367,6 +370,41 @@ def test_a_trace_longer_than_the_buffer_is_read_on_one_line():
     assert counts(workload) == dict.fromkeys(net_passes(as_cudnn_sees_them=False), 800)
 
 
+ODD_VALUES = [
+    *("NaN", "-Infinity", "1e999", "9" * 30, "9" * 5000, "[" * 62 + "]" * 62),
+    *('"a\x01\tb\nc"', '"\udcff"', r'"\udc00 \ud800"', '"NaN, ]"', '{"name": "aten::convolution", "ph": "X"}'),
+]
+
+
+@pytest.mark.parametrize("value", ODD_VALUES, ids=lambda value: ascii(value[:12]))
+def test_what_profilers_write_beyond_json_changes_nothing(value):
+    text = sample("trace_without_strides.json").replace('"ts": 10', f'"ts": {value}').replace("}\n ]\n", "},\n ],\n")
+    assert counts(read((text * 2).encode(errors="surrogateescape"))) == {L: 2}
+
+
+def test_a_trace_is_read_alike_wherever_its_pieces_end(monkeypatch):
+    text = sample("trace_without_strides.json").replace('"ts": 10', '"ts": [NaN, -Infinity, "\\udc00" ,\n]')
+    expected = read(text)
+    monkeypatch.setattr(reading, "_HEAD", 50)
+    for size in range(1, 12):
+        monkeypatch.setattr(source, "_READ_BYTES", size)
+        assert read(text) == expected
+
+
+def test_a_damaged_trace_is_refused_with_its_line():
+    text = sample("trace_without_strides.json")
+    assert "line 8: this is not valid JSON" in refusal(text.replace('"pid": 1', '"pid" 1'))
+    assert "a trace is mixed with another kind of JSON" in refusal(text + '{"x_shape": [1, 2, 3]}')
+
+
+def test_only_a_trace_needs_ijson(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ijson", None)
+    assert refusal(recording(TRACE)).endswith("reading a trace needs the package ijson: pip install ijson")
+    assert counts(read(ENTRY)) == {LAYER: 2}
+    program = "import sys; sys.modules['ijson'] = None; import pycudnn.cli"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
 ENTRY = json.dumps(arguments_of(LAYER) | {"count": 2})
 
 
@@ -387,6 +425,7 @@ def test_lists_of_problems_add_up(text):
         (f"[{ENTRY},\n{ENTRY[:40]}", "line 2: the JSON is cut off"),
         (f"// layers\n[{ENTRY}]", "other text stands before the JSON"),
         ('{"format": 2, "searches": []}', "the report has format 2"),
+        ('{"searches": [{"count": 1}]}', "line 1: searches[0]: a search must be an object with a problem"),
         ("[]", "no convolution was found"),
     ],
     ids=lambda value: value[-24:],
@@ -395,12 +434,25 @@ def test_bad_json_is_refused_with_line_and_cause(text, message):
     assert message in refusal(text)
 
 
+def test_a_list_longer_than_the_buffer_is_streamed_and_keeps_its_lines():
+    text = "[" + f"{ENTRY}{' ' * 5000},\n" * 2500
+    assert counts(read(text + "]")) == {LAYER: 5000}
+    assert "line 2501: a problem must be an object" in refusal(text + "7]")
+
+
+def test_no_depth_of_nesting_exhausts_the_stack():
+    for depth in range(sys.getrecursionlimit() - 150, sys.getrecursionlimit()):
+        message = refusal(ENTRY.replace('"groups": 96', f'"groups": {"[" * depth}{"]" * depth}'))
+        assert "groups=" in message or "nested deeper" in message
+
+
 def test_a_search_report_gives_back_its_workload():
     searched = {"problem": arguments_of(LAYER), "count": 3, "label": "stem", "ran_counts": {"graph:engine5": 3}}
     unreached = replace(LAYER, direction="backward_data")
     report = {"format": 1, "searches": [searched], "pending": [{"problem": arguments_of(unreached)}]}
     expected = (_workloads.Item(LAYER, 3, {"graph:engine5": 3}, "stem"), _workloads.Item(unreached, 1))
     assert read(json.dumps(report)).items == expected
+    assert read(json.dumps(report).replace("}]", "},]")).items == expected
     assert (read(json.dumps(report)).is_report, read(ENTRY).is_report) == (True, False)
 
 
