@@ -4,8 +4,10 @@ PyTorch runs the first engine in cuDNN's order that no rule matches, and a rule 
 slow engine is blocked only where a much faster one then runs, and no other pass of the workload loses by it.
 """
 
+import importlib
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from pycudnn import SearchResult
@@ -28,6 +30,9 @@ class Block(NamedTuple):
 
 
 def blocks_for(findings: Sequence[Finding]) -> list[Block]:
+    # A rule must hold for the cuDNN that torch was built with, which shows only once it is imported.
+    with suppress(ImportError, OSError):
+        importlib.import_module("torch")
     blocks: list[Block] = []
     for finding in findings:
         for each in (*finding.candidates, *finding.engines, *filter(None, [finding.ran])):

@@ -73,12 +73,13 @@ def run(job: Job, card: Card) -> Report:
     items, options, source = job.items, job.options, job.source
     versions = {"cudnn": _version(pycudnn.cudnn.version), "nvrtc": _version(nvrtc.version)}
     report = Report(job, card, {"pycudnn": pycudnn.__version__, **versions})
-    recorded = {item.problem for item in items}
+    searched = set()
     try:
         with _progress(len(items), may_log=source is not None) as announce:
             for done, item in enumerate(items):
                 announce(done, describe(item.problem))
-                also_stored = variants(item.problem, options, recorded) if source and job.store and card.timed else ()
+                searched.add(item.problem)
+                also_stored = variants(item.problem, options, searched) if source and job.store and card.timed else ()
                 report.findings.append(finding := investigate(item, options, card, also_stored, bool(job.errata)))
                 if finding.failure and (fault := card.fault()):
                     report.stopped = f"{fault} left the CUDA context unusable"

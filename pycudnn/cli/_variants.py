@@ -10,23 +10,25 @@ from dataclasses import replace
 from pycudnn import Options, Problem
 from pycudnn._ops.convolution import Convolution
 from pycudnn._task import lower
+from pycudnn.problem import PASSES
 
 
-def variants(problem: Problem, options: Options, recorded: Collection[Problem]) -> list[tuple[Problem, Options]]:
-    """Those that the pass's own entry does not serve, nor each other's."""
+def variants(problem: Problem, options: Options, searched: Collection[Problem]) -> list[tuple[Problem, Options]]:
+    """Those that neither the pass's own entry nor each other's serves. `searched` are the passes up to this one."""
     distinct: dict[str, tuple[Problem, Options]] = {}
-    for each in _as_called(problem, recorded):
+    for each in _as_called(problem, searched):
         for spelling in (each, *_with_one_axis(each)):
             for its_options in (options, replace(options, allow_tf32=True)):
                 distinct.setdefault(repr(Convolution(spelling).store_key(its_options)), (spelling, its_options))
     return list(distinct.values())[1:]
 
 
-def _as_called(problem: Problem, recorded: Collection[Problem]) -> Iterator[Problem]:
+def _as_called(problem: Problem, searched: Collection[Problem]) -> Iterator[Problem]:
     yield problem
     if problem.direction == "forward":
         yield replace(problem, bias=True)
-    has_both = problem.direction == "backward_filter" and replace(problem, direction="backward_data") in recorded
+    gradients = [replace(problem, direction=each) for each in PASSES[1:]]
+    has_both = problem in gradients and all(each in searched for each in gradients)
     # Only our kernels make both gradients at once. Otherwise the job joins the stored passes.
     if has_both and lower(problem).is_depthwise and not problem.transposed:
         yield from (replace(problem, direction="backward", need=(True, True, db)) for db in (False, True))

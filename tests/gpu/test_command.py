@@ -35,7 +35,8 @@ def test_what_pytorch_ran_is_set_against_the_best_and_the_printed_names_can_be_p
     assert page.read_text().count("<svg") == 11
     assert command("diff", saved, saved).status == command("store", "check", store).status == 0
     assert command("store", "prune", store, "--other-gpus", "--other-versions", "--json").data["actions"] == []
-    assert len(command("store", "list", store, "--json").data["entries"]) == 11
+    # The depthwise layer has two more: for both gradients at once, with the bias's and without.
+    assert len(command("store", "list", store, "--json").data["entries"]) == 13
 
 
 def test_what_the_rules_exclude_is_timed():

@@ -9,10 +9,14 @@ import pytest
 
 import pycudnn
 from pycudnn import Options, Plan, Problem
+from pycudnn._families.cudnn import graph
+from pycudnn._search.result import attempt
+from pycudnn._task import lower
 from pycudnn.problem import DIRECTIONS, LAYOUTS, PASSES
 from tests.support.calls import call_function
 from tests.support.checks import check_family
 from tests.support.faults import check_faults_are_caught
+from tests.support.harness import check_program
 from tests.support.oracle import Oracle
 from tests.support.problems import random_problem
 from tests.support.tensors import as_float64, tensors_of
@@ -165,3 +169,23 @@ def test_importing_before_a_fork_is_safe():
 def test_the_default_for_a_float16_stem_sums_in_float32(gpu, memory, layout):
     problem = Problem((16, 3, 224, 224), (64, 3, 7, 7), dtype="float16", layout=layout, stride=2, padding=3)
     assert check_family(problem, 0, None, gpu, memory, most=1) == [Plan(problem).algorithm]
+
+
+@pytest.mark.parametrize("direction", PASSES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_cudnns_depthwise_engines_are_right_for_layers_of_different_sizes_in_sequence(gpu, memory, layout, direction):
+    """Wrong results were reported for that, in cuDNN before 9.24."""
+    runs = []
+    for batch, channels, size in ((2, 32, 28), (4, 32, 14), (2, 96, 28), (1, 32, 56)):
+        shapes = (batch, channels, size, size), (channels, 1, 3, 3)
+        problem = Problem(*shapes, dtype="bfloat16", layout=layout, direction=direction, padding=1, groups=channels)
+        with gpu.current():
+            # The first usable configuration of each engine.
+            usable = reversed([each for each in graph.in_cudnns_order(lower(problem), gpu) if not each.objection])
+            candidates = {graph.engine_of(each.name)[0]: each for each in usable}
+        oracle, trials = Oracle(problem), (attempt(each, Options(), gpu) for each in candidates.values())
+        runs += [(trial.program, trial.result.name, oracle) for trial in trials if trial.program]
+    print(sorted({name for _, name, _ in runs}))
+    assert len(runs) >= 4
+    for run in (*runs, *reversed(runs)):
+        check_program(*run, gpu, memory)
