@@ -13,13 +13,15 @@ from pycudnn.problem import LAYOUTS, PASSES, Problem
 
 # Lists of commands often leave the program out, and scripts put a variable in its place.
 _COMMAND = re.compile(
-    r"""(?:MIOpenDriver(?:\.exe)?["']?\s+|(?:^\s*(?:[0-9]+\s+|`)?|\$[{}\w"]+\s+)(?=conv\w{0,9}\s+--?\w))"""
+    r"""(?:MIOpenDriver(?:\.exe)?["']?\s+|(?:^\s*(?:[0-9]+\s+|`)?|\$[{}\w"]+\s+)(?=conv\w{0,9}\s+--?\w)"""
+    r"""|\$[{}\w"]+\s+(?="?\$[{}\w"]+\s+(?:-n|--batchsize)[ =]\S+ (?:-c|--in_channels)\b))"""
     r"""(\w+|"?\$[{(]?[\w@*]+[})]?)"""
 )
 # Stricter, and starting with plain text so that gigabytes of other output are passed over quickly.
 _SIGNS = (
     re.compile(r"""MIOpenDriver(\.exe)?["']?\s+(\w+\s+[-\\]|(\w+\s*)?"?\$)"""),
     re.compile(r"conv(?:(?<![^\n`]conv)|(?<=[0-9] conv))\w{0,9} --?\w+[ =]\w"),
+    re.compile(r"""\$[{}\w"]+ (conv\w{0,9}|"?\$[{}\w"]+) (-n|--batchsize)[ =]\S+ (-c|--in_channels)\b"""),
 )
 _DTYPES = {"conv": "float32", "convfp16": "float16", "convbfp16": "bfloat16"}
 _SHELL_SYNTAX = re.compile(r"\s#|\s[0-9]?>|[|;&`]")
@@ -27,7 +29,6 @@ _VARIABLE = re.compile(r"\$[{(]?[\w@*]+[})]?")
 # As `uniq -c` writes it. Line numbers are followed by a tab or two spaces, and time stamps are longer.
 _COUNT = re.compile(r"( *)([1-9][0-9]{0,6}) \S")
 _LONGEST_COMMAND = 1 << 14
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 # The long name, then the letter and the default.
 _FLAGS = {
@@ -104,14 +105,14 @@ def _commands(text: Iterable[source.Block]) -> Iterator[tuple[int, str]]:
     """The lines that hold a command, with those that continue them after a backslash."""
     first, command = 0, ""
     for number, line in source.lines(text):
-        if command or (("MIOpenDriver" in line or "conv" in line) and _COMMAND.search(line)):
+        if command or (("MIOpenDriver" in line or "conv" in line or "$" in line) and _COMMAND.search(line)):
             first, command = first if command else number, command + line
             if len(command) > _LONGEST_COMMAND:
                 raise ArgumentError(f"line {first}: the command is longer than {_LONGEST_COMMAND:,} characters")
             if command.rstrip().endswith("\\") and line.strip():
                 command = command.rstrip().removesuffix("\\") + " "
             else:
-                yield first, _COLOUR.sub("", command)
+                yield first, source.uncoloured(command)
                 command = ""
     if command:
         yield first, command
@@ -158,6 +159,8 @@ def _add(line: int, base: str, words: list[str], is_logged: bool, count: int, ta
         return
     if is_mixed:
         tally.note(line, "the input and output differ in layout; the input's is taken for both")
+    if not is_logged and problems[0].transposed and problems[0].groups > 1:
+        tally.note(line, "-k is taken as all output channels; if the command is from a log, multiply it by -g")
     for problem in problems:
         tally.add(problem, count)
 

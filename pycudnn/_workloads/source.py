@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import re
 import sys
 import zlib
 from collections.abc import Generator, Iterable, Iterator
@@ -19,6 +20,7 @@ DEEPEST_NESTING = 64
 TOO_LONG = f"a JSON value is longer than the limit of {LONGEST_UNIT:,} characters"
 TOO_DEEP = f"the JSON is nested deeper than the limit of {DEEPEST_NESTING}"
 _READ_BYTES = 1 << 18
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -114,6 +116,10 @@ def blocks(text: Iterable[str]) -> Iterator[Block]:
         unfinished += piece[end:]
     if unfinished:
         yield Block(line, unfinished)
+
+
+def uncoloured(line: str) -> str:
+    return _COLOUR.sub("", line)
 
 
 def lines(text: Iterable[Block]) -> Iterator[tuple[int, str]]:

@@ -33,6 +33,7 @@ _LABELS = ("model", "layer", "name", "label")
 _COLUMNS = (*_CELL_READERS, "padding", "direction", *_LABELS)
 _KNOWN = {*_COLUMNS, *table_axes.COLUMNS}
 _SIZES = ("input", "weight", "input channels", "output channels", "input height", "input width")
+_TOTALS = {"total", "totals", "subtotal", "grand_total", "sum"}
 _SYNONYMS = {
     "x_shape": "input",
     "input_shape": "input",
@@ -125,6 +126,9 @@ def read(text: Iterable[source.Block], header: Header, constants: dict[str, str]
     for line, cells in _rows(text, header, tally):
         if _is_remark(cells, header):
             tally.note(line, "a row without shapes is not counted")
+            continue
+        if "input" not in header.columns and _TOTALS.intersection(_words(cells)):
+            tally.note(line, "a row of totals is not counted")  # Its sums would pass for sizes.
             continue
         with at(f"line {line}"):
             _add_row(_named_cells(cells, header) | constants, header.columns, tally)

@@ -69,7 +69,7 @@ def read(text: Iterable[source.Block], tally: Tally) -> None:
         for block in text:
             if errors or occurs_in(block.text):
                 for number, line in source.lines([block]):
-                    _read_line(number, line, errors, tally)
+                    _read_line(number, source.uncoloured(line), errors, tally)
     except source.CutOffError as cut:
         tally.note(cut.line, f"{cut}; the errors before that are counted", vital=True)
     for error in errors.values():

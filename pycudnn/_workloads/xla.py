@@ -40,7 +40,7 @@ def _statements(text: Iterable[source.Block]) -> Iterator[tuple[int, str]]:
     """Lines, with those joined over which someone has spread a call. Quoting and Markdown add the backslashes."""
     first, statement = 0, ""
     for number, line in source.lines(text):
-        line = line.replace("\\n", " ").replace("\\", "").strip()
+        line = source.uncoloured(line).replace("\\n", " ").replace("\\", "").strip()
         is_open = _CALL in statement and statement.endswith((",", "(", "{")) and _CALL not in line
         if (is_open or line.startswith(_CALL)) and 0 < len(statement) < _LONGEST_JOINED:
             statement += " " + line

@@ -105,6 +105,7 @@ LINE = pycudnn.Problem((4, 24, 99), (48, 24, 5), dtype="float32", padding=2)
     [
         (sample("table_column_per_axis.csv"), L),
         ("N,C,H,W,K,R,S,P,Q,pad\n4,24,20,20,48,3,3,20,20,1\nTotal,,,,,,,,,", L),
+        ("name,N,C,H,W,K,R,S,pad\na,4,24,20,20,48,3,3,1\nTotal,4,24,20,20,48,3,3,1", L),
         ("Batch Size;In Channels;Height;Width;Out Channels;Kernel Size;Padding\n4;24;20;20;48;3;same", L),
         ("W,H,C,N,K,Filter width (S),Filter height (R),pad_w,pad_h,wstride,hstride\n20,20,24,4,48,3,3,1,1,1,1", L),
         ("input,out_channels,kernel_size,pad\n4x24x20x20,48,(3, 3),1", L),
@@ -232,8 +233,15 @@ def test_counts_from_uniq_are_calls(command):
 
 @pytest.mark.parametrize(("prefix", "filters"), [("MIOpen(HIP): Command [LogCmdConvolution] ", 8), ("", 2)])
 def test_a_logged_transposed_command_gives_its_filters_per_group(prefix, filters):
-    (item,) = read(f"{prefix}./bin/MIOpenDriver convfp16 -c 32 -k 8 -y 4 -x 4 -m trans -g 4 -F 1 -t 1\n").items
-    assert item.problem.w_shape == (32, filters, 4, 4)
+    workload = read(f"{prefix}./bin/MIOpenDriver convfp16 -c 32 -k 8 -y 4 -x 4 -m trans -g 4 -F 1 -t 1\n")
+    assert [item.problem.w_shape for item in workload.items] == [(32, filters, 4, 4)]
+    assert ["multiply it by -g" in note for note in workload.notes] == ([] if prefix else [True])
+
+
+def test_the_program_may_be_a_variable_but_not_the_operation():
+    script = "DRIVER=./bin/MIOpenDriver\n" + COMMAND.replace("./bin/MIOpenDriver", '"$DRIVER"')
+    assert counts(read(script)) == {LAYER: 1}
+    assert "line 2: put its value in the place of the shell variable $OP" in refusal(script.replace("convbfp16", "$OP"))
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,7 @@ PASTED = {
     "selected after the prefix": lambda text: prefixed(text[text.index("Conv") :], "[rank3]: ")[9:],
     "time stamps": lambda text: prefixed(text, "2026-01-05T12:00:00.123Z 7: "),
     "pytest": lambda text: prefixed(text, "E       "),
+    "coloured": lambda text: prefixed(text, "\x1b[31m").replace("\n", "\x1b[0m\n"),
     "one line": lambda text: " ".join(text.split()),
     "inside json": lambda text: json.dumps({"level": "error", "message": text}),
     "below a traceback": lambda text: "    return F.conv2d(\n        input, weight, bias, self.stride\n    )\n" + text,
