@@ -13,11 +13,8 @@ from pycudnn._workloads.workload import Tally
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import PASSES, Problem
 
-_SIGNS = (
-    re.compile(r"ConvolutionParams\s{0,200}(?:\n|\\n|memory_format|data_type)"),
-    re.compile(r"TensorDescriptor 0x"),
-    re.compile(r"You can try to repro this exception"),
-)
+_TITLE = re.compile(r"ConvolutionParams\s{0,200}(?:\n|\\n|memory_format|data_type)")
+_OTHER_SIGNS = ("TensorDescriptor 0x", "You can try to repro this exception")
 # Each is found anywhere in a line, since lines get prefixes, are joined, and are quoted in other messages.
 _TOKEN = re.compile(
     r"\b(?:(?P<script>You can try to repro this exception)"
@@ -60,7 +57,8 @@ class _Error:
 
 
 def occurs_in(text: str) -> bool:
-    return any(sign.search(text) for sign in _SIGNS)
+    # `in` passes over gigabytes of other output several times faster than `re` does.
+    return any(sign in text for sign in _OTHER_SIGNS) or ("ConvolutionParams" in text and bool(_TITLE.search(text)))
 
 
 def read(text: Iterable[source.Block], tally: Tally) -> None:

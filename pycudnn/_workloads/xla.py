@@ -24,7 +24,7 @@ _MOST_NAMES = 200_000
 
 def occurs_in(text: str) -> bool:
     """A dump counts from its first line, since the shapes of operands are found above a call."""
-    return _MODULE in text or bool(_SIGN.search(text))
+    return _MODULE in text or ("$" in text and bool(_SIGN.search(text)))
 
 
 def read(text: Iterable[source.Block], tally: Tally) -> None:
