@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from pycudnn import cudnn, reference
 from pycudnn._arrays.raw import Array, View
+from pycudnn._causal import CausalGradients, causal_conv1d, causal_conv1d_backward, causal_conv1d_update
 from pycudnn._double_backward import DoubleGradients, conv_double_backward
 from pycudnn.errors import (
     ArgumentError,
@@ -40,6 +41,7 @@ __all__ = [
     "Array",
     "CacheInfo",
     "CaptureError",
+    "CausalGradients",
     "CopyWarning",
     "CudaError",
     "DoubleGradients",
@@ -56,6 +58,9 @@ __all__ = [
     "UnavailableError",
     "View",
     "cache_info",
+    "causal_conv1d",
+    "causal_conv1d_backward",
+    "causal_conv1d_update",
     "clear_caches",
     "conv",
     "conv_backward",

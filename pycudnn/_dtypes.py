@@ -1,17 +1,22 @@
-"""The four element types, known by name whichever library spells them."""
+"""The element types, known by name whichever library spells them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pycudnn.errors import ArgumentTypeError
 
-ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+# Only for ids, offsets and indices.
+INTEGERS = ("int32", "int64")
+ALL = FLOATS + INTEGERS
+ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "int32": 4, "int64": 8}
 # Rounding to nearest changes a value by at most this share of it.
 ROUNDING = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 2.0**-24, "float64": 2.0**-53}
 
 
-def dtype_name(name: str, dtype: Any) -> str:
+def dtype_name(name: str, dtype: Any, allowed: Sequence[str] = FLOATS) -> str:
     """Accepts a name, or a NumPy, CuPy, JAX or torch dtype."""
     if isinstance(dtype, type):
         try:
@@ -19,9 +24,20 @@ def dtype_name(name: str, dtype: Any) -> str:
         except TypeError:
             raise ArgumentTypeError(f"{name}={dtype!r} is not a dtype") from None
     text = str(dtype).removeprefix("torch.")
-    if text not in ITEMSIZE:
-        raise ArgumentTypeError(f"{name}={text!r} must be one of {', '.join(ITEMSIZE)}")
+    if text not in allowed:
+        raise ArgumentTypeError(f"{name}={text!r} must be {spelled(allowed)}")
     return text
+
+
+def array_dtype(name: str, dtype: Any) -> str:
+    """For an array whose role is not known yet."""
+    return dtype_name(name, dtype, ALL)
+
+
+def spelled(allowed: Sequence[str]) -> str:
+    return (
+        f"{spelled(FLOATS)}, or for indices {spelled(INTEGERS)}" if allowed == ALL else f"one of {', '.join(allowed)}"
+    )
 
 
 def accumulator(dtype: str) -> str:

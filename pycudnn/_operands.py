@@ -40,7 +40,7 @@ class Strided(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """A packed array of an operation. Rewrites, repacking, verification and timing all work from this."""
+    """An array of an operation, as a rule packed. Rewrites, repacking, verification and timing all work from this."""
 
     name: str
     shape: Shape
@@ -50,6 +50,8 @@ class Operand(NamedTuple):
     batch_axis: int | None = None
     # Whether the operation's alignment is promised for it. If not, any address of an element will do.
     aligned: bool = True
+    # Whether the operation was made for the strides that it is given with, so that it is never repacked.
+    in_place: bool = False
 
     @property
     def strides(self) -> Shape:

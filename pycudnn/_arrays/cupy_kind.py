@@ -9,7 +9,7 @@ import cupy
 from pycudnn._arrays.kind import Kind, NewArray
 from pycudnn._arrays.numpy_kind import element_strides, empty_like_numpy
 from pycudnn._checks import OwnedStream
-from pycudnn._dtypes import dtype_name
+from pycudnn._dtypes import array_dtype
 from pycudnn._operands import Operand, Strided
 from pycudnn.errors import OutOfMemoryError
 
@@ -31,7 +31,7 @@ class CupyKind(Kind):
         return array.shape, array.strides, array.dtype, array.data.device_id
 
     def describe(self, name: str, array: Any) -> Strided:
-        dtype = dtype_name(f"{name}.dtype", array.dtype)
+        dtype = array_dtype(f"{name}.dtype", array.dtype)
         return Strided(array.shape, element_strides(name, array.shape, array.strides, dtype), dtype, array.device.id)
 
     def current_stream(self, device: int) -> int:

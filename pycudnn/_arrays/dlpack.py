@@ -4,6 +4,7 @@ import ctypes
 from ctypes import POINTER, Structure, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any
 
+from pycudnn._dtypes import ALL, spelled
 from pycudnn._operands import Strided
 from pycudnn._strides import packed_strides
 from pycudnn.errors import ArgumentError, ArgumentTypeError
@@ -12,7 +13,14 @@ CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13
 LEGACY_STREAM, NO_STREAM = 1, -1
 _READ_ONLY, _COPIED = 1, 2
 # name: (type code, bits)
-_DTYPES = {"float16": (2, 16), "bfloat16": (4, 16), "float32": (2, 32), "float64": (2, 64)}
+_DTYPES = {
+    "float16": (2, 16),
+    "bfloat16": (4, 16),
+    "float32": (2, 32),
+    "float64": (2, 64),
+    "int32": (0, 32),
+    "int64": (0, 64),
+}
 
 
 class _Tensor(Structure):
@@ -82,7 +90,7 @@ def borrow(name: str, array: Any, stream: int) -> tuple[int, Strided, Any]:
     dtype = next((known for known, code in _DTYPES.items() if code == (tensor.code, tensor.bits)), None)
     if dtype is None or tensor.lanes != 1:
         raise ArgumentTypeError(
-            f"{name}.dtype={getattr(array, 'dtype', (tensor.code, tensor.bits))} must be one of {', '.join(_DTYPES)}"
+            f"{name}.dtype={getattr(array, 'dtype', (tensor.code, tensor.bits))} must be {spelled(ALL)}"
         )
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else packed_strides(shape, False)

@@ -16,7 +16,7 @@ from pycudnn._arrays import dlpack
 from pycudnn._arrays.kind import Kind, NewArray
 from pycudnn._arrays.numpy_kind import NumpyKind, element_strides
 from pycudnn._arrays.raw import Array, JaxKind, RawKind, View
-from pycudnn._dtypes import dtype_name
+from pycudnn._dtypes import array_dtype
 from pycudnn._operands import Operand, Strided
 from pycudnn._runtime.gpu import Gpu, device_at, gpu
 from pycudnn._strides import packed_strides
@@ -166,7 +166,7 @@ def _borrow_interface(name: str, array: Any, interface: Mapping[str, Any]) -> Bo
     (address, read_only), shape = interface["data"], tuple(interface["shape"])
     # The interface has no code for bfloat16; torch writes two untyped bytes.
     typestr = interface["typestr"]
-    dtype = "bfloat16" if typestr in ("<V2", "|V2") else dtype_name(f"{name}.dtype", np.dtype(typestr))
+    dtype = "bfloat16" if typestr in ("<V2", "|V2") else array_dtype(f"{name}.dtype", np.dtype(typestr))
     byte_strides = interface.get("strides")
     strides = element_strides(name, shape, tuple(byte_strides), dtype) if byte_strides else packed_strides(shape, False)
     stream = interface.get("stream")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pycudnn._arrays.kind import Kind, NewArray
-from pycudnn._dtypes import ITEMSIZE, dtype_name
+from pycudnn._dtypes import ITEMSIZE, array_dtype
 from pycudnn._operands import Operand, Strided
 from pycudnn._strides import Shape, fastest_first
 from pycudnn.errors import ArgumentError, ArgumentTypeError
@@ -24,7 +24,7 @@ class NumpyKind(Kind):
     def describe(self, name: str, array: Any) -> Strided:
         if isinstance(array, np.ma.MaskedArray):
             raise ArgumentTypeError(f"{name} is a masked array; its mask would be ignored, so fill it first")
-        dtype = dtype_name(f"{name}.dtype", array.dtype)
+        dtype = array_dtype(f"{name}.dtype", array.dtype)
         strides = element_strides(name, array.shape, array.strides, dtype)
         return Strided(array.shape, strides, dtype, None, not array.flags.writeable)
 

@@ -9,7 +9,7 @@ import numpy as np
 from pycudnn import _checks
 from pycudnn._arrays import dlpack
 from pycudnn._arrays.kind import Kind, NewArray
-from pycudnn._dtypes import ITEMSIZE, dtype_name
+from pycudnn._dtypes import ITEMSIZE, array_dtype
 from pycudnn._operands import Operand, Strided
 from pycudnn._runtime.gpu import gpu
 from pycudnn._runtime.memory import Allocation
@@ -41,7 +41,7 @@ class View:
         vars(self).update(
             ptr=_checks.integer("ptr", ptr, 0, _checks.ADDRESS_MAX),
             shape=sizes,
-            dtype=dtype_name("dtype", dtype),
+            dtype=array_dtype("dtype", dtype),
             strides=steps,
             device=_checks.integer("device", device),
         )

@@ -10,7 +10,7 @@ from torch.autograd.graph import increment_version
 
 from pycudnn import _torch_private as private
 from pycudnn._arrays.kind import ALIGNMENT_BITS, NULL, Kind, NewArray
-from pycudnn._dtypes import dtype_name
+from pycudnn._dtypes import array_dtype
 from pycudnn._operands import Operand, Strided
 from pycudnn._strides import Shape
 from pycudnn.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
@@ -52,7 +52,7 @@ class TorchKind(Kind):
         if array.is_neg():
             raise ArgumentError(f"{name} is lazily negated, so its memory has the wrong sign; call resolve_neg()")
         device = array.device.index if array.is_cuda else None
-        return Strided(tuple(array.shape), tuple(array.stride()), dtype_name(f"{name}.dtype", array.dtype), device)
+        return Strided(tuple(array.shape), tuple(array.stride()), array_dtype(f"{name}.dtype", array.dtype), device)
 
     def current_stream(self, device: int) -> int:
         return int(private.current_stream(device))

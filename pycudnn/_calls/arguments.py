@@ -1,13 +1,13 @@
 """`Arguments`: what the first call of its kind brings, and the checks of it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from pycudnn._arrays.kind import Kind
-from pycudnn._dtypes import ITEMSIZE
+from pycudnn._dtypes import FLOATS, INTEGERS, ITEMSIZE, dtype_name
 from pycudnn._operands import MAX_ALIGNMENT, Operands, Strided
 from pycudnn._strides import overlaps_itself
 from pycudnn.errors import ArgumentError, ArgumentTypeError
@@ -29,6 +29,8 @@ class Arguments:
     beta: float
     stream: int | None
     options: Options
+    # The names of those that hold integers.
+    indices: Collection[str] = ()
 
     @cached_property
     def given(self) -> dict[str, Strided]:
@@ -62,6 +64,7 @@ class Arguments:
     def _described(self, name: str, array: Any) -> Strided:
         label = self.labels[name]
         strided, address = self.kind.describe(label, array), self.kind.address(array)
+        dtype_name(f"{label}.dtype", strided.dtype, INTEGERS if name in self.indices else FLOATS)
         if 0 in strided.shape:
             return strided
         if not address:

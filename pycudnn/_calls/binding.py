@@ -49,7 +49,7 @@ def mismatches(operation: Operation, arguments: Arguments, results: Operands) ->
     """The arrays that do not lie in memory as the operation wants them, each with what is wrong."""
     found = {}
     for name, operand in operation.operands.items():
-        if not operand.access:
+        if operand.in_place or not operand.access:
             continue
         form = arguments.given.get(name) or results[name].strided
         label = arguments.labels[name] if name in arguments.given else name

@@ -24,7 +24,8 @@ _log = logging.getLogger("pycudnn")
 class Function:
     """The arrays that a function or plan takes, and how its calls are bound.
 
-    `keyed` says that its keywords can be a key as they are. A user's own cannot; see `_snapshot`.
+    `keyed` says that its keywords can be a key as they are. A user's own cannot; see `_snapshot`. `indices` names
+    the arrays that hold integers.
     """
 
     def __init__(
@@ -35,10 +36,12 @@ class Function:
         optional: Sequence[str] = (),
         calls: Cache[Call] = CALLS,
         keyed: bool = False,
+        indices: Sequence[str] = (),
     ) -> None:
         labels = ("out",) if len(outputs) == 1 else tuple(f"out[{index}]" for index in range(len(outputs)))
         self._labels = dict(zip((*inputs, *optional, *outputs), (*inputs, *optional, *labels), strict=True))
         self._required, self._bind, self._calls, self._keyed = inputs, bind, calls, keyed
+        self._indices = indices
 
     def invoke(
         self,
@@ -61,7 +64,9 @@ class Function:
         if kind is None or (addresses := kind.read(arrays, key)) is None:
             return self._invoke_any(arrays, keywords, alpha, beta, stream, options, workspace)
         if (call := self._calls.get(frozen := tuple(key))) is None:
-            arguments = Arguments(self._named(arrays), self._labels, kind, keywords, alpha, beta, stream, options)
+            arguments = Arguments(
+                self._named(arrays), self._labels, kind, keywords, alpha, beta, stream, options, self._indices
+            )
             call = self._calls.get_or_build(frozen, partial(self._bind, arguments))
         try:
             call.run(arrays, addresses, alpha, beta, stream, options, workspace)

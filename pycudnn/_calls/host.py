@@ -35,7 +35,8 @@ class HostCall(Call):
             addresses[at], arrays[at] = allocate(None)
         memory = {name: _view(addresses[at], form) for name, (at, form) in self._forms.items()}
         with np.errstate(all="ignore"):  # NaN and Inf are values here, as they are on the GPU.
-            inputs = {name: _widen(view) for name, view in memory.items() if name not in self.results}
+            overwritten = {name for name, operand in self.results.items() if not operand.is_read}
+            inputs = {name: _widen(view) for name, view in memory.items() if name not in overwritten}
             results = {name: alpha * self._operation.reference(name, inputs) for name in self.results}
             for name, result in results.items():
                 _narrow(result + beta * _widen(memory[name]) if beta else result, memory[name])

@@ -7,6 +7,7 @@ from importlib import resources
 from typing import NamedTuple
 
 C_TYPES = {"float16": "Half", "bfloat16": "BFloat16", "float32": "float", "float64": "double"}
+C_TYPES |= {"int32": "int", "int64": "long long"}
 
 Constant = int | str | tuple[int, ...]
 

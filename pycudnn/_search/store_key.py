@@ -76,5 +76,7 @@ def versions() -> dict[str, Any]:
         cudnn = [str(library()), library().cudnnGetCudartVersion()]
     except UnavailableError:
         cudnn = None
-    kernels = hashlib.sha256(repr(kernel_files()).encode()).hexdigest()[:16]
+    # The causal convolution has no rivals, so no entry depends on its kernels.
+    ranked = {name: text for name, text in kernel_files().items() if not name.startswith("causal")}
+    kernels = hashlib.sha256(repr(ranked).encode()).hexdigest()[:16]
     return {"cudnn": cudnn, "nvrtc": list(nvrtc.version()), "kernels": kernels}

@@ -16,7 +16,7 @@ from pycudnn._calls.binding import bind
 from pycudnn._calls.call import Call
 from pycudnn._calls.convolution import laid_out, problem_of
 from pycudnn._calls.dispatch import Function
-from pycudnn._dtypes import ITEMSIZE
+from pycudnn._dtypes import FLOATS
 from pycudnn._ops.convolution import Convolution
 from pycudnn.errors import ArgumentError, ArgumentTypeError, CaptureError, NotSupportedError, OutOfMemoryError
 from pycudnn.problem import Problem
@@ -25,7 +25,7 @@ from pycudnn.torch._state import STATE, Flags, Settings
 Tensor = Any
 
 _log = logging.getLogger("pycudnn")
-_DTYPES = frozenset(getattr(torch, name) for name in ITEMSIZE)
+_DTYPES = frozenset(getattr(torch, name) for name in FLOATS)
 
 
 class Outcome(NamedTuple):

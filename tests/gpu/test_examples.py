@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 EXAMPLES = {
     "cupy_autograd": (["cupy"], []),
     "nhwc_hwio": (["cupy"], []),
+    "packed_sequences": (["torch"], []),
     "raw_pointers_in_a_graph": ([], []),
     "tiled_gradients": (["torch"], []),
     "timm_model": (["torch", "timm"], ["--model", "convnext_atto", "--batch", "4"]),

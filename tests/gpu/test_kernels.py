@@ -9,6 +9,7 @@ from pycudnn._families import rewrites
 from pycudnn._families.depthwise import banded, general
 from pycudnn._task import TRANSPOSED_NAMES, lower
 from pycudnn.problem import DIRECTIONS, PASSES
+from tests.support import causal
 from tests.support.checks import check_family, check_random_banding, check_random_tiling
 from tests.support.harness import check_program, oracle_for
 from tests.support.problems import random_problem
@@ -89,3 +90,18 @@ def test_the_kernels_of_the_search(direction):
     if direction == "backward":
         options = pycudnn.Options(verify=True, algorithm="depthwise")
     assert pycudnn.search(problem, options)[0].status == "ok"
+
+
+@pytest.mark.seeds(40)
+def test_the_causal_passes(memory, seed):
+    causal.check_passes(seed, memory)
+
+
+@pytest.mark.seeds(30)
+def test_the_causal_decode_step(memory, seed):
+    causal.check_update(seed, memory)
+
+
+def test_causal_offsets_out_of_range_and_nans(memory):
+    causal.check_offsets_out_of_range(memory)
+    causal.check_a_nan_stays_in_its_sequence(memory)

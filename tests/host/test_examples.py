@@ -22,3 +22,9 @@ def test_tiled_gradients(capsys):
     pytest.importorskip("torch")
     runpy.run_path(str(EXAMPLES / "tiled_gradients.py"))
     assert capsys.readouterr().out.count("is off by") == 2
+
+
+def test_packed_sequences(capsys):
+    pytest.importorskip("torch")
+    runpy.run_path(str(EXAMPLES / "packed_sequences.py"))
+    assert "decoded" in capsys.readouterr().out

@@ -3,12 +3,12 @@
 import random
 
 import pycudnn
-from pycudnn._dtypes import ITEMSIZE
+from pycudnn._dtypes import FLOATS, ITEMSIZE
 from pycudnn._families.depthwise import space
 from pycudnn._families.depthwise.choice import BLOCKS, STAGES
 from pycudnn.problem import LAYOUTS, PASSES
 
-DTYPES = tuple(ITEMSIZE)
+DTYPES = FLOATS
 
 
 def random_problem(seed, depthwise, directions=PASSES, **overrides):

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import pycudnn
-from pycudnn._dtypes import ITEMSIZE
+from pycudnn._dtypes import FLOATS
 from pycudnn._task import problem_operands
 from pycudnn.problem import DIRECTIONS, PASSES
 from tests.support.calls import call_function
@@ -36,7 +36,7 @@ def _axes(draw, rank, transposed):
 
 
 @st.composite
-def problems(draw, dtypes=tuple(ITEMSIZE), depthwise=False):
+def problems(draw, dtypes=FLOATS, depthwise=False):
     rank, transposed = draw(st.sampled_from((2, 1, 3))), draw(st.booleans())
     sizes, taps, stride, dilation, padding, extra = zip(
         *(draw(_axes(rank, transposed)) for _ in range(rank)), strict=True

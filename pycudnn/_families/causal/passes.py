@@ -1,0 +1,73 @@
+"""The forward and backward passes: the ids of packed tokens, the tiles, the edges that states touch, and the fold."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from struct import pack
+
+from pycudnn._dtypes import ITEMSIZE, accumulator
+from pycudnn._families.causal import tiles
+from pycudnn._families.causal.task import CHANNEL, TOKEN, CausalTask
+from pycudnn._launch.elementwise import THREADS, grid_for
+from pycudnn._launch.program import Argument, Program, Slot
+from pycudnn._launch.reduction import PARTIALS, folded
+from pycudnn._launch.routines import KernelCall
+from pycudnn._operands import Operand, Strided
+from pycudnn._runtime.device import Device, LaunchShape
+from pycudnn._runtime.source import Source
+from pycudnn._strides import ceil_div
+
+
+def forward(task: CausalTask, device: Device) -> Program:
+    program, _ = _tiles(task, device)
+    return program + final_states(task, device)
+
+
+def final_states(task: CausalTask, device: Device) -> Program:
+    """And the outputs that an initial state reaches, if there is one."""
+    return _edges(task, ("out", "final_states_out"), 0, device)[0]
+
+
+def backward(task: CausalTask, sums: Sequence[Operand], device: Device) -> Program:
+    """`sums` are the gradients of the weight and, if there is one, the bias."""
+    program, partitions = _tiles(task, device)
+    row_bytes = task.x.shape[CHANNEL] * task.sums_per_channel * ITEMSIZE[accumulator(task.x.dtype)]
+    edges, more = _edges(task, ("dx", "dinitial_states"), Slot(PARTIALS, partitions * row_bytes), device)
+    return folded(program + edges, sums, partitions + more, device)
+
+
+def _tiles(task: CausalTask, device: Device) -> tuple[Program, int]:
+    if "cu_seqlens" not in task.forms:
+        return tiles.launch(task, tiles.tiling_of(task), device)
+    length = task.x.shape[TOKEN]
+    kernel = device.kernel(Source.of("causal_ids", BOUND_T=task.c_type("cu_seqlens")))
+    constants = pack("q2i", task.forms["cu_seqlens"].strides[TOKEN], task.sequences, length)
+    numbering = Program.of(KernelCall(kernel, grid_for(length, device), constants), "cu_seqlens", "seq_idx")
+    numbered = replace(task, forms={**task.forms, "seq_idx": Strided((1, 1, length), (0, 0, 1), "int32")})
+    program, partitions = tiles.launch(numbered, tiles.tiling_of(numbered), device)
+    return (numbering + program).allocating(seq_idx=length * ITEMSIZE["int32"]), partitions
+
+
+def _edges(task: CausalTask, outputs: tuple[str, str], partials: Argument, device: Device) -> tuple[Program, int]:
+    """The program, and how many rows of partial sums it leaves if it is a backward pass."""
+    states = [
+        task.forms[name] for name in ("initial_states", "final_states_out", "dfinal_states") if name in task.forms
+    ]
+    if not states or 0 in states[0].shape:
+        return Program(), 0
+    source = Source.of(
+        "causal_edges",
+        **task.macros(),
+        BACKWARD="dy" in task.forms,
+        INITIAL="initial_states" in task.forms,
+        FINAL="final_states_out" in task.forms or "dfinal_states" in task.forms,
+        HAS_IDS="seq_idx" in task.forms,
+        ID_T=task.c_type("seq_idx"),
+        HAS_BOUNDS="cu_seqlens" in task.forms,
+        BOUND_T=task.c_type("cu_seqlens"),
+    )
+    (_, channels, length), limits = task.x.shape, device.limits
+    partitions = min(ceil_div(limits.multiprocessors * limits.threads_per_multiprocessor, channels), task.sequences)
+    names = "x", "weight", "bias", "seq_idx", "cu_seqlens", "initial_states", "dy", "dfinal_states", *outputs
+    constants = task.strides(*names) + pack("5i", channels, length, task.sequences, partitions, states[0].shape[TOKEN])
+    call = KernelCall(device.kernel(source), LaunchShape(ceil_div(channels * partitions, THREADS), THREADS), constants)
+    return Program.of(call, *task.slots(*names), partials), partitions

@@ -1,0 +1,119 @@
+"""Lays out and launches causal_tiles.cu."""
+
+import math
+from struct import pack
+from typing import NamedTuple
+
+from pycudnn._dtypes import ITEMSIZE, accumulator
+from pycudnn._families.causal.task import BATCH, CHANNEL, TOKEN, CausalTask
+from pycudnn._launch.program import Program
+from pycudnn._launch.reduction import PARTIALS
+from pycudnn._launch.routines import KernelCall
+from pycudnn._operands import MAX_ALIGNMENT, Strided
+from pycudnn._runtime.device import WARP, Device, LaunchShape
+from pycudnn._runtime.source import Source
+from pycudnn._strides import ceil_div, is_channels_last, power_of_two_below
+
+_THREADS = 128
+# Each leaves partial sums to be folded.
+_MOST_WAVES = 8
+# Up to this width, a thread has registers for so many bytes of each token.
+_USUAL_WIDTH, _LANE_BYTES = 4, 8
+
+
+class Tiling(NamedTuple):
+    """What a thread takes."""
+
+    lanes: int
+    strip: int
+    # One after another, at least, where there are enough to fill the GPU. They share the loading of the weights.
+    tiles: int
+    # Whether its neighbours have the next channels, or the next tokens.
+    across_channels: bool
+    # Of a multiprocessor, at least. This bounds its registers.
+    resident_blocks: int = 1
+
+
+def tiling_of(task: CausalTask) -> Tiling:
+    streamed = [task.forms[name] for name in ("x", "dy") if name in task.forms]
+    # Tokens that lie side by side fill whole sectors even if each thread reads another channel. Channels do not.
+    if task.x.shape[TOKEN] > 1 and not any(is_channels_last(form.shape, form.strides) for form in streamed):
+        return Tiling(lanes=1, strip=4 if _runs(task, "x", 1, 8) == (1, 1) else 8, tiles=8, across_channels=False)
+    most = max(_LANE_BYTES // ITEMSIZE[task.x.dtype] // ceil_div(task.width, _USUAL_WIDTH), 1)
+    lanes = math.gcd(power_of_two_below(most), task.x.shape[CHANNEL])
+    resident_blocks = 1 if task.width > _USUAL_WIDTH else 3 if "dy" in task.forms else 4
+    return Tiling(lanes, strip=16, tiles=4, across_channels=True, resident_blocks=resident_blocks)
+
+
+def launch(task: CausalTask, tiling: Tiling, device: Device) -> tuple[Program, int]:
+    """The program, and how many rows of partial sums it leaves if it is a backward pass."""
+    is_backward = "dy" in task.forms
+    out, ids = "dx" if is_backward else "out", "seq_idx"
+    skips_heads = is_backward and "initial_states" in task.forms
+    accesses = {"X_ACCESS": "x", "DY_ACCESS": "dy" if is_backward else "x", "OUT_ACCESS": out}
+    source = Source.of(
+        "causal_tiles",
+        **task.macros(),
+        BACKWARD=is_backward,
+        LANES=tiling.lanes,
+        STRIP=tiling.strip,
+        THREADS=_THREADS,
+        RESIDENT_BLOCKS=tiling.resident_blocks,
+        CHANNELS_FIRST_IN_BLOCK=tiling.across_channels,
+        PACKED=ids in task.forms,
+        ID_T=task.c_type(ids),
+        SKIPS_ROW_HEADS=skips_heads and "cu_seqlens" not in task.forms,
+        SKIPS_SEQUENCE_HEADS=skips_heads and "cu_seqlens" in task.forms,
+        ID_ACCESS=(1, 1, *(_fixed_strides(task.forms[ids]) if ids in task.forms else (0, 0))),
+        **{
+            macro: (*_runs(task, name, tiling.lanes, tiling.strip), *_fixed_strides(task.forms[name]))
+            for macro, name in accesses.items()
+        },
+    )
+    kernel = device.kernel(source)
+
+    channels, length = task.x.shape[1:]
+    per_row = min(task.dilation * ceil_div(length, task.dilation * tiling.strip), length)
+    tiles, groups = task.x.shape[BATCH] * per_row, channels // tiling.lanes
+    width = _block_width(groups, tiles, tiling)
+    columns, depth = ceil_div(groups, width), _THREADS // width
+    sums = depth * (width * tiling.lanes * task.sums_per_channel | 1)
+    shared_bytes = sums * ITEMSIZE[accumulator(task.x.dtype)] if is_backward else 0
+
+    # Whole waves of blocks, since all take equally long.
+    limits, steps = device.limits, ceil_div(tiles, depth)
+    wave = limits.multiprocessors * max(limits.resident_blocks(_THREADS, kernel.registers, shared_bytes), 1)
+    waves = max(steps * columns // (wave * tiling.tiles), 1)
+    if is_backward:
+        waves = min(waves, _MOST_WAVES)
+    partitions = max(min(waves * wave // columns, steps), 1)
+
+    names = "x", "weight", "bias", ids, "dy", out
+    constants = task.strides(*names) + pack("6i", channels, length, max(per_row, 1), tiles, partitions, width)
+    call = KernelCall(kernel, LaunchShape(columns * partitions, _THREADS, shared_bytes), constants)
+    return Program.of(call, *task.slots(*names), PARTIALS if is_backward else 0), partitions
+
+
+def _block_width(groups: int, tiles: int, tiling: Tiling) -> int:
+    """How many of a block's threads take different channels."""
+
+    def enough_for(count: int) -> int:
+        return power_of_two_below(max(2 * count - 1, 1))
+
+    fewest = max(_THREADS // enough_for(tiles), 1)
+    return max(min(enough_for(groups), WARP), fewest) if tiling.across_channels else fewest
+
+
+def _fixed_strides(form: Strided) -> tuple[int, int]:
+    """Of the channels and the tokens; or -1 for one that may change with the batch or the length."""
+    batch, channel, token = form.strides
+    is_pitch = channel == 1 and token > 0 and (batch == 0 or batch > token)
+    return channel if channel in (0, 1) else -1, token if is_pitch or token in (0, 1) else -1
+
+
+def _runs(task: CausalTask, name: str, lanes: int, strip: int) -> tuple[int, int]:
+    """The channels and the tokens in one access. Tokens go singly or by whole vectors, so that few kernels serve."""
+    vector = min(MAX_ALIGNMENT // ITEMSIZE[task.x.dtype], strip)
+    if task.dilation == 1 and task.run(name, TOKEN, vector) == vector:
+        return 1, vector
+    return task.run(name, CHANNEL, lanes), 1

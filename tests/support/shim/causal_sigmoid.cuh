@@ -1,0 +1,5 @@
+// The host's twin of pycudnn/_kernels/causal_sigmoid.cuh.
+#pragma once
+
+inline float sigmoid(float z) { return 1 / (1 + __builtin_expf(-z)); }
+inline double sigmoid(double z) { return 1 / (1 + __builtin_exp(-z)); }
