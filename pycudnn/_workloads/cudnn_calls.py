@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from pycudnn._families.cudnn import graph
+from pycudnn._families.cudnn.knobs import KNOBS
 from pycudnn._operands import MAX_ALIGNMENT
 from pycudnn._strides import packed_strides
 from pycudnn._workloads.cudnn_arguments import Node
@@ -36,15 +37,7 @@ _KEYS = {
     "backward_filter": (_X, (*_W, "gradDesc"), _Y),
 }
 
-# cudnnBackendKnobType_t in order. The log names a knob, while a candidate's name numbers it.
-KNOBS = (
-    "SPLIT_K SWIZZLE TILE_SIZE USE_TEX EDGE KBLOCK LDGA LDGB CHUNK_K SPLIT_H WINO_TILE MULTIPLY SPLIT_K_BUF TILEK "
-    "STAGES REDUCTION_MODE CTA_SPLIT_K_MODE SPLIT_K_SLC IDX_MODE SLICED SPLIT_RS SINGLEBUFFER LDGC SPECFILT "
-    "KERNEL_CFG WORKSPACE TILE_CGA TILE_CGA_M TILE_CGA_N BLOCK_SIZE OCCUPANCY ARRAY_SIZE_PER_THREAD NUM_C_PER_BLOCK "
-    "SPLIT_COLS TILE_ROWS TILE_COLS LOAD_SIZE CTA_COUNT STREAM_K SPLIT_P_SLC TILE_M TILE_N WARP_SPEC_CFG SWAP_AB "
-    "INPUT_TMA_ENABLE OUTPUT_TMA_ENABLE FULL_PRECISION_MATH"
-)
-_KNOB_NUMBERS = {f"CUDNN_KNOB_TYPE_{name}": number for number, name in enumerate(KNOBS.split())}
+_KNOB_NUMBERS = {f"CUDNN_KNOB_TYPE_{name}": number for number, name in enumerate(KNOBS)}
 
 
 class Call(NamedTuple):

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from pycudnn import _checks
-from pycudnn._dtypes import ITEMSIZE
+from pycudnn._dtypes import FLOATS
 from pycudnn._workloads import cudnn_log, cudnn_records, json_files, miopen, source, spelling, table, torch_error, xla
 from pycudnn._workloads.source import Block
 from pycudnn._workloads.workload import Tally, Workload, printable
@@ -45,7 +45,7 @@ def read(*names: str, dtype: str | None = None, layout: str | None = None) -> Wo
     """
     constants = {}
     if dtype is not None:
-        constants["dtype"] = _checks.choice("dtype", spelling.dtype(dtype), ITEMSIZE)
+        constants["dtype"] = _checks.choice("dtype", spelling.dtype(dtype), FLOATS)
     if layout is not None:
         constants["layout"] = _checks.choice("layout", spelling.layout(layout), LAYOUTS)
     _check_distinct(names)

@@ -11,7 +11,7 @@ from cuda.pathfinder import find_nvidia_header_directory
 
 import pycudnn
 from pycudnn import _workloads
-from pycudnn._workloads.cudnn_calls import KNOBS
+from pycudnn._families.cudnn.knobs import KNOBS
 from tests.host.workloads import FIXED_LOG, GRAPH_LOG, L, counts, net_passes, read, recording, refusal, sample
 
 FIRST_ENGINE = "graph:engine47,k2=15,k6=0,k13=0,k14=0,k22=2"
@@ -74,7 +74,7 @@ def test_refused_calls_are_noted_and_the_one_that_ran_is_named():
 def test_knob_numbers_are_those_of_the_header():
     header = Path(find_nvidia_header_directory("cudnn"), "cudnn_graph.h").read_text()
     declared = dict(re.findall(r"CUDNN_KNOB_TYPE_(\w+) +(?:CUDNN_DEPRECATED_ENUM +)?= (\d+)", header))
-    ours = {name: str(number) for number, name in enumerate(KNOBS.split()) if name in declared}
+    ours = {name: str(number) for number, name in enumerate(KNOBS) if name in declared}
     assert len(ours) >= 44
     assert ours.items() <= declared.items()
 
