@@ -124,7 +124,7 @@ class _Search:
         for trial in trials:
             if trial.program:
                 return trial
-            level = logging.WARNING if trial.reason is Reason.WRONG else logging.DEBUG
+            level = logging.WARNING if trial.reason in (Reason.WRONG, Reason.OUT_OF_MEMORY) else logging.DEBUG
             _log.log(level, "passed over %s: %s: %s", trial.result.name, trial.result.status, trial.result.reason)
             rejected.append(trial)
             if self._options.deterministic and trial.reason is Reason.OUT_OF_MEMORY:
