@@ -1,4 +1,4 @@
-"""Measures the causal convolution: bfloat16, width 4, bias and SiLU. docs/causal.md has the results.
+"""Measures the causal convolution: bfloat16, width 4, bias and SiLU. docs/performance.md has the results.
 
 python tools/causal.py passes         # forward and backward, in floors; --fla adds fla-core's
 python tools/causal.py decode         # the host's and the GPU's time for one step

@@ -4,7 +4,7 @@
     python tools/tables.py --chart    # also draws docs/depthwise.svg; needs Matplotlib
     python tools/tables.py --check    # fails if a table is out of date
 
-`--record` makes benchmark.py and training.py keep their results in that file.
+`--record` makes benchmark.py, training.py and causal.py keep their results in that file.
 """
 
 import argparse
@@ -146,7 +146,30 @@ def host(runs: Runs) -> str:
     return table(["Layer", "Format", *routes.values()], cells, [runs["host"]])
 
 
-TABLES = {each.__name__: each for each in (layers_in_short, depthwise, dense, models_in_short, models, penalty, host)}
+def causal_passes(runs: Runs) -> str:
+    cells = (
+        [
+            "x".join(map(str, row["shape"])),
+            row["case"],
+            row["library"],
+            f"{row['forward']:.2f}",
+            f"{row['backward']:.2f}",
+        ]
+        for row in runs["causal passes"]["rows"]
+    )
+    return table(["Batch, tokens, channels", "Case", "Library", "Forward", "Backward"], cells, [runs["causal passes"]])
+
+
+def causal_decode(runs: Runs) -> str:
+    cells = (
+        [f"{row['batch']}x{row['channels']}", *(f"{row[key]:.1f}" for key in ("us", "step_host_us", "torch_host_us"))]
+        for row in runs["causal decode"]["rows"]
+    )
+    return table(["Batch, channels", "GPU", "Host", "Host, for a tiny `F.conv2d`"], cells, [runs["causal decode"]])
+
+
+_OF_CONVOLUTIONS = (layers_in_short, depthwise, dense, models_in_short, models, penalty, host)
+TABLES = {each.__name__: each for each in (*_OF_CONVOLUTIONS, causal_passes, causal_decode)}
 
 
 def filled(text: str, runs: Runs) -> str:

@@ -17,8 +17,7 @@ from pycudnn._strides import ceil_div, is_channels_last, power_of_two_below
 _THREADS = 128
 # Each leaves partial sums to be folded.
 _MOST_WAVES = 8
-# Up to this width, a thread has registers for so many bytes of each token.
-_USUAL_WIDTH, _LANE_BYTES = 4, 8
+_USUAL_WIDTH = 4
 
 
 class Tiling(NamedTuple):
@@ -34,15 +33,24 @@ class Tiling(NamedTuple):
     resident_blocks: int = 1
 
 
+# By whether it is the backward pass, for 16-bit data and the usual width. These were the fastest of several on an H100.
+_ACROSS_CHANNELS = {False: Tiling(4, 16, 2, True, 4), True: Tiling(2, 16, 8, True, 4)}
+_ALONG_TOKENS = {False: Tiling(1, 8, 2, False), True: Tiling(1, 16, 8, False)}
+
+
 def tiling_of(task: CausalTask) -> Tiling:
+    is_backward = "dy" in task.forms
     streamed = [task.forms[name] for name in ("x", "dy") if name in task.forms]
     # Tokens that lie side by side fill whole sectors even if each thread reads another channel. Channels do not.
     if task.x.shape[TOKEN] > 1 and not any(is_channels_last(form.shape, form.strides) for form in streamed):
-        return Tiling(lanes=1, strip=4 if _runs(task, "x", 1, 8) == (1, 1) else 8, tiles=8, across_channels=False)
-    most = max(_LANE_BYTES // ITEMSIZE[task.x.dtype] // ceil_div(task.width, _USUAL_WIDTH), 1)
-    lanes = math.gcd(power_of_two_below(most), task.x.shape[CHANNEL])
-    resident_blocks = 1 if task.width > _USUAL_WIDTH else 3 if "dy" in task.forms else 4
-    return Tiling(lanes, strip=16, tiles=4, across_channels=True, resident_blocks=resident_blocks)
+        tiling = _ALONG_TOKENS[is_backward]
+        # Where tokens are loaded singly, neighbouring threads must stay close.
+        return tiling._replace(strip=4, tiles=8) if _runs(task, "x", 1, tiling.strip) == (1, 1) else tiling
+    tiling = _ACROSS_CHANNELS[is_backward]
+    # Wider elements and filters need the registers of several channels.
+    crowding = ITEMSIZE[task.x.dtype] // 2 * ceil_div(task.width, _USUAL_WIDTH)
+    lanes = math.gcd(power_of_two_below(max(tiling.lanes // crowding, 1)), task.x.shape[CHANNEL])
+    return tiling._replace(lanes=lanes, resident_blocks=tiling.resident_blocks if crowding <= 2 else 1)
 
 
 def launch(task: CausalTask, tiling: Tiling, device: Device) -> tuple[Program, int]:
