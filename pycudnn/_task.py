@@ -7,7 +7,7 @@ the sizes of x and y imply the rest, which may be negative.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -62,12 +62,26 @@ class Task:
     accumulate: bool
     scaled: bool
     alignment: int
+    activation: str | None = None
+    residual: bool = False
+    # None is `dtype`.
+    bias_dtype: str | None = None
+
+    @property
+    def has_epilogue(self) -> bool:
+        """Whether it asks for more than alpha, beta and a bias of its dtype, which every family provides."""
+        return bool(self.activation or self.residual or self.bias_dtype)
+
+    @property
+    def bare(self) -> "Task":
+        """The convolution alone, which overwrites its result."""
+        return replace(self, bias=False, accumulate=False, activation=None, residual=False, bias_dtype=None)
 
     @cached_property
     def operands(self) -> Operands:
         bias_channels = self.x_channels if self.direction == "backward_data" else self.y_channels
         is_joint = self.direction == "backward"
-        inputs = INPUTS[self.direction] + ("bias",) * (self.bias and not is_joint)
+        inputs = INPUTS[self.direction] + ("bias",) * (self.bias and not is_joint) + ("residual",) * self.residual
         outputs = OUTPUTS[self.direction][: 2 + self.bias]
         return Operands.of(_operands(inputs, outputs, (self.x, self.w, self.y), bias_channels, self))
 
@@ -131,6 +145,9 @@ def lower(problem: Problem) -> Task:
         accumulate=problem.accumulate,
         scaled=problem.scaled,
         alignment=min(problem.alignment, MAX_ALIGNMENT),
+        activation=problem.activation,
+        residual=problem.residual,
+        bias_dtype=problem.bias_dtype if problem.bias and problem.direction == "forward" else None,
     )
 
 
@@ -140,6 +157,7 @@ def problem_operands(problem: Problem) -> Operands:
     y = x._replace(name="y", shape=problem.y_shape)
     w = Operand("w", problem.w_shape, problem.dtype, problem._w_channels_last)
     inputs = INPUTS[problem.direction] + ("bias",) * (problem.bias and problem.direction == "forward")
+    inputs += ("residual",) * problem.residual
     outputs, unread = OUTPUTS[problem.direction], []
     if problem.direction == "backward":
         outputs = tuple(name for name, needed in zip(outputs, problem.need, strict=True) if needed)
@@ -152,9 +170,10 @@ def _operands(
     inputs: Sequence[str], outputs: Sequence[str], tensors: Sequence[Operand], bias_channels: int, of: Task | Problem
 ) -> Iterator[Operand]:
     x, w, y = tensors
-    bias = Operand("bias", (bias_channels,), of.dtype, aligned=False)
+    bias = Operand("bias", (bias_channels,), of.bias_dtype or of.dtype, aligned=False)
     dw, db = w._replace(dtype=of.dw_dtype or of.dtype), bias._replace(dtype=of.db_dtype or of.dtype)
     like = {"x": x, "dx": x, "y": y, "dy": y, "w": w, "dw": dw, "bias": bias, "db": db}
+    like["residual"] = like[outputs[0]]
     written = Access.UPDATE if of.accumulate else Access.WRITE
     yield from (like[name]._replace(name=name) for name in inputs)
     yield from (like[name]._replace(name=name, access=written) for name in outputs)

@@ -9,6 +9,11 @@ All of them take these keywords:
     stream: an int or an object with `__cuda_stream__`. None is the array library's current stream.
     options: a `pycudnn.Options`.
 
+`conv` and `conv_transpose` also take an epilogue, out = activation(alpha * (conv + bias) + residual) + beta * out:
+
+    activation: "relu", "relu6", "silu", "gelu", "gelu_tanh" or "hardswish".
+    residual: an array of the result's shape and dtype.
+
 The caller's arrays are only read: their data, strides, shape and offset never change. `out` alone is written.
 """
 
@@ -16,7 +21,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pycudnn import _checks
-from pycudnn._calls.convolution import bind_convolution
+from pycudnn._calls.convolution import bind_convolution, bind_forward
 from pycudnn._calls.dispatch import Function
 from pycudnn.options import DEFAULT_OPTIONS, Options, checked_options
 from pycudnn.plan import Gradients, triple_of_outputs
@@ -43,6 +48,8 @@ def conv(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
+    activation: str | None = None,
+    residual: Any = None,
     out: Any = None,
     alpha: float = 1.0,
     beta: float = 0.0,
@@ -50,9 +57,9 @@ def conv(
     options: Options | None = None,
 ) -> Any:
     """The cross-correlation of x (N, C, ...) with w (K, C/groups, ...), plus bias (K,)."""
-    keywords = ("forward", stride, padding, dilation, groups)
+    keywords = ("forward", stride, padding, dilation, groups, activation)
     options = DEFAULT_OPTIONS if options is None else checked_options(options)
-    _FORWARD.invoke(arrays := [x, w, bias, out], keywords, alpha, beta, stream, options)
+    _FORWARD.invoke(arrays := [x, w, bias, residual, out], keywords, alpha, beta, stream, options)
     return arrays[-1]
 
 
@@ -66,6 +73,8 @@ def conv_transpose(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
+    activation: str | None = None,
+    residual: Any = None,
     out: Any = None,
     alpha: float = 1.0,
     beta: float = 0.0,
@@ -73,8 +82,8 @@ def conv_transpose(
     options: Options | None = None,
 ) -> Any:
     """The transposed convolution of x (N, C, ...) with w (C, K/groups, ...), plus bias (K,)."""
-    keywords = ("forward", stride, padding, dilation, groups, True, output_padding)
-    _FORWARD.invoke(arrays := [x, w, bias, out], keywords, alpha, beta, stream, checked_options(options))
+    keywords = ("forward", stride, padding, dilation, groups, True, output_padding, activation)
+    _FORWARD.invoke(arrays := [x, w, bias, residual, out], keywords, alpha, beta, stream, checked_options(options))
     return arrays[-1]
 
 
@@ -165,7 +174,7 @@ def conv_backward(
     return Gradients(*arrays[3:])
 
 
-_FORWARD = Function(("x", "w"), ("y",), bind_convolution, optional=("bias",))
+_FORWARD = Function(("x", "w"), ("y",), bind_forward, optional=("bias", "residual"))
 _BACKWARD_DATA = Function(("dy", "w"), ("dx",), bind_convolution)
 _BACKWARD_FILTER = Function(("x", "dy"), ("dw",), bind_convolution)
 _BACKWARD_BIAS = Function(("dy",), ("db",), bind_convolution)

@@ -64,9 +64,9 @@ def copy_time_us(problem: Problem, device: Any = None) -> float:
 class Plan:
     """A problem with its algorithm chosen and compiled.
 
-    Call it with (x, w[, bias]), (dy, w), (x, dy) or (dy, x, w), by direction. The operands must match the
-    problem exactly; nothing is copied for them. Threads may share a plan. Given `out` and `workspace`, a call
-    never allocates, compiles or synchronises.
+    Call it with (x, w[, bias][, residual]), (dy, w), (x, dy) or (dy, x, w), by direction; the residual may also be a
+    keyword. The operands must match the problem exactly; nothing is copied for them. Threads may share a plan. Given
+    `out` and `workspace`, a call never allocates, compiles or synchronises.
     """
 
     def __init__(self, problem: Problem, options: Options | None = None, *, device: Any = None) -> None:
@@ -95,12 +95,17 @@ class Plan:
     def __call__(
         self,
         *inputs: Any,
+        residual: Any = None,
         out: Any = None,
         alpha: float = 1.0,
         beta: float = 0.0,
         stream: Any = None,
         workspace: Any = None,
     ) -> Any:
+        if residual is not None:
+            if not self._problem.residual:
+                raise ArgumentError("a residual needs a plan whose problem has residual=True")
+            inputs = (*inputs, residual)
         if len(inputs) != len(self._inputs):
             raise ArgumentTypeError(f"this plan takes ({', '.join(self._inputs)}), not {len(inputs)} arrays")
         arrays = [*inputs, *triple_of_outputs(out, self._problem.need)] if self._triple else [*inputs, out]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from pycudnn import _checks
+from pycudnn._activations import ACTIVATIONS
 from pycudnn._dtypes import ITEMSIZE, dtype_name
 from pycudnn._strides import Shape, ceil_div
 from pycudnn.errors import ArgumentError, ArgumentTypeError
@@ -18,6 +19,7 @@ Padding = int | str | Sequence[int | Sequence[int]]
 PASSES = ("forward", "backward_data", "backward_filter")
 DIRECTIONS = (*PASSES, "backward")
 LAYOUTS = ("contiguous", "channels_last")
+_EPILOGUE = ("activation", "residual", "bias_dtype")
 
 
 @dataclass(frozen=True, init=False)
@@ -38,7 +40,9 @@ class Problem:
         scaled: whether a float16 result must not overflow before `alpha` is applied. cuDNN then works in
             float32. Any call may pass an `alpha` either way.
         alignment: in bytes, a promise about the address of every operand but the bias and its gradient.
-        dw_dtype, db_dtype: None follows `dtype`; a 16-bit problem may ask for float32.
+        dw_dtype, db_dtype, bias_dtype: None follows `dtype`; a 16-bit problem may ask for float32.
+        activation: "relu", "relu6", "silu", "gelu", "gelu_tanh", "hardswish" or None. Only for "forward".
+        residual: whether an array like y is added before the activation. Only for "forward".
     """
 
     x_shape: Shape
@@ -61,6 +65,10 @@ class Problem:
     alignment: int
     dw_dtype: str | None
     db_dtype: str | None
+    # The defaults serve problems that were pickled without these.
+    activation: str | None = None
+    residual: bool = False
+    bias_dtype: str | None = None
     y_shape: Shape = field(init=False, compare=False, repr=False)
     _w_channels_last: bool = field(init=False, repr=False)
 
@@ -86,6 +94,9 @@ class Problem:
         alignment: int = 16,
         dw_dtype: Any = None,
         db_dtype: Any = None,
+        activation: str | None = None,
+        residual: bool = False,
+        bias_dtype: Any = None,
     ) -> None:
         x_shape, w_shape = _checked_shapes(x_shape, w_shape)
         rank = len(x_shape) - 2
@@ -110,7 +121,11 @@ class Problem:
             alignment=_checked_alignment(alignment, dtype),
             dw_dtype=_checked_wider_dtype("dw_dtype", dw_dtype, dtype),
             db_dtype=_checked_wider_dtype("db_dtype", db_dtype, dtype),
+            activation=None if activation is None else _checks.choice("activation", activation, ACTIVATIONS),
+            residual=_checks.flag("residual", residual),
+            bias_dtype=_checked_wider_dtype("bias_dtype", bias_dtype, dtype),
         )
+        self._check_epilogue()
         if self.direction == "backward" and not any(self.need):
             raise ArgumentError(f"need={self.need} asks for nothing")
         self._check_output_padding()
@@ -122,6 +137,12 @@ class Problem:
     def _reach(self) -> Shape:
         """How many input positions the dilated filter spans, per axis."""
         return tuple(d * (k - 1) + 1 for k, d in zip(self.w_shape[2:], self.dilation, strict=True))
+
+    def _check_epilogue(self) -> None:
+        """A gradient that ignored the activation would be wrong."""
+        for name, value in (("activation", self.activation), ("residual", self.residual)):
+            if value and self.direction != "forward":
+                raise ArgumentError(f"{name}={value!r} needs direction='forward', not {self.direction!r}")
 
     def _check_output_padding(self) -> None:
         if any(self.output_padding) and not self.transposed:
@@ -195,8 +216,9 @@ class Problem:
 
 
 def arguments_of(problem: Problem) -> dict[str, Any]:
-    """What `Problem(**arguments)` makes the same problem from."""
-    return {each.name: getattr(problem, each.name) for each in fields(problem) if each.init}
+    """What `Problem(**arguments)` makes the same problem from. Stores and reports name only an epilogue in use."""
+    arguments = {each.name: getattr(problem, each.name) for each in fields(problem) if each.init}
+    return {name: value for name, value in arguments.items() if value or name not in _EPILOGUE}
 
 
 def _checked_shapes(x_shape: Any, w_shape: Any) -> tuple[Shape, Shape]:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from pycudnn import _checks
+from pycudnn._activations import ACTIVATIONS
 from pycudnn._strides import Shape
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.problem import Padding, PerAxis, Problem
@@ -29,11 +31,13 @@ def conv(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
+    activation: str | None = None,
+    residual: ArrayLike | None = None,
 ) -> _Array:
-    """The cross-correlation of x (N, C, ...) with w (K, C/groups, ...), plus bias."""
+    """The cross-correlation of x (N, C, ...) with w (K, C/groups, ...), plus bias and residual, activated."""
     x, w = _as_float64("x", x), _as_float64("w", w)
     problem = _problem(x.shape, w.shape, stride, padding, dilation, groups, False, 0)
-    return _add_bias(_gather(x, w, problem, problem.y_shape), bias)
+    return _epilogue(_gather(x, w, problem, problem.y_shape), bias, residual, activation)
 
 
 def conv_transpose(
@@ -46,11 +50,13 @@ def conv_transpose(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
+    activation: str | None = None,
+    residual: ArrayLike | None = None,
 ) -> _Array:
-    """The transposed convolution of x (N, C, ...) with w (C, K/groups, ...), plus bias."""
+    """The transposed convolution of x (N, C, ...) with w (C, K/groups, ...), plus bias and residual, activated."""
     x, w = _as_float64("x", x), _as_float64("w", w)
     problem = _problem(x.shape, w.shape, stride, padding, dilation, groups, True, output_padding)
-    return _add_bias(_scatter(x, w, problem, problem.y_shape), bias)
+    return _epilogue(_scatter(x, w, problem, problem.y_shape), bias, residual, activation)
 
 
 def conv_backward_data(
@@ -153,12 +159,16 @@ def _add_by_group(target: _Array, grouped: _Array) -> None:
     channels_first += grouped.reshape(channels_first.shape)
 
 
-def _add_bias(y: _Array, bias: ArrayLike | None) -> _Array:
+def _epilogue(y: _Array, bias: ArrayLike | None, residual: ArrayLike | None, activation: str | None) -> _Array:
     if bias is not None:
         bias = _as_float64("bias", bias)
         _check_shape("bias", bias, y.shape[1:2])
         y += bias.reshape(-1, *[1] * (y.ndim - 2))
-    return y
+    if residual is not None:
+        residual = _as_float64("residual", residual)
+        _check_shape("residual", residual, y.shape)
+        y += residual
+    return y if activation is None else ACTIVATIONS[_checks.choice("activation", activation, ACTIVATIONS)](y)
 
 
 def _problem(

@@ -24,6 +24,19 @@ def bind_convolution(arguments: Arguments) -> Call:
     return bind(operation, arguments, results)
 
 
+def bind_forward(arguments: Arguments) -> Call:
+    *keywords, activation = arguments.keywords
+    problem = with_epilogue(problem_of(arguments, *keywords), arguments, activation)
+    operation, results = laid_out(Convolution, problem, arguments)
+    return bind(operation, arguments, results)
+
+
+def with_epilogue(problem: Problem, arguments: Arguments, activation: Any) -> Problem:
+    given = arguments.given
+    bias_dtype = _wider_dtype(given.get("bias"), problem.dtype)
+    return replace(problem, activation=activation, residual="residual" in given, bias_dtype=bias_dtype)
+
+
 def problem_of(
     arguments: Arguments,
     direction: str,
@@ -46,8 +59,6 @@ def problem_of(
         direction, need, groups = "backward", (False, False, True), shapes["dy"][1]
         shapes |= {"x": shapes["dy"], "w": (groups, *[1] * (len(shapes["dy"]) - 1))}
     dtype = next(iter(arguments.given.values())).dtype
-    # Any other mismatch is reported when the arrays are checked.
-    wide = {name for name, form in arguments.given.items() if form.dtype == "float32" and dtype.endswith("16")}
     return Problem(
         shapes.get("x", extra),
         shapes.get("w", extra),
@@ -63,9 +74,14 @@ def problem_of(
         bias="bias" in shapes,
         accumulate=arguments.beta != 0,
         scaled=arguments.alpha != 1 and dtype == "float16",
-        dw_dtype="float32" if "dw" in wide else None,
-        db_dtype="float32" if "db" in wide else None,
+        dw_dtype=_wider_dtype(arguments.given.get("dw"), dtype),
+        db_dtype=_wider_dtype(arguments.given.get("db"), dtype),
     )
+
+
+def _wider_dtype(form: Strided | None, dtype: str) -> str | None:
+    """Any other mismatch is reported when the arrays are checked."""
+    return "float32" if form is not None and form.dtype == "float32" and dtype.endswith("16") else None
 
 
 def laid_out(
@@ -73,14 +89,15 @@ def laid_out(
 ) -> tuple[Made, Operands]:
     """The operation in the layouts that need the fewest copies, and its results as the caller is to get them.
 
-    Unless `channels_last` decides, results with a batch follow the inputs that have one, and dw follows w.
+    Unless `channels_last` decides, results with a batch follow the convolved inputs, and dw follows w.
     """
     operands, given = operation_of(problem).operands, arguments.given
     batched = {name for name, operand in operands.items() if operand.batch_axis is not None}
     if channels_last is not None or arguments.kind.only_contiguous:
         results_last = dw_last = bool(channels_last)
     else:
-        results_last = any(_looks_channels_last(given.get(name)) for name in operands.inputs.keys() & batched)
+        convolved = operands.inputs.keys() & batched - {"residual"}
+        results_last = any(_looks_channels_last(given.get(name)) for name in convolved)
         dw_last = _looks_channels_last(given.get("w"))
     results = Operands.of(
         operand._replace(channels_last=results_last if name in batched else dw_last)

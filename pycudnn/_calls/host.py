@@ -37,8 +37,8 @@ class HostCall(Call):
         with np.errstate(all="ignore"):  # NaN and Inf are values here, as they are on the GPU.
             overwritten = {name for name, operand in self.results.items() if not operand.is_read}
             inputs = {name: _widen(view) for name, view in memory.items() if name not in overwritten}
-            results = {name: alpha * self._operation.reference(name, inputs) for name in self.results}
-            for name, result in results.items():
+            for name in self.results:
+                result = self._operation.epilogue(alpha * self._operation.reference(name, inputs), inputs)
                 _narrow(result + beta * _widen(memory[name]) if beta else result, memory[name])
         for at in self._given:
             self._kind.mark_written(arrays[at])

@@ -3,19 +3,16 @@
 from collections.abc import Iterator
 from functools import partial
 
-from pycudnn._families import depthwise, matmul, reshaped
+from pycudnn._families import depthwise, matmul, reshaped, unfused
 from pycudnn._families.candidate import Candidate
 from pycudnn._families.cudnn import fixed, graph
-from pycudnn._families.cudnn.graph import unlisted
 from pycudnn._runtime.device import Device
 from pycudnn._task import Task
 from pycudnn.errors import Error, OutOfMemoryError
 
 __all__ = ["Candidate", "propose", "unlisted"]
 
-# Only the first has kernels that make two gradients at once.
-_HEURISTIC_ORDER: tuple[tuple[str, reshaped.Proposer], ...] = (
-    ("depthwise", depthwise.propose_specialised),
+_LIBRARIES: tuple[tuple[str, reshaped.Proposer], ...] = (
     ("graph", partial(reshaped.in_batch_slices, graph.propose)),
     ("graph", partial(reshaped.space_to_depth_if_it_pays, graph.propose)),
     ("graph", partial(graph.propose, with_matmul=True)),
@@ -26,6 +23,11 @@ _HEURISTIC_ORDER: tuple[tuple[str, reshaped.Proposer], ...] = (
     ("loop", partial(reshaped.in_batch_slices, fixed.propose_loop)),
     ("loop", fixed.propose_loop),
     ("graph", partial(reshaped.in_other_layout, graph.propose)),
+)
+# Only the first has kernels that make two gradients at once.
+_HEURISTIC_ORDER: tuple[tuple[str, reshaped.Proposer], ...] = (
+    ("depthwise", depthwise.propose_specialised),
+    *((name, partial(unfused.propose, proposer)) for name, proposer in _LIBRARIES),
     ("depthwise", depthwise.propose_general),
 )
 
@@ -49,6 +51,11 @@ def propose(task: Task, device: Device, family: str | None = None) -> Iterator[C
             if (name, str(error)) not in seen:
                 seen.add((name, str(error)))
                 yield Candidate.refused(f"{name}:none", str(error))
+
+
+def unlisted(name: str, task: Task, device: Device) -> Iterator[Candidate]:
+    """What a name spells, although no family proposes it."""
+    return unfused.propose(partial(graph.unlisted, name), task, device)
 
 
 def _is_asked(name: str, family: str | None, task: Task) -> bool:

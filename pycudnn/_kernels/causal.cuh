@@ -3,7 +3,7 @@
 // Macros: T, WEIGHT_T and BIAS_T, the element types; WIDTH; DILATION; SILU; BIAS, whether there is one.
 #pragma once
 #include <numeric.cuh>
-#include <causal_sigmoid.cuh>
+#include <sigmoid.cuh>
 
 using Sum = SumOf<T>;
 

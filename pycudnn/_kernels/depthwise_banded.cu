@@ -17,6 +17,7 @@
 //   filter gradient  no       yes      x       dy
 //
 // _families/depthwise/banding.py defines the macros and lays out shared memory.
+#include <epilogue.cuh>
 #include <planes.cuh>
 
 using Window = Planes<WINDOW_PLANES>;
@@ -31,12 +32,13 @@ constexpr int WARP_CHANNELS = BLOCK_CHANNELS / WARPS;
 constexpr int FIRST_TAP = 8 * FIRST_DIAGONAL + PAD_COLUMNS - SHIFT;
 
 static_assert(IMAGES * STRIPS <= 16 && STRIPS * STRIP == Tile::ROWS, "a box is at most 16 whole strips");
+static_assert(!(ACCUMULATE && RESIDUAL), "the tile can bring in the old output or the residual, but not both");
 
-struct Arguments {
+struct Arguments : Residual<T> {
     const T* window;
     const T* given;
     const T* weights;
-    const T* bias;
+    const BIAS_T* bias;
     T* output;
     float* partials;  // [partitions][CHANNELS][TAPS]
     double alpha, beta;
@@ -137,11 +139,11 @@ INLINE void write_row(int channel, int row, const float (&sums)[Tile::OCTETS][4]
         for (int j = 0; j < Tile::OCTETS; ++j) {
             T* pair = reinterpret_cast<T*>(first + j * Tile::OCTET_BYTES) + lane() % 4 * 2;
             float values[2] = {};
-            if (ACCUMULATE) load<2>(pair, values, beta != 0);
+            if (ACCUMULATE || RESIDUAL) load<2>(pair, values, RESIDUAL || beta != 0);
 #pragma unroll
             for (int e = 0; e < 2; ++e) {
                 const float sum = sums[j][2 * half + e], scaled = BIAS ? alpha * sum + alpha * bias : alpha * sum;
-                values[e] = ACCUMULATE ? scaled + beta * values[e] : scaled;
+                values[e] = output_value<ACCUMULATE>(scaled, values[e], beta, values[e]);
             }
             store<2>(pair, values);
         }
@@ -281,17 +283,18 @@ constexpr int MOMENTS = SPREADS ? ceil_div(2 * WARP_CHANNELS * ceil_div(STEPS, 2
 
 // What is in registers on its way between the tensors and shared memory. With no `moment`, all of it moves at once.
 struct Traffic {
-    static constexpr bool READS_TILE = REDUCES || ACCUMULATE;
+    static constexpr bool READS_TILE = REDUCES || ACCUMULATE || RESIDUAL;
     static constexpr int TURNS = Window::TURNS + (READS_TILE ? Tile::TURNS : 0);
     Window::InFlight window;
     Tile::InFlight given, output;
 
     INLINE void fetch(const Item& item, const Arguments& args, int moment = -1) {
+        const T* const tile = REDUCES ? args.given : RESIDUAL ? args.residual() : args.output;
 #pragma unroll
         for (int turn = 0; turn < TURNS; ++turn) {
             if (moment >= 0 && turn * MOMENTS / TURNS != moment) continue;
             if (turn < Window::TURNS) Window::fetch(window, turn, args.window, item.window, item.batch);
-            else Tile::fetch(given, turn - Window::TURNS, REDUCES ? args.given : args.output, item.tile, item.batch);
+            else Tile::fetch(given, turn - Window::TURNS, tile, item.tile, item.batch);
         }
     }
 

@@ -1,7 +1,7 @@
 // Any depthwise problem, with every size a run-time argument: the fallback where no tiling fits.
 //
-// Macros: T, the element type; one of FORWARD, BACKWARD_DATA and BACKWARD_FILTER.
-#include <numeric.cuh>
+// Macros: T and BIAS_T, the element types; one of FORWARD, BACKWARD_DATA and BACKWARD_FILTER; those of epilogue.cuh.
+#include <epilogue.cuh>
 
 using Sum = SumOf<T>;
 
@@ -10,11 +10,11 @@ struct Axis { Offset x_size, y_size, taps, stride, dilation, before; };
 // A position in x or y, or a tap of w as (filter, channel in the group, ...).
 struct Index { Offset n, c, at[3]; };
 
-struct Arguments {
-    const T* first;   // x, dy, x
-    const T* second;  // w, w, dy
-    const T* bias;    // may be null
-    void* result;     // y, dx, or the partial sums of dw as [partitions][elements of dw]
+struct Arguments : Residual<T> {
+    const T* first;      // x, dy, x
+    const T* second;     // w, w, dy
+    const BIAS_T* bias;  // may be null
+    void* result;        // y, dx, or the partial sums of dw as [partitions][elements of dw]
     double alpha, beta;
     Offset batch, groups, x_per_group, y_per_group, channels_last, w_channels_last, partitions;
     Axis axes[3];
@@ -124,7 +124,8 @@ KERNEL(256) depthwise_general(const Arguments args) {
                 }
             }
         }
-        blend(static_cast<T*>(args.result)[e], Sum(args.alpha) * total, Sum(args.beta));
+        const Sum residual = RESIDUAL ? widen(args.residual()[e]) : 0;
+        write_output(static_cast<T*>(args.result)[e], Sum(args.alpha) * total, Sum(args.beta), residual);
     }
 }
 #endif

@@ -12,6 +12,7 @@
 //
 // _families/depthwise/tiling.py defines the macros and lays out shared memory.
 #include <box.cuh>
+#include <epilogue.cuh>
 
 using Sum = SumOf<T>;
 using Depths = Axis<TILE_IN_X, DEPTH_AXIS>;
@@ -44,11 +45,11 @@ using TileBox = Box<T, CHANNELS_LAST, THREADS, TILE_BOX>;
 
 #include <tile.cuh>
 
-struct Arguments {
+struct Arguments : Residual<T> {
     const T* window;
     const T* given;
     const T* weights;
-    const T* bias;
+    const BIAS_T* bias;
     T* output;
     Sum* partials;  // [partitions][dw, then db]
     double alpha, beta;
@@ -154,6 +155,7 @@ struct Block {
             {tile_box.in_tensor(args.output, item.n, c, d, h, w),
              tile_box.stride(CHANNEL), tile_box.stride(ROW), tile_box.stride(COLUMN)},
         };
+        const T* const residual = RESIDUAL ? tile_box.in_tensor(args.residual(), item.n, c, d, h, w) : nullptr;
         tile.begin(carried);
 #pragma unroll 1
         for (unsigned step = 0; step < SLABS / SLAB_THREADS; ++step) {
@@ -167,11 +169,11 @@ struct Block {
             }
             const SharedView window = view(window_box, window_buffer(stage), args.window, item.n, item.windows,
                                            group * WINDOW_PER_GROUP, wd, wh, ww);
-            tile.sweep(carried, window, wh, ww, present);
+            tile.sweep(carried, window, wh, ww, present, residual);
         }
         if (WRITES && SLABS > 1) {
 #pragma unroll
-            for (int j = 0; j < Rows::TILE; ++j) tile.store_row(j);
+            for (int j = 0; j < Rows::TILE; ++j) tile.store_row(j, residual);
         }
     }
 

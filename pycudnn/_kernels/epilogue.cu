@@ -1,14 +1,15 @@
-// target = scale * source + bias_scale * bias + beta * target, for packed tensors of one layout.
+// target = activation(scale * source + bias_scale * bias + residual) + beta * target, for packed tensors of one layout.
 // source may be target. A null source or bias counts as 0.
 //
-// Macros: T, the element type; VECTOR, elements per access; INDEX, an integer type that can count them.
-#include <numeric.cuh>
+// Macros: T and BIAS_T, the element types; VECTOR, elements per access; INDEX, an integer type that can count them;
+// those of epilogue.cuh.
+#include <epilogue.cuh>
 
 using Sum = SumOf<T>;
 
-struct Arguments {
+struct Arguments : Residual<T> {
     const T* source;
-    const T* bias;
+    const BIAS_T* bias;
     T* target;
     double scale, bias_scale, beta;
     // Element e belongs to channel e / inner % channels.
@@ -17,15 +18,17 @@ struct Arguments {
 
 template <int COUNT>
 INLINE void finish(const Arguments& args, Offset first) {
-    Sum values[COUNT], old[COUNT];
+    Sum values[COUNT], residual[COUNT] = {}, old[COUNT];
     load<COUNT>(args.source + first, values, args.source != nullptr);
+    if (RESIDUAL) load<COUNT>(args.residual() + first, residual);
     load<COUNT>(args.target + first, old, args.beta != 0);
     INDEX position = INDEX(first) % INDEX(args.inner);
     INDEX channel = INDEX(first) / INDEX(args.inner) % INDEX(args.channels);
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
         const Sum bias = args.bias ? widen(args.bias[channel]) : 0;
-        values[i] = Sum(args.scale) * values[i] + Sum(args.bias_scale) * bias + Sum(args.beta) * old[i];
+        const Sum scaled = Sum(args.scale) * values[i] + Sum(args.bias_scale) * bias;
+        values[i] = output_value<true>(scaled, residual[i], Sum(args.beta), old[i]);
         if (++position == INDEX(args.inner)) {
             position = 0;
             if (++channel == INDEX(args.channels)) channel = 0;

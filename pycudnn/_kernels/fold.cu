@@ -2,7 +2,7 @@
 // rounds. No atomics anywhere, so the result repeats bit for bit.
 //
 // Macros: FIRST_T and SECOND_T, the types of the two results.
-#include <numeric.cuh>
+#include <epilogue.cuh>
 
 using Sum = SumOf<FIRST_T>;
 
@@ -28,7 +28,7 @@ KERNEL(512) fold(const Arguments args) {
     total = block_sum(total, args.width);
     if (int(threadIdx.x) < args.width && element < args.count) {
         total *= Sum(args.alpha);
-        if (element < args.first_count) blend(args.first[element], total, Sum(args.beta));
-        else blend(args.second[element - args.first_count], total, Sum(args.beta));
+        if (element < args.first_count) write_output(args.first[element], total, Sum(args.beta));
+        else write_output(args.second[element - args.first_count], total, Sum(args.beta));
     }
 }

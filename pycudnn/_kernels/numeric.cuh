@@ -93,12 +93,6 @@ INLINE void store(Element* to, const SumOf<Element>* values) {
     *reinterpret_cast<Packed*>(to) = pack;
 }
 
-// out = value + beta * out, where a beta of 0 means that out is not read.
-template <class Element>
-INLINE void blend(Element& out, SumOf<Element> value, SumOf<Element> beta) {
-    narrow(beta == 0 ? value : value + beta * widen(out), out);
-}
-
 // For loops in which the threads of a one-dimensional grid take turns.
 INLINE Offset thread_in_grid() { return Offset(blockIdx.x) * blockDim.x + threadIdx.x; }
 INLINE Offset threads_in_grid() { return Offset(gridDim.x) * blockDim.x; }

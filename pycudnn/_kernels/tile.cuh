@@ -85,18 +85,20 @@ struct Tile {
             load_columns<TILE_CHANNELS, TILE_SPREAD>(given, j, i, has(j, i), given_values[j] + i);
     }
 
-    INLINE void store_row(int j) {
+    // `residual` is under the output's first element, and lies as the output does.
+    INLINE void store_row(int j, const T* residual) {
+        const View<const T, Offset> residuals = {residual, output.channel, output.row, output.column};
 #pragma unroll
         for (int i = 0; i < Columns::TILE; i += TILE_SPREAD) {
             // With a run-time width the buffer has room for whole tiles, and the flush leaves the excess behind.
             if (!(STAGES_OUTPUT && Columns::TILE_SIZE == 0) && !has(j, i)) continue;
-            Sum values[TILE_SPREAD][TILE_CHANNELS];
+            Sum values[TILE_SPREAD][TILE_CHANNELS] = {}, added[TILE_SPREAD][TILE_CHANNELS] = {};
+            if (RESIDUAL) load_columns<TILE_CHANNELS, TILE_SPREAD>(residuals, j, i, has(j, i), added);
             if (ACCUMULATE) load_columns<TILE_CHANNELS, TILE_SPREAD>(output, j, i, beta != 0 && has(j, i), values);
 #pragma unroll
             for (int e = 0; e < TILE_SPREAD * TILE_CHANNELS; ++e) {
                 const int s = e / TILE_CHANNELS, c = e % TILE_CHANNELS;
-                const Sum result = scale * sums[j][i + s][c];
-                values[s][c] = ACCUMULATE ? result + beta * values[s][c] : result;
+                values[s][c] = output_value<ACCUMULATE>(scale * sums[j][i + s][c], added[s][c], beta, values[s][c]);
             }
             if (STAGES_OUTPUT) store_columns<TILE_CHANNELS, TILE_SPREAD>(staged, j, i, values);
             else store_columns<TILE_CHANNELS, TILE_SPREAD>(output, j, i, values);
@@ -129,7 +131,8 @@ struct Tile {
     }
 
     // One slab of the filter, over the window that begins at (window_row, window_column).
-    INLINE void sweep(Carried& carried, const SharedView& window, int window_row, int window_column, bool present) {
+    INLINE void sweep(Carried& carried, const SharedView& window, int window_row, int window_column, bool present,
+                      const T* residual) {
         // Columns that are loaded in pairs start on an even one, which may be one before the window.
         constexpr int FIRST_COLUMN = -(Columns::lowest(0) & (WINDOW_SPREAD - 1));
 #pragma unroll
@@ -152,7 +155,7 @@ struct Tile {
 
 #pragma unroll
             for (int j = 0; j < Rows::TILE; ++j)
-                if (WRITES && SLABS == 1 && Rows::last_needed(j) == r) store_row(j);
+                if (WRITES && SLABS == 1 && Rows::last_needed(j) == r) store_row(j, residual);
         }
     }
 };

@@ -1,4 +1,4 @@
-"""Copies, and the scaling and bias that follow a convolution."""
+"""Copies, and the epilogue that follows a convolution."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from pycudnn._launch.program import ALPHA, BETA, Argument, Program
 from pycudnn._launch.routines import KernelCall
 from pycudnn._operands import MAX_ALIGNMENT, Operand, Operands, Strided
 from pycudnn._runtime.device import Device, LaunchShape
-from pycudnn._runtime.source import C_TYPES, Source
+from pycudnn._runtime.source import C_TYPES, Constant, Source
 from pycudnn._strides import byte_span, ceil_div
 
 THREADS = 256
@@ -86,15 +86,26 @@ def epilogue(
     scale: Argument = ALPHA,
     bias_scale: Argument = ALPHA,
     beta: Argument = BETA,
+    *,
+    residual: str | None = None,
+    activation: str | None = None,
+    bias_dtype: str | None = None,
 ) -> Program:
-    """target = scale * source + bias_scale * bias + beta * target. What is None counts as zero."""
+    """target = activation(scale * source + bias_scale * bias + residual) + beta * target. None counts as zero."""
     vector = min(alignment, MAX_ALIGNMENT) // ITEMSIZE[target.dtype] or 1
-    kernel = device.kernel(Source.of("epilogue", T=C_TYPES[target.dtype], VECTOR=vector, INDEX=index_type(target.size)))
+    macros = epilogue_macros(target.dtype, activation, residual is not None, bias_dtype)
+    kernel = device.kernel(Source.of("epilogue", VECTOR=vector, INDEX=index_type(target.size), **macros))
     geometry = pack("3q", target.size, *channel_geometry(target))
     call = KernelCall(kernel, grid_for(ceil_div(target.size, vector), device), geometry)
     # An infinite alpha must not turn a missing term into NaN.
     scales = scale if source else 0.0, bias_scale if bias else 0.0
-    return Program.of(call, source or 0, bias or 0, target.name, *scales, beta)
+    return Program.of(call, *filter(None, [residual]), source or 0, bias or 0, target.name, *scales, beta)
+
+
+def epilogue_macros(dtype: str, activation: str | None, residual: bool, bias_dtype: str | None) -> dict[str, Constant]:
+    """For any kernel that includes epilogue.cuh. With a residual, its launch takes that as a first argument."""
+    types = {"T": C_TYPES[dtype], "BIAS_T": C_TYPES[bias_dtype or dtype]}
+    return {**types, "ACTIVATION": activation or "identity", "RESIDUAL": residual}
 
 
 def scaled_zero(target: Operand, device: Device) -> Program:

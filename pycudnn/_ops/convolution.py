@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from pycudnn import reference
+from pycudnn._activations import activated
 from pycudnn._families import matmul, propose, unlisted
 from pycudnn._families.candidate import Candidate, Choice, Objection, Reason
 from pycudnn._families.cudnn import errata_file
@@ -82,6 +83,9 @@ class Convolution(Operation):
             return reference.conv_backward_filter(inputs["x"], inputs["dy"], p.w_shape, **geometry)
         return reference.conv_backward_bias(inputs["dy"])
 
+    def epilogue(self, scaled: Values, inputs: Mapping[str, Values]) -> Values:
+        return activated(scaled + inputs["residual"] if self.problem.residual else scaled, self.problem.activation)
+
     def samples(self, inputs: Mapping[str, Readable]) -> Iterator[Sample]:
         return sampling.samples(self.problem, self.operands, inputs)
 
@@ -91,6 +95,8 @@ class Convolution(Operation):
         if problem.x_shape[0] == 0 or only_bias or ":" in (self.pin(options) or ""):
             return None
         task = lower(problem)
+        # The libraries' candidates all end in the same pass for it.
+        task = task.bare if task.has_epilogue and not task.is_depthwise else task
         # Our kernels are tiled in another way for one axis, and to sum db.
         axes = task.axes if task.is_depthwise else task.padded_axes(2)
         if self.has_parts:

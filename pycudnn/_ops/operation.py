@@ -29,7 +29,7 @@ class Readable(Protocol):
 
 
 class Expectation(NamedTuple):
-    """What an output must be: `sums`, each of `terms` products, plus `addend`."""
+    """What an output must be: the `activation` of `sums`, each of `terms` products, plus `addend`."""
 
     output: str
     # None is the whole output.
@@ -39,6 +39,7 @@ class Expectation(NamedTuple):
     magnitudes: Values
     terms: int
     addend: Values | float = 0.0
+    activation: str | None = None
 
 
 class Sample(NamedTuple):
@@ -67,6 +68,10 @@ class Operation(ABC):
     @abstractmethod
     def reference(self, output: str, inputs: Mapping[str, Values]) -> Values:
         """One output, computed on the host."""
+
+    def epilogue(self, scaled: Values, inputs: Mapping[str, Values]) -> Values:
+        """What becomes of alpha times the `reference`, before beta times the old output is added."""
+        return scaled
 
     def samples(self, inputs: Mapping[str, Readable]) -> Iterator[Sample]:
         """Given random inputs. Only an operation whose candidates are `verifiable` needs them."""

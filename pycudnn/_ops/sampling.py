@@ -31,8 +31,10 @@ def samples(problem: Problem, operands: Operands, inputs: Mapping[str, Readable]
     for name, source in (("y", "x"), ("dx", "dy")):
         if name in outputs:
             positions = sample_positions(outputs[name].shape, problem)
-            expected = activation(problem, name, positions, inputs[source].read, inputs["w"].read_all())
-            yield Sample([expected._replace(addend=inputs["bias"].read_all() if "bias" in inputs else 0.0)])
+            expected = sums_at(problem, name, positions, inputs[source].read, inputs["w"].read_all())
+            bias = inputs["bias"].read_all() if "bias" in inputs else 0.0
+            residual = inputs["residual"].read(positions) if problem.residual else 0.0
+            yield Sample([expected._replace(addend=bias + residual, activation=problem.activation)])
     if outputs.keys() & {"dw", "db"}:
         positions = sample_positions(problem.y_shape, problem)
         dy = inputs["dy"].read(positions)
@@ -55,7 +57,7 @@ def sample_positions(shape: Shape, problem: Problem) -> Positions:
     return np.unique(np.vstack([corners, np.where(rng.random(drawn.shape) < 0.3, near_border, drawn)]), axis=0)
 
 
-def activation(problem: Problem, name: str, positions: Positions, read: Reader, w: Values) -> Expectation:
+def sums_at(problem: Problem, name: str, positions: Positions, read: Reader, w: Values) -> Expectation:
     """y or dx at `positions`, from the input that `read` reads."""
     to_features = (name == "y") != problem.transposed
     grouped = w.reshape(problem.groups, -1, *w.shape[1:])

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pycudnn._activations import STEEPEST_SLOPE, activated
 from pycudnn._dtypes import ROUNDING, accumulator
 from pycudnn._families.candidate import Reason
 from pycudnn._launch.program import Program
@@ -90,15 +91,16 @@ class Verifier:
 
     def _compare(self, expectation: Expectation, times: int, coarse: bool) -> float:
         """Returns the largest error as a share of the largest value."""
-        output, positions, sums, magnitudes, terms, addend = expectation
+        output, positions, sums, magnitudes, terms, addend, activation = expectation
         probe, dtype = self._probes[output], self._probes[self._inputs[0]].operand.dtype
         actual = probe.read_all() if positions is None else probe.read(positions)
-        expected = times * (sums + addend)
+        once, slope = activated(sums + addend, activation), STEEPEST_SLOPE if activation else 1.0
+        expected = times * once
         # The sum may be rounded on its own, after beta and after the bias. FFT and Winograd spread the error
         # of summing evenly, so every element is allowed that of the largest.
-        roundings = (2 * times - 1) * (np.abs(sums) + np.abs(expected)) + (times - 1) * np.abs(sums + addend)
+        roundings = (2 * times - 1) * (slope * np.abs(sums) + np.abs(expected)) + (times - 1) * np.abs(once)
         summing = _TF32_ERROR if coarse else ROUNDING[accumulator(dtype)] * (8 + 2 * math.sqrt(terms))
-        bound = ROUNDING[probe.operand.dtype] * roundings + times * summing * (magnitudes.max() + 1)
+        bound = ROUNDING[probe.operand.dtype] * roundings + times * slope * summing * (magnitudes.max() + 1)
         errors = np.abs(actual - expected)
         if (wrong := ~(errors <= bound)).any():
             at = np.unravel_index(np.argmax(errors / bound), wrong.shape)

@@ -54,12 +54,13 @@ def describe_layer(problem: Problem) -> str:
     ):
         if set(values) != {default}:
             words.append(f"{name} {values[0] if len(set(values)) == 1 else _joined(values)}")
-    words += [name for name in ("bias", "accumulate", "scaled") if getattr(problem, name)]
+    words += [name for name in ("bias", "residual", "accumulate", "scaled") if getattr(problem, name)]
+    words += filter(None, [problem.activation])
     words.append(problem.dtype)
     words += [problem.layout] * (problem.layout != "contiguous")
     if problem.w_layout not in (None, problem.layout):
         words.append(f"w {problem.w_layout}")
-    words += [f"{name} {wider}" for name, wider in (("dw", problem.dw_dtype), ("db", problem.db_dtype)) if wider]
+    words += [f"{name} {wider}" for name in ("dw", "db", "bias") if (wider := getattr(problem, f"{name}_dtype"))]
     if problem.direction == "backward" and not all(problem.need):
         words.append("for " + "+".join(name for name, on in zip(("dx", "dw", "db"), problem.need, strict=True) if on))
     if problem.alignment != 16:

@@ -22,6 +22,7 @@ def check_strides(
     backend: Annotated[str, Option(help="numpy, torch or cupy.")] = "numpy",
     dtype: Annotated[str, Option(help="Of the operands. Only torch has bfloat16.")] = "float32",
     check_layout: Annotated[bool, Option("--check-layout", help="Require pycudnn's result layouts.")] = False,
+    residual: Annotated[bool, Option("--residual", help="Also pass a residual=, to be added to y.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print every case as JSON.")] = False,
 ) -> None:
     """Call a convolution on the same values in many kinds of storage. Exits with 1 if it fails."""
@@ -31,7 +32,12 @@ def check_strides(
     except (ImportError, AttributeError, ValueError) as error:
         raise ArgumentError(f"{function!r} does not name a module:function: {error}") from None
     report = testing.check_strides(
-        fn, direction=direction, backend=backend, check_layout=check_layout, dtype=spelling.dtype(dtype)
+        fn,
+        direction=direction,
+        backend=backend,
+        check_layout=check_layout,
+        dtype=spelling.dtype(dtype),
+        residual=residual,
     )
     cases = [
         {"name": each.case.name, "status": each.status, "detail": each.detail, "script": each.script}

@@ -13,6 +13,7 @@ from typer import Argument, Exit, Option
 
 import pycudnn
 from pycudnn import _checks, _workloads
+from pycudnn._activations import ACTIVATIONS
 from pycudnn._families.cudnn import errata_file
 from pycudnn._workloads import Item, describe, spelling
 from pycudnn.cli import _errata, _output, _report
@@ -63,6 +64,12 @@ def search(
         str | None, _problem_flag(about="Like --stride; needs --transposed.", default="0")
     ] = None,
     bias: Annotated[bool | None, _problem_flag("--bias", about="The forward pass adds a bias.")] = None,
+    activation: Annotated[
+        str | None, _problem_flag(about=f"The forward pass ends in one of {', '.join(ACTIVATIONS)}.")
+    ] = None,
+    residual: Annotated[
+        bool | None, _problem_flag("--residual", about="The forward pass adds a residual, before the activation.")
+    ] = None,
     direction: Annotated[
         list[str] | None,
         Option(
@@ -98,6 +105,8 @@ def search(
         "--transposed": transposed or None,
         "--output-padding": output_padding,
         "--bias": bias or None,
+        "--activation": activation,
+        "--residual": residual or None,
     }
     given = {flag: value for flag, value in flags.items() if value is not None}
     taken = list(map(Path, files or ()))
@@ -185,7 +194,13 @@ def _from_flags(given: dict[str, Any], directions: list[str]) -> list[Item]:
         output_padding=spelling.per_axis("--output-padding", given.get("--output-padding", "0")),
         bias="--bias" in given,
     )
-    return [Item(replace(problem, direction=each), 1) for each in directions or PASSES]
+    activation = spelling.word(given["--activation"]) if "--activation" in given else None
+    forward = replace(problem, activation=activation, residual="--residual" in given)
+    if forward != problem and "forward" not in (directions or PASSES):
+        raise ArgumentError("--activation and --residual belong to the forward pass, which --direction leaves out")
+    return [
+        Item(forward if each == "forward" else replace(problem, direction=each), 1) for each in directions or PASSES
+    ]
 
 
 def _from_files(files: list[str], given: dict[str, Any], directions: list[str]) -> tuple[list[Item], _report.Source]:

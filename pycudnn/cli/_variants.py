@@ -27,6 +27,7 @@ def _as_called(problem: Problem, searched: Collection[Problem]) -> Iterator[Prob
     yield problem
     if problem.direction == "forward":
         yield replace(problem, bias=True)
+        return
     gradients = [replace(problem, direction=each) for each in PASSES[1:]]
     has_both = problem in gradients and all(each in searched for each in gradients)
     # Only our kernels make both gradients at once. Otherwise the job joins the stored passes.

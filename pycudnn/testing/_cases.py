@@ -41,22 +41,30 @@ _CONFUSABLE = (("aligned", "misaligned"), ("contiguous", "channels_last"), ("pad
 
 
 def stride_cases(
-    direction: str = "forward", backend: str = "numpy", *, out: bool = False, dtype: Any = "float32"
+    direction: str = "forward",
+    backend: str = "numpy",
+    *,
+    out: bool = False,
+    dtype: Any = "float32",
+    residual: bool = False,
 ) -> list[Case]:
-    """The suite's cases, for `pytest.mark.parametrize`. With `out`, those that pass a strided `out=` too."""
+    """The suite's cases, for `pytest.mark.parametrize`.
+
+    With `out`, those that pass a strided `out=` too. With `residual`, each passes a `residual=` to be added to y.
+    """
     _checks.choice("direction", direction, PASSES)
     _checks.choice("backend", backend, BACKENDS)
     out, dtype = _checks.flag("out", out), dtype_name("dtype", dtype)
     if dtype == "bfloat16" and backend != "torch":
         raise ArgumentTypeError(f"dtype='bfloat16' needs backend='torch', not {backend!r}")
-    usual = {name: plain_case(name, layer, direction, backend, dtype) for name, layer in LAYERS.items()}
+    usual = {name: plain_case(name, layer, direction, backend, dtype, residual) for name, layer in LAYERS.items()}
     ordered = (case for name in _ORDERED_LAYERS for case in _order_cases(usual[name], LAYERS[name]))
     return [*ordered, *(case for each in usual.values() for case in storage_cases(each, out))]
 
 
-def plain_case(name: str, layer: Layer, direction: str, backend: str, dtype: str) -> Case:
+def plain_case(name: str, layer: Layer, direction: str, backend: str, dtype: str, residual: bool = False) -> Case:
     geometry: dict[str, Any] = {key: value for key, value in layer._asdict().items() if not key.endswith("_shape")}
-    wanted = problem_operands(Problem(*layer[:2], dtype=dtype, direction=direction, **geometry))
+    wanted = problem_operands(Problem(*layer[:2], dtype=dtype, direction=direction, residual=residual, **geometry))
     (result,) = wanted.outputs.values()
     operands = {operand: plain(tensor.shape, False) for operand, tensor in wanted.inputs.items()}
     return Case(name, direction, backend, operands, result.shape, geometry, dtype)
@@ -98,7 +106,8 @@ def _order_cases(usual: Case, layer: Layer) -> list[Case]:
     firsts, seconds = [], []
     for batch, (earlier, later) in enumerate(orders, 1 + max(each.x_shape[0] for each in LAYERS.values())):
         resized = layer._replace(x_shape=(batch, *layer.x_shape[1:]))
-        unseen = plain_case(f"call order of {usual}", resized, usual.direction, usual.backend, usual.dtype)
+        kind = usual.direction, usual.backend, usual.dtype, "residual" in usual.operands
+        unseen = plain_case(f"call order of {usual}", resized, *kind)
         firsts.append(_all_in(earlier, unseen, f"before {later}"))
         seconds.append(replace(_all_in(later, unseen, f"after {earlier}"), after=firsts[-1]))
     return firsts + seconds

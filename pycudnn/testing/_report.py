@@ -43,6 +43,7 @@ def check_strides(
     check_layout: bool = False,
     out: bool | None = None,
     dtype: Any = "float32",
+    residual: bool = False,
 ) -> Report:
     """Calls a 2-D convolution on operands in every kind of storage, and checks what it did.
 
@@ -53,6 +54,7 @@ def check_strides(
         check_layout: also require of the result the layout that pycudnn gives it.
         out: whether to pass strided outputs as `out=` too. By default, if `fn` has a parameter of that name.
         dtype: of the operands. Only torch has bfloat16.
+        residual: whether to pass a `residual=`, which `fn` must add to y.
     """
     if not callable(fn):
         raise ArgumentTypeError(f"fn={fn!r} must be callable")
@@ -60,7 +62,7 @@ def check_strides(
     outcomes: dict[str, Outcome] = {}
     layer_starts: dict[str, int] = {}
     depends_on_order, fn_import = False, import_line(fn)
-    for position, case in enumerate(stride_cases(direction, backend, out=out, dtype=dtype)):
+    for position, case in enumerate(stride_cases(direction, backend, out=out, dtype=dtype, residual=residual)):
         outcome = case._outcome(fn, check_layout)
         if case.after and outcome.status != (as_first := outcomes[name_as_first_call(case)]).status:
             depends_on_order = True

@@ -48,7 +48,7 @@ class Case:
     """One call of a convolution.
 
     Attributes:
-        operands: the direction's two inputs, and maybe "out".
+        operands: the direction's two inputs, and maybe "residual" and "out".
         geometry: the function's keywords.
         after: a call of the same shapes in other storage, which `run` makes first.
     """
@@ -81,7 +81,7 @@ class Case:
         }
         inputs, out = [operands[name] for name in INPUTS[self.direction]], operands.get("out")
         shape = () if self.direction == "forward" else (self.result_shape,)
-        keywords = {**self.geometry, **({"out": out.array} if out else {})}
+        keywords = {**self.geometry, **{name: operands[name].array for name in operands.keys() & {"residual", "out"}}}
         result, refusal = None, ""
         try:
             result = fn(*(each.array for each in inputs), *shape, **keywords)
@@ -96,6 +96,8 @@ class Case:
         if refusal:
             return Outcome(self, "refused", refusal)
         expected = _REFERENCES[self.direction](*(each.values for each in inputs), *shape, **self.geometry)
+        if "residual" in operands:
+            expected += operands["residual"].values
         fault = _value_fault(backend, out.array if out else result, expected, self.dtype)
         if not fault and check_layout and not out:
             fault = self._layout_fault(backend.strides(result))

@@ -8,7 +8,8 @@ from typing import Any
 
 def script(fn_import: str, case: Any, check_layout: bool, replayed: range = range(0), out: bool = False) -> str:
     """`replayed` are the positions in `stride_cases(out=out)` of the calls to make first."""
-    suite = f"stride_cases({case.direction!r}, {case.backend!r}, out={out}, dtype={case.dtype!r})"
+    residual = ", residual=True" * ("residual" in case.operands)
+    suite = f"stride_cases({case.direction!r}, {case.backend!r}, out={out}, dtype={case.dtype!r}{residual})"
     replay = [
         "# What fn does depends on its earlier calls.",
         f"for earlier in {suite}[{replayed.start}:{replayed.stop}]:",

@@ -12,7 +12,7 @@ from pycudnn.problem import DIRECTIONS, PASSES
 from tests.support import causal
 from tests.support.checks import check_family, check_random_banding, check_random_tiling
 from tests.support.harness import check_program, oracle_for
-from tests.support.problems import random_problem
+from tests.support.problems import random_problem, with_random_epilogue
 from tests.support.storage import check_any_strides
 
 
@@ -24,6 +24,20 @@ def test_any_tiling(gpu, memory, seed):
 @pytest.mark.seeds(72)
 def test_any_banding(gpu, memory, seed):
     check_random_banding(seed, gpu, memory)
+
+
+@pytest.mark.parametrize("check", [check_random_tiling, check_random_banding])
+@pytest.mark.seeds(28)
+def test_any_epilogue(gpu, memory, check, seed):
+    check(seed, gpu, memory, with_epilogue=True)
+
+
+@pytest.mark.parametrize("family", ["depthwise:general", "fixed"])
+@pytest.mark.seeds(14)
+def test_the_epilogue_of_the_simple_kernels(gpu, memory, family, seed):
+    check_family(
+        with_random_epilogue(random_problem(seed, True, ("forward",)), seed), seed // 3, family, gpu, memory, 1
+    )
 
 
 @pytest.mark.seeds(24)

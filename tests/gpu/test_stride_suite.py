@@ -20,8 +20,8 @@ def pinned(direction, family):
     return partial(FUNCTIONS[direction], options=pycudnn.Options(algorithm=family))
 
 
-def cases_of(layer, direction, backend, dtype="float32"):
-    cases = stride_cases(direction, backend, out=True, dtype=dtype)
+def cases_of(layer, direction, backend, dtype="float32", residual=False):
+    cases = stride_cases(direction, backend, out=True, dtype=dtype, residual=residual)
     return [case for case in cases if layer_of(case) in (layer, f"call order of {layer}")]
 
 
@@ -36,6 +36,12 @@ def test_every_family_passes(layer, direction, family):
             assert (outcome.status, "is not one group per" in outcome.detail) == ("refused", True), outcome
     else:
         assert_all_right(fn, cases)
+
+
+@pytest.mark.usefixtures("torch")
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_residual_passes(layer):
+    assert_all_right(pycudnn.conv, cases_of(layer, "forward", "torch", residual=True))
 
 
 @pytest.mark.parametrize("direction", FUNCTIONS)

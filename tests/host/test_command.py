@@ -8,6 +8,7 @@ import pytest
 
 import pycudnn
 from tests.support.command import command, refusal
+from tests.support.simulated_gpu import simulated_gpu
 
 SMALL = "--input 2x8x6x6 --weight 8x1x3x3 --groups 8"
 
@@ -46,6 +47,20 @@ def test_the_json_holds_the_problem_and_the_ranking():
     assert {candidate["time_us"] for candidate in search["candidates"]} == {None}
 
 
+def test_an_epilogue_goes_to_the_forward_pass_and_survives_a_saved_report(tmp_path):
+    saved = tmp_path / "report.json"
+    with simulated_gpu():
+        flags = ["--input", "2x8x6x6", "--weight", "8x8x3x3", "--activation", "GELU-tanh", "--residual"]
+        finished = command("search", *flags, "--device", 0, "--store", tmp_path / "store", "--save", saved)
+    assert finished.status == 0, finished.stderr
+    problems = command("problems", saved, "--json").data
+    assert [(each.get("activation"), each.get("residual")) for each in problems] == [
+        ("gelu_tanh", True),
+        *[(None,) * 2] * 2,
+    ]
+    assert "8x8x3x3 residual gelu_tanh float32" in command("store", "list", tmp_path / "store").stdout
+
+
 def test_a_missing_cudnn_is_reported_as_text():
     finished = run("--input 2x8x6 --weight 4x8x3 --direction forward", PYCUDNN_LIBRARY="/no/[bold]such[/bold].so")
     assert "PYCUDNN_LIBRARY='/no/[bold]such[/bold].so' cannot be loaded" in finished.stdout
@@ -58,6 +73,8 @@ def test_a_missing_cudnn_is_reported_as_text():
         (f"{SMALL} --stride 0", "stride=0"),
         (f"{SMALL} --padding 1:2:3", "--padding '1:2:3'"),
         (f"{SMALL} --dtype int8", "dtype='int8'"),
+        (f"{SMALL} --activation swish", "activation='swish' must be one of 'relu'"),
+        (f"{SMALL} --residual --direction dgrad", "belong to the forward pass"),
         (f"{SMALL} --direction up", "direction='up'"),
         ("--input 2x8x6x6 --weight 8x1x3x3 --groups 3", "groups=3"),
         ("", "needs a FILE, or both --input and --weight"),

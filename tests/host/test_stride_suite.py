@@ -41,6 +41,16 @@ def test_other_dtypes(backend, dtype):
     assert_all_right(conv, stride_cases("backward_filter", backend, out=True, dtype=dtype)[::7])
 
 
+def test_a_residual_is_tried_in_every_storage_if_asked_for():
+    report = check_strides(pycudnn.conv, check_layout=True, out=False, residual=True)
+    assert statuses(report) == {"right"}, report
+    assert all("residual" in outcome.case.operands for outcome in report.cases)
+    failure = check_strides(careless.takes_the_residual_for_contiguous, residual=True).failures[0]
+    assert output_of(failure) == f"wrong {failure.detail}"
+    with pytest.raises(ValueError, match="residual=True needs direction='forward'"):
+        stride_cases("backward_data", residual=True)
+
+
 def test_bfloat16_needs_torch():
     with pytest.raises(TypeError, match="needs backend='torch'"):
         stride_cases(dtype="bfloat16")

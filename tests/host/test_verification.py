@@ -43,7 +43,7 @@ def test_sampled_expectations_agree_with_the_reference(seed):
     values = {name: rng.standard_normal(shape) for name, shape in shapes.items()}
     for output, source, shape in (("y", "x", problem.y_shape), ("dx", "dy", problem.x_shape)):
         positions = sampling.sample_positions(shape, problem)
-        expected = sampling.activation(problem, output, positions, reader(values[source]), values["w"]).sums
+        expected = sampling.sums_at(problem, output, positions, reader(values[source]), values["w"]).sums
         np.testing.assert_allclose(expected, reader(evaluate(problem, output, values))(positions), rtol=0, atol=1e-11)
     positions = sampling.sample_positions(problem.y_shape, problem)[::3]
     rows, sparse = reader(values["dy"])(positions), np.zeros(problem.y_shape)

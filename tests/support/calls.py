@@ -8,6 +8,8 @@ def call_function(problem, operands, **keywords):
     """`operands` are arrays by name; outputs among them are passed as `out`. Returns the outputs by name."""
     keywords |= geometry_of(problem)
     given = operands.get
+    if problem.direction == "forward":
+        keywords |= {"activation": problem.activation, "residual": given("residual")}
     if problem.direction == "forward" and not problem.transposed:
         return {"y": pycudnn.conv(given("x"), given("w"), given("bias"), out=given("y"), **keywords)}
     keywords["output_padding"] = problem.output_padding

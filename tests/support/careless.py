@@ -86,3 +86,7 @@ def writes_out_and_then_raises(x, w, out=None, **geometry):
         out[...] = 0
         raise ValueError("out is not supported")
     return reference.conv(x, w, **geometry)
+
+
+def takes_the_residual_for_contiguous(x, w, residual, **geometry):
+    return reference.conv(x, w, residual=residual.ravel("K").reshape(residual.shape), **geometry)

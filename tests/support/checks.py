@@ -19,7 +19,7 @@ from pycudnn._task import TRANSPOSED_NAMES, lower
 from pycudnn.options import Options
 from pycudnn.problem import DIRECTIONS
 from tests.support.harness import check_program, oracle_for
-from tests.support.problems import large_filter_problem, random_problem, random_tiling
+from tests.support.problems import large_filter_problem, random_problem, random_tiling, with_random_epilogue
 
 
 def check_family(problem, seed, family, device, memory=None, most=None, **more_options):
@@ -60,11 +60,13 @@ def _engine(name):
     return re.sub(r",k\d+=-?\d+", "", name)
 
 
-def check_random_tiling(seed, device, memory=None):
+def check_random_tiling(seed, device, memory=None, with_epilogue=False):
     """One tiling, drawn from the whole space, of one random depthwise problem."""
     for attempt_seed in range(seed, seed + 100 * 3200, 3200):  # Keeps the direction, layout and dtype.
         problem = random_problem(attempt_seed, depthwise=True, directions=DIRECTIONS)
-        if problem.direction in ("backward_filter", "backward"):
+        if with_epilogue:
+            problem = with_random_epilogue(random_problem(attempt_seed, True, ("forward",)), seed)
+        elif problem.direction in ("backward_filter", "backward"):
             problem = random_problem(attempt_seed, True, DIRECTIONS, transposed=False, output_padding=0)
         task = lower(problem)
         with suppress(NotSupportedError):  # It spills registers.
@@ -72,12 +74,16 @@ def check_random_tiling(seed, device, memory=None):
                 program = tiled.build(task, tiling, device)
                 break
     program = program.bound(**TRANSPOSED_NAMES) if problem.transposed else program
-    check_program(program, f"depthwise:{tiling.name}", oracle_for(problem, seed // 32), device, memory)
+    scales = seed // (3 if with_epilogue else 32)
+    check_program(program, f"depthwise:{tiling.name}", oracle_for(problem, scales), device, memory)
 
 
-def check_random_banding(seed, device, memory=None):
+def check_random_banding(seed, device, memory=None, with_epilogue=False):
     """One banding, drawn from the whole space, of one random problem with a large filter."""
     problem = large_filter_problem(seed)
+    if with_epilogue:
+        problem = with_random_epilogue(problem, seed)
+        problem = replace(problem, accumulate=problem.accumulate and not problem.residual)
     task = lower(problem)
     assert can_be_banded(task, device.limits)
     drawn = list(bandings(replace(task, batch=(1, 6, 32, 128)[seed % 7 % 4]), device.limits))

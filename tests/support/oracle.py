@@ -7,9 +7,10 @@ from unittest import mock
 import numpy as np
 
 from pycudnn import _search, reference
+from pycudnn._activations import STEEPEST_SLOPE, activated
 from pycudnn._calls.binding import CALLS
 from pycudnn._dtypes import ROUNDING
-from pycudnn._task import problem_operands
+from pycudnn._task import lower, problem_operands
 
 TF32_ROUNDING = 2.0**-10  # The tensor cores may truncate.
 SMALLEST_FLOAT16 = 2.0**-24
@@ -81,22 +82,26 @@ class Oracle:
         magnitudes = {name: np.abs(self.values[name]) for name in self.inputs}
         self._results = {name: alpha * evaluate(problem, name, self.values) for name in self.outputs}
         self._magnitudes = {name: abs(alpha) * evaluate(problem, name, magnitudes) for name in self.outputs}
+        self._residual = self.values.get("residual", 0.0)
 
     def assert_right(self, name, actual, algorithm="", tf32=False):
         """One rounding and each element's own sum are allowed for, unless `algorithm` names a library's family.
 
-        A library's result may be rounded again after beta and after the bias, and cuDNN's FFT and Winograd
+        A library's result may be rounded again after alpha, beta and the bias, and cuDNN's FFT and Winograd
         algorithms spread the error of the sums evenly over the elements.
         """
         old = self.beta * self.values[name] if self.beta else 0.0
-        expected = self._results[name] + old
-        magnitude = self._magnitudes[name] + np.abs(old)
+        expected = activated(self._results[name] + self._residual, self.problem.activation) + old
+        slope = STEEPEST_SLOPE if self.problem.activation else 1.0
+        magnitude = slope * (self._magnitudes[name] + np.abs(self._residual)) + np.abs(old)
         rounded = np.abs(expected)
         if any(part.partition(":")[0] in LIBRARY_FAMILIES for part in algorithm.split("+")):
             magnitude = magnitude.max(initial=0.0)
-            if self.beta or self.alpha != 1 or "bias" in self.inputs:
-                without_bias = expected - self._scaled_bias(expected.ndim)
-                rounded = rounded + np.abs(without_bias) + np.abs(without_bias - old)
+            scaled_sums = self._results[name] - self._scaled_bias(expected.ndim)
+            if lower(self.problem).has_epilogue:
+                rounded = rounded + slope * np.abs(scaled_sums) * (1 + (self.alpha != 1))
+            elif self.beta or self.alpha != 1 or "bias" in self.inputs:
+                rounded = rounded + np.abs(scaled_sums + old) + np.abs(scaled_sums)
         summing = ROUNDING["float64" if self.problem.dtype == "float64" else "float32"]
         per_sum = 2 * TF32_ROUNDING if tf32 else summing * (8 + 2 * math.sqrt(self._terms(name)))
         bound = 1.01 * ROUNDING[self.outputs[name].dtype] * rounded + per_sum * magnitude

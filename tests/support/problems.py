@@ -1,8 +1,10 @@
 """Seeded random problems. The seed's remainders go through directions, layouts and dtypes in turn."""
 
 import random
+from dataclasses import replace
 
 import pycudnn
+from pycudnn._activations import ACTIVATIONS
 from pycudnn._dtypes import FLOATS, ITEMSIZE
 from pycudnn._families.depthwise import space
 from pycudnn._families.depthwise.choice import BLOCKS, STAGES
@@ -109,3 +111,11 @@ def large_filter_problem(seed):
         )
     except pycudnn.ArgumentError:
         return large_filter_problem(seed + 12_000)  # The filter is larger than the input.
+
+
+def with_random_epilogue(problem, seed):
+    """Its forward pass. The seed's remainders go through the activations, without and with a residual, in turn."""
+    rest, activation = divmod(seed, len(ACTIVATIONS) + 1)
+    is_wide = ITEMSIZE[problem.dtype] == 2 and random.Random(seed).random() < 0.5
+    epilogue = {"activation": (*ACTIVATIONS, None)[activation], "residual": rest % 2 == 1}
+    return replace(problem, direction="forward", bias_dtype="float32" if is_wide else None, **epilogue)

@@ -130,7 +130,7 @@ def demand(banding: Banding, task: Task, limits: Limits, resident: int, partitio
 def _work(banding: Banding, resident: int) -> Work:
     (rows, columns), (products, row_loads) = banding.axes, banding.work
     channels, writes = banding.block_channels, not banding.reduces
-    moved = [banding.window, *[banding.tile] * (1 + banding.accumulates)]
+    moved = [banding.window, *[banding.tile] * (1 + banding.adds_to_output)]
     runs, last = sum(_runs(banding, planes) for planes in moved), banding.task.channels_last
     return Work(
         products=channels * products,

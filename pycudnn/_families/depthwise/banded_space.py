@@ -33,6 +33,8 @@ def can_be_banded(task: Task, limits: Limits) -> bool:
         and len(task.axes) == 2
         and all(axis.stride == axis.dilation == 1 and axis.taps in _TAPS for axis in task.axes)
         and all(axis.before < axis.taps for axis in task.axes)
+        # Shared memory has one tile for either.
+        and not (task.accumulate and task.residual)
         # Channels move in pairs at least.
         and not (task.channels_last and (task.groups % 2 or task.alignment < 4))
         and max(sample, task.batch * sample // task.groups, task.w.size) < _MOST_COUNT

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from pycudnn._families.depthwise.launch import output_macros
 from pycudnn._runtime.device import WARP, Limits
-from pycudnn._runtime.source import C_TYPES, Source
+from pycudnn._runtime.source import Source
 from pycudnn._strides import ceil_div, round_up
 from pycudnn._task import Axis, Task
 
@@ -73,6 +74,11 @@ class Banding:
     @property
     def accumulates(self) -> bool:
         return self.task.accumulate and not self.reduces
+
+    @property
+    def adds_to_output(self) -> bool:
+        """Whether the old output or a residual is read as well."""
+        return self.accumulates or self.task.residual
 
     @property
     def threads(self) -> int:
@@ -174,7 +180,7 @@ class Banding:
             sums = 4 * (live_rows + 1) * diagonals + rows.taps * self.warp_channels
             return 36 + checks + window + tile + sums + 2 * self.strip * self.octets
         # Channels-last, part of the last output is still waiting when the next window begins to arrive.
-        output = tile * self.accumulates + (3 * tile // 4 if self.task.channels_last else 10)
+        output = tile * self.adds_to_output + (3 * tile // 4 if self.task.channels_last else 10)
         return 32 + checks + window + output + 4 * self.strip * self.octets + 2 * live_rows * diagonals
 
     @property
@@ -207,7 +213,7 @@ class Banding:
         task, (rows, columns), (window_at, tile_at, bands_at, _) = self.task, self.axes, self._offsets
         return Source.of(
             "depthwise_banded",
-            T=C_TYPES[task.dtype],
+            **output_macros(task),
             FLIPPED=task.direction == "backward_data",
             REDUCES=self.reduces,
             BIAS=bias,

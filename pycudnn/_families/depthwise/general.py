@@ -3,23 +3,25 @@
 from struct import pack
 
 from pycudnn._dtypes import ITEMSIZE, accumulator
+from pycudnn._families.depthwise.launch import output_macros
 from pycudnn._launch.elementwise import THREADS, grid_for
 from pycudnn._launch.program import ALPHA, BETA, Program
 from pycudnn._launch.reduction import PARTIALS, folded
 from pycudnn._launch.routines import KernelCall
 from pycudnn._runtime.device import Device, LaunchShape
-from pycudnn._runtime.source import C_TYPES, Source
+from pycudnn._runtime.source import Source
 from pycudnn._strides import ceil_div
 from pycudnn._task import INPUTS, Task
 
 
 def build(task: Task, device: Device) -> Program:
-    kernel = device.kernel(Source.of("depthwise_general", T=C_TYPES[task.dtype], **{task.direction.upper(): 1}))
+    kernel = device.kernel(Source.of("depthwise_general", **output_macros(task), **{task.direction.upper(): 1}))
     factors, result = INPUTS[task.direction], task.result
 
     if task.direction != "backward_filter":
         call = KernelCall(kernel, grid_for(result.size, device), _geometry(task, 1))
-        return Program.of(call, *factors, "bias" if task.bias else 0, result.name, ALPHA, BETA)
+        bias = "bias" if task.bias else 0
+        return Program.of(call, *["residual"] * task.residual, *factors, bias, result.name, ALPHA, BETA)
 
     positions = task.y.size // task.y_channels
     partitions = min(ceil_div(16 * device.limits.multiprocessors, result.size), ceil_div(positions, 4 * THREADS))

@@ -1,14 +1,15 @@
-"""What the tiled and the banded kernel share: their arguments, and the fold behind them."""
+"""What the depthwise kernels share: their arguments, and the fold behind them."""
 
 from collections.abc import Sequence
 from struct import pack
 from typing import Protocol
 
+from pycudnn._launch.elementwise import epilogue_macros
 from pycudnn._launch.program import ALPHA, BETA, Program
 from pycudnn._launch.reduction import PARTIALS, folded
 from pycudnn._launch.routines import KernelCall
 from pycudnn._runtime.device import Device, Kernel, LaunchShape, Limits
-from pycudnn._runtime.source import Source
+from pycudnn._runtime.source import Constant, Source
 from pycudnn._task import Task
 from pycudnn.errors import NotSupportedError
 
@@ -27,6 +28,10 @@ class Specialisation(Protocol):
     def resident_blocks(self, limits: Limits) -> int: ...
 
     def source(self, resident_blocks: int, bias: bool) -> Source: ...
+
+
+def output_macros(task: Task) -> dict[str, Constant]:
+    return epilogue_macros(task.dtype, task.activation, task.residual, task.bias_dtype)
 
 
 def without_spills(specialisation: Specialisation, bias: bool, device: Device) -> Kernel:
@@ -48,5 +53,5 @@ def walking_program(
     # A kernel never follows the pointer of a role that its pass lacks.
     roles = (role if role and role in task.operands else 0 for role in _ROLES[task.direction])
     sums = [operand for operand in task.operands.outputs.values() if operand.batch_axis is None]
-    program = Program.of(call, *roles, PARTIALS if sums else 0, ALPHA, BETA)
+    program = Program.of(call, *["residual"] * task.residual, *roles, PARTIALS if sums else 0, ALPHA, BETA)
     return folded(program, sums, partitions, device) if sums else program

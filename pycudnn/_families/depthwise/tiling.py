@@ -7,8 +7,9 @@ from functools import cached_property
 from pycudnn._dtypes import ITEMSIZE, accumulator
 from pycudnn._families.depthwise.axis import TiledAxis, anchor
 from pycudnn._families.depthwise.box import CHUNK_BYTES, BoxLayout, lay_out
+from pycudnn._families.depthwise.launch import output_macros
 from pycudnn._runtime.device import Limits
-from pycudnn._runtime.source import C_TYPES, Source
+from pycudnn._runtime.source import Source
 from pycudnn._strides import ceil_div, round_up
 from pycudnn._task import Task
 
@@ -185,7 +186,7 @@ class Tiling:
         depths, rows, columns = thread.axes
         return Source.of(
             "depthwise_tiled",
-            T=C_TYPES[task.dtype],
+            **output_macros(task),
             TILE_IN_X=thread.in_x,
             WRITES=thread.writes,
             REDUCES=thread.reduces,

@@ -20,6 +20,9 @@ inline unsigned bits_of(float value) { return __builtin_bit_cast(unsigned, value
 inline float float_from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short half_from_float(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
 
+inline float erf(float z) { return __builtin_erff(z); }
+inline double erf(double z) { return __builtin_erf(z); }
+
 static void start_copy(void* shared, const void* global);
 static void commit_copies();
 static void land_copies(int groups_left_pending);

@@ -1,0 +1,36 @@
+"""The activation, the residual and a float32 bias as a pass of their own, after a convolution that lacks them."""
+
+from collections.abc import Iterator
+
+from pycudnn._families.candidate import Candidate
+from pycudnn._families.reshaped import Proposer
+from pycudnn._launch.elementwise import epilogue
+from pycudnn._launch.program import Program
+from pycudnn._runtime.device import Device
+from pycudnn._task import Task
+
+
+def propose(propose_bare: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
+    """The candidates keep their names, so a pin or a stored winner serves a layer with any epilogue."""
+    if not task.has_epilogue:
+        return propose_bare(task, device)
+    return (each.wrapped(lambda bare: _completed(bare, task, device)) for each in propose_bare(task.bare, device))
+
+
+def _completed(bare: Program, task: Task, device: Device) -> Program:
+    """The convolution applies alpha, since a float16 sum could overflow without it."""
+    result = task.result
+    scaled = "before the epilogue" if task.accumulate else result.name
+    finish = epilogue(
+        result,
+        task.alignment,
+        device,
+        scaled,
+        "bias" if task.bias else None,
+        scale=1.0,
+        residual="residual" if task.residual else None,
+        activation=task.activation,
+        bias_dtype=task.bias_dtype,
+    )
+    program = bare.bound(beta=0.0, **{result.name: scaled}) + finish
+    return program.allocating(**{scaled: result.nbytes}) if task.accumulate else program

@@ -1,0 +1,112 @@
+"""`activation` and `residual`: what they mean, and what is refused. test_epilogue_kernels.py runs the kernels."""
+
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import pycudnn
+from pycudnn import ArgumentError, ArgumentTypeError, Options, Problem, reference
+from pycudnn._activations import ACTIVATIONS, STEEPEST_SLOPE
+from pycudnn._ops.convolution import Convolution
+from pycudnn.problem import arguments_of
+from tests.support.epilogue import layer
+from tests.support.simulated_gpu import simulated_gpu
+
+RNG = np.random.default_rng(0)
+X, W, BIAS = (RNG.standard_normal(shape) for shape in ((2, 4, 6, 5), (4, 4, 3, 3), (4,)))
+RESIDUAL = RNG.standard_normal(X.shape)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(("name", "torchs"), [("conv", "conv2d"), ("conv_transpose", "conv_transpose2d")])
+def test_the_formula_is_torchs(name, torchs, activation):
+    torch = pytest.importorskip("torch")
+    functional = torch.nn.functional
+
+    def activate(z):
+        is_tanh = activation == "gelu_tanh"
+        return (functional.gelu(z, approximate="tanh") if is_tanh else getattr(functional, activation)(z)).numpy()
+
+    convolved = getattr(functional, torchs)(*map(torch.from_numpy, (X, W, BIAS)), padding=1)
+    residual, out = torch.from_numpy(RESIDUAL), np.ones_like(X)
+    keywords = {"padding": 1, "activation": activation, "residual": RESIDUAL}
+    np.testing.assert_allclose(
+        getattr(reference, name)(X, W, BIAS, **keywords), activate(convolved + residual), 0, 1e-13
+    )
+    getattr(pycudnn, name)(X, W, BIAS, out=out, alpha=-0.5, beta=3, **keywords)
+    np.testing.assert_allclose(out, activate(-0.5 * convolved + residual) + 3, 0, 1e-13)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_no_activation_is_steeper_than_the_error_bounds_assume(activation):
+    z = np.linspace(-10, 10, 200_001)
+    assert np.abs(np.diff(ACTIVATIONS[activation](z)) / np.diff(z)).max() <= STEEPEST_SLOPE
+
+
+def test_a_float32_bias_is_not_rounded_before_it_is_added():
+    x, w = np.full((1, 1, 1), -2048, np.float16), np.ones((1, 1, 1), np.float16)
+    y = pycudnn.conv(x, w, np.array([2048.5], np.float32))
+    assert (y.dtype, y.item()) == (np.float16, 0.5)
+
+
+def test_the_residual_does_not_decide_the_layout_and_may_be_the_input():
+    channels_last = np.moveaxis(np.moveaxis(RESIDUAL, 1, -1).copy(), -1, 1)
+    assert pycudnn.conv(X, W, padding=1, residual=channels_last).flags.c_contiguous
+    np.testing.assert_array_equal(pycudnn.conv(X, W, padding=1, residual=X), reference.conv(X, W, padding=1) + X)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"activation": "swish"}, ArgumentError, "activation='swish' must be one of 'relu', "),
+        ({"activation": np.tanh}, ArgumentError, "activation="),
+        ({"activation": False}, ArgumentError, "activation=False"),
+        ({"residual": RESIDUAL[:1]}, ArgumentError, r"residual.shape=\(1, 4, 6, 5\) must be \(2, 4, 6, 5\)"),
+        ({"residual": RESIDUAL.astype(np.float32)}, ArgumentTypeError, "residual.dtype='float32' must be 'float64'"),
+        ({"residual": True}, ArgumentTypeError, "residual"),
+        ({"bias": BIAS.astype(np.float32)}, ArgumentTypeError, "bias.dtype='float32' must be 'float64'"),
+    ],
+)
+def test_a_bad_epilogue_is_refused_before_anything_is_written(keywords, error, message):
+    out = np.ones_like(X)
+    with pytest.raises(error, match=message):
+        pycudnn.conv(X, W, padding=1, out=out, **keywords)
+    assert (out == 1).all()
+
+
+def test_out_may_not_be_the_residual():
+    out = RESIDUAL.copy()
+    with pytest.raises(ArgumentError, match="overlaps residual"):
+        pycudnn.conv(X, W, padding=1, residual=out, out=out)
+    np.testing.assert_array_equal(out, RESIDUAL)
+
+
+@pytest.mark.parametrize("epilogue", [{"activation": "relu"}, {"residual": True}])
+def test_a_gradient_has_no_epilogue(epilogue):
+    with pytest.raises(ArgumentError, match="needs direction='forward', not 'backward_data'"):
+        Problem(X.shape, W.shape, dtype="float32", direction="backward_data", **epilogue)
+
+
+def test_a_problem_is_written_down_as_before_unless_it_has_an_epilogue():
+    plain = Problem(X.shape, W.shape, dtype="float16", bias=True)
+    fused = replace(plain, activation="gelu", residual=True, bias_dtype="float32")
+    assert arguments_of(fused).keys() - arguments_of(plain).keys() == {"activation", "residual", "bias_dtype"}
+    assert Problem(**arguments_of(fused)) == fused != plain
+    older = pickle.loads(pickle.dumps(plain))
+    for name in ("activation", "residual", "bias_dtype"):
+        del vars(older)[name]
+    assert older == plain
+
+
+def test_a_stored_search_serves_any_epilogue_of_a_dense_layer_but_not_of_a_depthwise_one(tmp_path):
+    dense = layer("graph", None, False, "float16", "channels_last")
+    with simulated_gpu():
+        timed = pycudnn.Plan(dense, Options(search="exhaustive", store=tmp_path), device=0)
+        stored = pycudnn.Plan(
+            replace(dense, activation="silu", residual=True), Options(search="stored", store=tmp_path), device=0
+        )
+    assert stored.algorithm == timed.algorithm
+    depthwise = [layer("depthwise", each, False, "float16", "channels_last") for each in (None, "relu", "gelu")]
+    assert len({repr(Convolution(each).store_key(Options())) for each in depthwise}) == 3
