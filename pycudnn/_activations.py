@@ -14,7 +14,7 @@ STEEPEST_SLOPE = 1.5
 
 def _sigmoid(z: _Values) -> _Values:
     with np.errstate(over="ignore"):
-        return np.reciprocal(1 + np.exp(-z))
+        return np.asarray(1 / (1 + np.exp(-z)))
 
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])

@@ -118,7 +118,7 @@ class Problem:
             bias=_checks.flag("bias", bias),
             accumulate=_checks.flag("accumulate", accumulate),
             scaled=_checks.flag("scaled", scaled),
-            alignment=_checked_alignment(alignment, dtype),
+            alignment=checked_alignment(alignment, dtype),
             dw_dtype=_checked_wider_dtype("dw_dtype", dw_dtype, dtype),
             db_dtype=_checked_wider_dtype("db_dtype", db_dtype, dtype),
             activation=None if activation is None else _checks.choice("activation", activation, ACTIVATIONS),
@@ -248,7 +248,7 @@ def _padding_pair(name: str, entry: Any) -> tuple[int, int]:
     return before, after
 
 
-def _checked_alignment(alignment: Any, dtype: str) -> int:
+def checked_alignment(alignment: Any, dtype: str) -> int:
     checked = _checks.integer("alignment", alignment, low=ITEMSIZE[dtype])
     if checked.bit_count() != 1:
         raise ArgumentError(f"alignment={checked} must be a power of two")

@@ -1,4 +1,4 @@
-"""The thin layer: cuDNN's handle, descriptors and fixed-function convolutions, and nothing else.
+"""The thin layer: cuDNN's graph API and its fixed-function convolutions, and nothing else.
 
 Strides count elements. They are copied, and only the copy is ever changed.
 """
@@ -7,14 +7,22 @@ from pycudnn._strides import fix_size_one_dim_stride
 from pycudnn.cudnn._descriptors import ConvolutionDescriptor, FilterDescriptor, TensorDescriptor
 from pycudnn.cudnn._handle import Algorithm, Handle
 from pycudnn.cudnn._library import version
+from pycudnn.cudnn._operations import Convolution, Pointwise, Tensor
+from pycudnn.cudnn._plans import Engine, Graph, Plan
 from pycudnn.cudnn._status import CudnnError
 
 __all__ = [
     "Algorithm",
+    "Convolution",
     "ConvolutionDescriptor",
     "CudnnError",
+    "Engine",
     "FilterDescriptor",
+    "Graph",
     "Handle",
+    "Plan",
+    "Pointwise",
+    "Tensor",
     "TensorDescriptor",
     "fix_size_one_dim_stride",
     "version",

@@ -15,6 +15,7 @@ _ELEMENTS: dict[AttributeType, Any] = {
     AttributeType.INT64: c_int64,
     AttributeType.FLOAT: ctypes.c_float,
     AttributeType.DOUBLE: ctypes.c_double,
+    AttributeType.BOOLEAN: ctypes.c_bool,
     AttributeType.CHAR: ctypes.c_char,
     AttributeType.HANDLE: c_void_p,
     AttributeType.VOID_PTR: c_void_p,

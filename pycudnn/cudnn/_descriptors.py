@@ -27,7 +27,7 @@ MATH_TYPES = {
     "fma": MathType.FMA_MATH,
 }
 MATH_NAMES = {int(number): name for name, number in MATH_TYPES.items()}
-_MAX_RANK = 8
+MAX_RANK = 8
 
 
 class TensorDescriptor(Resource):
@@ -47,8 +47,8 @@ class TensorDescriptor(Resource):
         super().__init__(cudnn.cudnnCreateTensorDescriptor, cudnn.cudnnDestroyTensorDescriptor)
         cudnn.cudnnSetTensorNdDescriptor(self, _data_type(self._dtype), len(sizes), _ints(sizes), _ints(steps))
 
-        rank, read_sizes, read_steps = c_int(), (c_int * _MAX_RANK)(), (c_int * _MAX_RANK)()
-        cudnn.cudnnGetTensorNdDescriptor(self, _MAX_RANK, byref(c_int()), byref(rank), read_sizes, read_steps)
+        rank, read_sizes, read_steps = c_int(), (c_int * MAX_RANK)(), (c_int * MAX_RANK)()
+        cudnn.cudnnGetTensorNdDescriptor(self, MAX_RANK, byref(c_int()), byref(rank), read_sizes, read_steps)
         self._shape: Shape = tuple(read_sizes[: rank.value])
         self._strides: Shape = tuple(read_steps[: rank.value])
         self._writable = not overlaps_itself(sizes, steps)
@@ -80,8 +80,8 @@ class FilterDescriptor(Resource):
         super().__init__(cudnn.cudnnCreateFilterDescriptor, cudnn.cudnnDestroyFilterDescriptor)
         cudnn.cudnnSetFilterNdDescriptor(self, _data_type(self._dtype), layout, len(sizes), _ints(sizes))
 
-        rank, read_layout, read_sizes = c_int(), c_int(), (c_int * _MAX_RANK)()
-        cudnn.cudnnGetFilterNdDescriptor(self, _MAX_RANK, byref(c_int()), byref(read_layout), byref(rank), read_sizes)
+        rank, read_layout, read_sizes = c_int(), c_int(), (c_int * MAX_RANK)()
+        cudnn.cudnnGetFilterNdDescriptor(self, MAX_RANK, byref(c_int()), byref(read_layout), byref(rank), read_sizes)
         self._shape: Shape = tuple(read_sizes[: rank.value])
         self._channels_last = read_layout.value == TensorFormat.NHWC
 
@@ -174,8 +174,8 @@ def _checked_math(math: Any) -> str | None:
 
 def _checked_sizes(shape: Sequence[int]) -> Shape:
     sizes = _checks.integers("shape", shape, 1, _checks.INT32_MAX)
-    if not 3 <= len(sizes) <= _MAX_RANK:
-        raise ArgumentError(f"shape={sizes} must have 3 to {_MAX_RANK} axes")
+    if not 3 <= len(sizes) <= MAX_RANK:
+        raise ArgumentError(f"shape={sizes} must have 3 to {MAX_RANK} axes")
     if prod(sizes) > _checks.INT32_MAX:  # cuDNN checks this for tensors, but not for filters.
         raise NotSupportedError(f"shape={sizes} has 2^31 elements or more, past the fixed-function API's limit")
     return sizes

@@ -1,6 +1,6 @@
-"""One convolution through the backend API: its operation graph, engine configurations and execution plans."""
+"""The steps of the backend API, unchecked: an operation graph, its engine configurations and execution plans."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -39,6 +39,7 @@ class GraphTensor(NamedTuple):
     dtype: str
     channels_last: bool
     alignment: int
+    virtual: bool = False
 
 
 class Geometry(NamedTuple):
@@ -71,18 +72,27 @@ def describe_device(json: str) -> Descriptor:
 
 def operation_graph(direction: str, tensors: Sequence[GraphTensor], geometry: Geometry, target: Target) -> Descriptor:
     """`tensors` are the two inputs and the result. Groups follow from their channel counts."""
+    descriptors = (tensor_descriptor(tensor, uid) for uid, tensor in zip(UIDS, tensors, strict=True))
+    return graph_of([convolution_operation(direction, descriptors, geometry, accumulator(tensors[0].dtype))], target)
+
+
+def convolution_operation(
+    direction: str, tensors: Iterable[Descriptor], geometry: Geometry, compute_dtype: str
+) -> Descriptor:
     kind, stem, roles = _OPERATIONS[direction]
-    compute_dtype = accumulator(tensors[0].dtype)
     scale_type = AttributeType.DOUBLE if compute_dtype == "float64" else AttributeType.FLOAT
     operation = Descriptor(kind)
-    for role, uid, tensor in zip(roles, UIDS, tensors, strict=True):
-        operation.set_object(Attribute[f"OPERATION_CONVOLUTION_{stem}_{role}"], tensor_descriptor(tensor, uid))
+    for role, tensor in zip(roles, tensors, strict=True):
+        operation.set_object(Attribute[f"OPERATION_CONVOLUTION_{stem}_{role}"], tensor)
     operation.set_object(Attribute[f"OPERATION_CONVOLUTION_{stem}_CONV_DESC"], _convolution(geometry, compute_dtype))
     operation.set(Attribute[f"OPERATION_CONVOLUTION_{stem}_ALPHA"], scale_type, 1.0)
     operation.set(Attribute[f"OPERATION_CONVOLUTION_{stem}_BETA"], scale_type, 0.0)
+    return operation
 
+
+def graph_of(operations: Sequence[Descriptor], target: Target) -> Descriptor:
     graph = Descriptor(DescriptorType.OPERATIONGRAPH_DESCRIPTOR)
-    graph.set_object(Attribute.OPERATIONGRAPH_OPS, operation.finalize())
+    graph.set_object(Attribute.OPERATIONGRAPH_OPS, *(operation.finalize() for operation in operations))
     if isinstance(target, Handle):
         graph.set_object(Attribute.OPERATIONGRAPH_HANDLE, target)
     with _alone_with(target):
@@ -97,6 +107,8 @@ def tensor_descriptor(tensor: GraphTensor, uid: int) -> Descriptor:
     descriptor.set_integers(Attribute.TENSOR_STRIDES, *strides)
     descriptor.set_integers(Attribute.TENSOR_UNIQUE_ID, uid)
     descriptor.set_integers(Attribute.TENSOR_BYTE_ALIGNMENT, tensor.alignment)
+    if tensor.virtual:
+        descriptor.set(Attribute.TENSOR_IS_VIRTUAL, AttributeType.BOOLEAN, True)
     return descriptor.finalize()
 
 
@@ -175,6 +187,20 @@ def _read_config(config: Descriptor, target: Target) -> EngineConfig:
         descriptor=config,
         target=target,
     )
+
+
+def knob_ranges(config: EngineConfig) -> dict[int, range]:
+    with _alone_with(config.target):
+        (engine,) = config.descriptor.get_objects(Attribute.ENGINECFG_ENGINE, DescriptorType.ENGINE_DESCRIPTOR, 1)
+    ranges = {}
+    for knob in engine.get_objects(Attribute.ENGINE_KNOB_INFO, DescriptorType.KNOB_INFO_DESCRIPTOR, _MOST_KNOBS):
+        least, most = map(knob.get_one, (Attribute.KNOB_INFO_MINIMUM_VALUE, Attribute.KNOB_INFO_MAXIMUM_VALUE))
+        kind, step = (
+            knob.get_one(Attribute.KNOB_INFO_TYPE, AttributeType.KNOB_TYPE),
+            knob.get_one(Attribute.KNOB_INFO_STRIDE),
+        )
+        ranges[kind] = range(least, most + 1, step)
+    return ranges
 
 
 class ExecutionPlan(Descriptor):

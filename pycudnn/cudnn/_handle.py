@@ -154,7 +154,7 @@ class Handle(Resource):
             raise ArgumentError(f"algorithm={algorithm!r} must be one of algorithms({direction!r}, ...)")
         named = {"x_ptr": x_ptr, "w_ptr": w_ptr, "y_ptr": y_ptr}
         pointers = tuple(_checks.integer(name, value, 1, _checks.ADDRESS_MAX) for name, value in named.items())
-        scratch = _checked_workspace(workspace, algorithm.workspace_bytes)
+        scratch = checked_workspace(workspace, algorithm.workspace_bytes)
         queue = 0 if stream is None else _checks.stream(stream)
         scales = _checks.real("alpha", alpha), _checks.real("beta", beta)
         call = fixed_call(algorithm, (x, w, y), conv)
@@ -228,7 +228,7 @@ def _tensor_core_math() -> str:
     return "tensor_op" if library().version >= (7,) else "default"
 
 
-def _checked_workspace(workspace: Any, needed: int) -> int:
+def checked_workspace(workspace: Any, needed: int) -> int:
     address, size = workspace if isinstance(workspace, tuple) and len(workspace) == 2 else (workspace, needed)
     address = 0 if address is None else _checks.integer("workspace", address, 0, _checks.ADDRESS_MAX)
     if needed and (not address or _checks.integer("the size of workspace", size) < needed):

@@ -11,6 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 # The libraries that each needs, and its arguments.
 EXAMPLES = {
+    "conv_bias_relu_graph": ([], []),
     "cupy_autograd": (["cupy"], []),
     "nhwc_hwio": (["cupy"], []),
     "packed_sequences": (["torch"], []),

@@ -1,6 +1,9 @@
+from contextlib import suppress
+
 import pytest
 
-from pycudnn import Problem, cudnn
+from pycudnn import NotSupportedError, Problem, cudnn
+from tests.support.graphs import fused_layer, tensor
 from tests.support.oracle import Oracle
 from tests.support.tensors import as_float64, tensors_of
 
@@ -25,3 +28,48 @@ def test_every_listed_algorithm_runs(torch, direction, dtype, timed):
             handle.run(direction, algorithm, *operands, workspace=workspace.data_ptr(), stream=0, alpha=0.5, beta=2.0)
             (output,) = oracle.outputs
             oracle.assert_right(output, as_float64(tensors[output]), f"fixed:{algorithm.name}")
+
+
+def results_of_engines(torch, graph, result):
+    """Small integers, which every precision holds. Yields the values of the tensors after each engine has run."""
+    values = {each: torch.empty_strided(each.shape, each.strides, device="cuda").half() for each in graph.tensors}
+    for each in values.values():
+        each.random_(-1, 2)
+    pointers, stream, plans = {each: value.data_ptr() for each, value in values.items()}, torch.cuda.Stream(), []
+    with cudnn.Handle() as handle:
+        for engine in graph.engines(handle):
+            with suppress(NotSupportedError):
+                if len(plans) < 4 and not engine.notes & {"runtime_compilation", "winograd", "fft"}:
+                    plans.append(cudnn.Plan(engine))
+        assert plans
+        for plan in plans:
+            values[result].fill_(torch.nan)
+            workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
+            torch.cuda.synchronize()
+            plan.run(pointers, workspace=(workspace.data_ptr(), len(workspace)), stream=stream.cuda_stream)
+            stream.synchronize()
+            yield {each: value.double() for each, value in values.items()}
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_filter"])
+def test_a_graph_of_one_convolution(torch, direction):
+    x, w, y = tensor((4, 32, 9, 9)), tensor((64, 16, 3, 3)), tensor((4, 64, 5, 5))
+    operation = cudnn.Convolution(direction, x, w, y, stride=2, padding=1)
+    geometry = {"stride": 2, "padding": 1, "groups": 2}
+    for of in results_of_engines(torch, cudnn.Graph([operation]), operation.result):
+        expected = {
+            "forward": torch.nn.functional.conv2d(of[x], of[w], **geometry),
+            "backward_data": torch.nn.grad.conv2d_input(x.shape, of[w], of[y], **geometry),
+            "backward_filter": torch.nn.grad.conv2d_weight(of[x], w.shape, of[y], **geometry),
+        }
+        assert torch.equal(of[operation.result], expected[direction].round())
+
+
+@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize("parameters", [{}, {"upper_clip": 6}], ids=["relu", "relu6"])
+def test_a_fused_graph(torch, residual, parameters):
+    graph, named = fused_layer("relu", residual, **parameters)
+    for values in results_of_engines(torch, graph, named["y"]):
+        of = {name: values[each] for name, each in named.items()}
+        total = torch.nn.functional.conv2d(of["x"], of["w"], padding=1) + of["bias"] + of.get("residual", 0)
+        assert torch.equal(of["y"], total.round().clamp(0, parameters.get("upper_clip")))

@@ -1,0 +1,181 @@
+"""What a `Graph` is made of: tensors, convolutions and pointwise operations. They are values, and own nothing."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pycudnn import _checks
+from pycudnn._dtypes import ITEMSIZE, accumulator, dtype_name
+from pycudnn._strides import Shape, fix_size_one_dim_stride, overlaps_itself
+from pycudnn.cudnn._abi import Attribute, AttributeType, DescriptorType, PointwiseMode
+from pycudnn.cudnn._backend import Descriptor
+from pycudnn.cudnn._descriptors import DATA_TYPES, MAX_RANK
+from pycudnn.cudnn._graph import Geometry, GraphTensor, convolution_operation
+from pycudnn.errors import ArgumentError, ArgumentTypeError
+from pycudnn.problem import PASSES, Padding, PerAxis, Problem, checked_alignment
+
+# The two inputs and the result.
+_OPERANDS = {"forward": ("x", "w", "y"), "backward_data": ("y", "w", "x"), "backward_filter": ("x", "y", "w")}
+# "relu" is RELU_FWD, and "relu_backward" is RELU_BWD.
+_MODES = {mode.name.lower().removesuffix("_fwd").replace("_bwd", "_backward"): mode for mode in PointwiseMode}
+_BINARY_MODES = ("add", "add_square", "div", "max", "min", "mod", "mul", "pow", "sub")
+# By mode, without "_backward".
+_PARAMETERS = {
+    "relu": ("lower_clip", "upper_clip", "lower_clip_slope"),
+    "elu": ("alpha",),
+    "softplus": ("beta",),
+    "swish": ("beta",),
+}
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class Tensor:
+    """An operand of a graph. It equals only itself, so two tensors of one form stay two.
+
+    Args:
+        strides: in elements. Those of size-1 axes are fixed on a copy, for the layout that `channels_last` names.
+        virtual: whether it only passes from one operation to the next, and has no memory.
+        alignment: in bytes, a promise about its address.
+    """
+
+    shape: Shape
+    strides: Shape
+    dtype: str
+    channels_last: bool
+    virtual: bool
+    alignment: int
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        dtype: Any,
+        channels_last: bool = False,
+        *,
+        virtual: bool = False,
+        alignment: int = 16,
+    ) -> None:
+        sizes, dtype = _checks.integers("shape", shape, low=1), dtype_name("dtype", dtype)
+        if not 3 <= len(sizes) <= MAX_RANK:
+            raise ArgumentError(f"shape={sizes} must have 3 to {MAX_RANK} axes")
+        vars(self).update(
+            shape=sizes,
+            strides=_checks.integers("strides", fix_size_one_dim_stride(sizes, strides, channels_last), low=1),
+            dtype=dtype,
+            channels_last=_checks.flag("channels_last", channels_last),
+            virtual=_checks.flag("virtual", virtual),
+            alignment=checked_alignment(alignment, dtype),
+        )
+        if sum((size - 1) * stride for size, stride in zip(sizes, self.strides, strict=True)) * ITEMSIZE[dtype] >> 63:
+            raise ArgumentError(f"shape={sizes} with strides={self.strides} reaches past 64-bit offsets")
+
+    @property
+    def _form(self) -> GraphTensor:
+        return GraphTensor(self.shape, self.strides, self.dtype, self.channels_last, self.alignment, self.virtual)
+
+
+class Operation(ABC):
+    """It reads `inputs` and writes `result`."""
+
+    def __init__(self, inputs: Mapping[str, Any], result: tuple[str, Any]) -> None:
+        for name, tensor in (*inputs.items(), result):
+            if not isinstance(tensor, Tensor):
+                raise ArgumentTypeError(f"{name}={tensor!r} must be a cudnn.Tensor")
+        self._inputs: tuple[Tensor, ...] = tuple(inputs.values())
+        self._result: Tensor = result[1]
+        if overlaps_itself(self.result.shape, self.result.strides):
+            raise ArgumentError(f"the result {self.result!r} overlaps itself")
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self._inputs
+
+    @property
+    def result(self) -> Tensor:
+        return self._result
+
+    @abstractmethod
+    def _describe(self, tensors: Iterable[Descriptor]) -> Descriptor:
+        """Given the descriptors of the inputs and the result. It is not yet finalized."""
+
+
+class Convolution(Operation):
+    """One pass of a cross-correlation. x, w and y stand for their gradients where the direction has those.
+
+    The result is y for "forward", x for "backward_data" and w for "backward_filter". The groups follow from the
+    channels of x and w. `stride`, `padding` and `dilation` are as for `pycudnn.conv`.
+    """
+
+    def __init__(
+        self,
+        direction: str,
+        x: Tensor,
+        w: Tensor,
+        y: Tensor,
+        *,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+    ) -> None:
+        self._direction = _checks.choice("direction", direction, PASSES)
+        *inputs, result = _OPERANDS[direction]
+        named = {"x": x, "w": w, "y": y}
+        super().__init__({name: named[name] for name in inputs}, (result, named[result]))
+        # cuDNN's own check lets through filters that the groups do not divide.
+        geometry: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
+        problem = Problem(x.shape, w.shape, dtype=x.dtype, groups=x.shape[1] // w.shape[1] or 1, **geometry)
+        if y.shape != problem.y_shape:
+            raise ArgumentError(f"y.shape={y.shape} must be {problem.y_shape}")
+        before, after = zip(*problem.padding, strict=True)
+        self._geometry = Geometry(before, after, problem.stride, problem.dilation)
+
+    def _describe(self, tensors: Iterable[Descriptor]) -> Descriptor:
+        return convolution_operation(self._direction, tensors, self._geometry, accumulator(self.inputs[0].dtype))
+
+    def __repr__(self) -> str:
+        return f"<Convolution {self._direction} of {self.inputs[0].shape} and {self.inputs[1].shape}>"
+
+
+class Pointwise(Operation):
+    """result = mode(*inputs), element by element. An input's axes of size 1 are broadcast.
+
+    The gradient of an activation, such as "relu_backward", takes the activation's input and then dy.
+    `parameters` are the activation's, such as `upper_clip` for "relu".
+    """
+
+    def __init__(self, mode: str, inputs: Sequence[Tensor], result: Tensor, **parameters: float) -> None:
+        self._mode = _checks.choice("mode", mode, _MODES)
+        self._activation = mode.removesuffix("_backward")
+        self._roles = ("X", "DY", "DX") if mode != self._activation else "XBY" if mode in _BINARY_MODES else "XY"
+        if not _checks.is_sequence(inputs) or len(inputs) != len(self._roles) - 1:
+            raise ArgumentError(f"inputs={inputs!r} must be a sequence of {len(self._roles) - 1} for mode={mode!r}")
+        super().__init__({f"inputs[{index}]": each for index, each in enumerate(inputs)}, ("result", result))
+        if not _broadcast_to(result.shape, shapes := [each.shape for each in inputs]):
+            raise ArgumentError(f"inputs of shapes {shapes} do not broadcast to result.shape={result.shape}")
+        known = _PARAMETERS.get(self._activation, ())
+        if unknown := parameters.keys() - known:
+            raise ArgumentError(f"mode={mode!r} has no parameter {min(unknown)}; it has {', '.join(known) or 'none'}")
+        self._parameters = {name: _checks.real(name, value) for name, value in parameters.items()}
+
+    def _describe(self, tensors: Iterable[Descriptor]) -> Descriptor:
+        function = Descriptor(DescriptorType.POINTWISE_DESCRIPTOR)
+        function.set(Attribute.POINTWISE_MODE, AttributeType.POINTWISE_MODE, _MODES[self._mode])
+        function.set(Attribute.POINTWISE_MATH_PREC, AttributeType.DATA_TYPE, DATA_TYPES[accumulator(self.result.dtype)])
+        for name, value in self._parameters.items():
+            function.set(Attribute[f"POINTWISE_{self._activation}_{name}".upper()], AttributeType.DOUBLE, value)
+        operation = Descriptor(DescriptorType.OPERATION_POINTWISE_DESCRIPTOR)
+        operation.set_object(Attribute.OPERATION_POINTWISE_PW_DESCRIPTOR, function.finalize())
+        for role, tensor in zip(self._roles, tensors, strict=True):
+            operation.set_object(Attribute[f"OPERATION_POINTWISE_{role}DESC"], tensor)
+        return operation
+
+    def __repr__(self) -> str:
+        return f"<Pointwise {self._mode} to {self.result.shape}>"
+
+
+def _broadcast_to(shape: Shape, shapes: Sequence[Shape]) -> bool:
+    """Unlike NumPy, cuDNN adds no axes."""
+    if any(len(each) != len(shape) for each in shapes):
+        return False
+    return all({*sizes} - {1} == {size} - {1} for size, *sizes in zip(shape, *shapes, strict=True))
