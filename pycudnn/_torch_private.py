@@ -73,11 +73,19 @@ for _path in ("Tensor._base", "Tensor._cdata", "autograd.forward_ad._current_lev
     _find(_path)
 base_of, impl_address_of = attrgetter("_base"), attrgetter("_cdata")
 
+# Only looked for in traces.
+traceable_assert = _look_up("_assert")
+
 IS_COMPLETE = not _missing
 
 
 def is_in_forward_mode() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def has_forward_hooks(module: Any) -> bool:
+    """A module that does not say is taken to have some."""
+    return any(getattr(module, name, True) for name in ("_forward_hooks", "_forward_pre_hooks"))
 
 
 def compiled_cudnn_version() -> tuple[int, int, int] | None:

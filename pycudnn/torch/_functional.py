@@ -24,7 +24,7 @@ def conv1d(
     groups: int = 1,
 ) -> Tensor:
     """`torch.nn.functional.conv1d`, computed by pycudnn."""
-    return _conv(1, input, weight, bias, stride, padding, dilation, groups)
+    return conv(1, input, weight, bias, stride, padding, dilation, groups)
 
 
 def conv2d(
@@ -37,7 +37,7 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     """`torch.nn.functional.conv2d`, computed by pycudnn."""
-    return _conv(2, input, weight, bias, stride, padding, dilation, groups)
+    return conv(2, input, weight, bias, stride, padding, dilation, groups)
 
 
 def conv3d(
@@ -50,7 +50,7 @@ def conv3d(
     groups: int = 1,
 ) -> Tensor:
     """`torch.nn.functional.conv3d`, computed by pycudnn."""
-    return _conv(3, input, weight, bias, stride, padding, dilation, groups)
+    return conv(3, input, weight, bias, stride, padding, dilation, groups)
 
 
 def conv_transpose1d(
@@ -64,7 +64,7 @@ def conv_transpose1d(
     dilation: PerAxis = 1,
 ) -> Tensor:
     """`torch.nn.functional.conv_transpose1d`, computed by pycudnn."""
-    return _conv_transpose(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
+    return conv_transpose(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def conv_transpose2d(
@@ -78,7 +78,7 @@ def conv_transpose2d(
     dilation: PerAxis = 1,
 ) -> Tensor:
     """`torch.nn.functional.conv_transpose2d`, computed by pycudnn."""
-    return _conv_transpose(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
+    return conv_transpose(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def conv_transpose3d(
@@ -92,14 +92,14 @@ def conv_transpose3d(
     dilation: PerAxis = 1,
 ) -> Tensor:
     """`torch.nn.functional.conv_transpose3d`, computed by pycudnn."""
-    return _conv_transpose(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
+    return conv_transpose(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
-def _conv(rank: int, x: Any, w: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: Any) -> Tensor:
+def conv(rank: int, x: Any, w: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: Any) -> Tensor:
     name = padding if isinstance(padding, str) else None
-    per_axis = _per_axis(rank, stride, padding if name is None else 0, dilation)
-    if per_axis and (operands := _operands(rank, x, w, bias, groups)):
-        strides, pads, dilations = per_axis
+    geometry = per_axis(rank, stride, padding if name is None else 0, dilation)
+    if geometry and (operands := ordinary_operands(rank, x, w, bias, groups)):
+        strides, pads, dilations = geometry
         if name is None or name == "valid":
             return _convolve(rank, *operands, strides, pads, dilations, False, [0] * rank, groups)
         if name == "same" and strides == [1] * rank and min(dilations) > 0:
@@ -109,12 +109,12 @@ def _conv(rank: int, x: Any, w: Any, bias: Any, stride: Any, padding: Any, dilat
     return getattr(functional, f"conv{rank}d")(x, w, bias, stride, padding, dilation, groups)
 
 
-def _conv_transpose(
+def conv_transpose(
     rank: int, x: Any, w: Any, bias: Any, stride: Any, padding: Any, output_padding: Any, groups: Any, dilation: Any
 ) -> Tensor:
-    per_axis = _per_axis(rank, stride, padding, dilation, output_padding)
-    if per_axis and (operands := _operands(rank, x, w, bias, groups)):
-        return _convolve(rank, *operands, *per_axis[:3], True, per_axis[3], groups)
+    geometry = per_axis(rank, stride, padding, dilation, output_padding)
+    if geometry and (operands := ordinary_operands(rank, x, w, bias, groups)):
+        return _convolve(rank, *operands, *geometry[:3], True, geometry[3], groups)
     count_for_torch(x)
     return getattr(functional, f"conv_transpose{rank}d")(x, w, bias, stride, padding, output_padding, groups, dilation)
 
@@ -126,7 +126,7 @@ def _convolve(rank: int, x: Tensor, *rest: Any) -> Tensor:
     return forward(x.unsqueeze(0), *rest).squeeze(0)
 
 
-def _per_axis(rank: int, *arguments: Any) -> list[list[int]] | None:
+def per_axis(rank: int, *arguments: Any) -> list[list[int]] | None:
     """Each with one integer per axis, or None if any is something else."""
     expanded = []
     for argument in arguments:
@@ -137,7 +137,7 @@ def _per_axis(rank: int, *arguments: Any) -> list[list[int]] | None:
     return expanded
 
 
-def _operands(rank: int, x: Any, w: Any, bias: Any, groups: Any) -> list[Tensor | None] | None:
+def ordinary_operands(rank: int, x: Any, w: Any, bias: Any, groups: Any) -> list[Tensor | None] | None:
     """(x, w, bias) as autocast would pass them on, or None if they are not an ordinary call's."""
     tensors = [x, w] if bias is None else [x, w, bias]
     if not (are_plain(*tensors) and is_integer(groups) and w.dim() == rank + 2 and x.dim() in (rank + 1, rank + 2)):

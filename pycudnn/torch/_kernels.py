@@ -14,7 +14,7 @@ from pycudnn import _torch_private as private
 from pycudnn._calls.arguments import Arguments
 from pycudnn._calls.binding import bind
 from pycudnn._calls.call import Call
-from pycudnn._calls.convolution import laid_out, problem_of
+from pycudnn._calls.convolution import laid_out, problem_of, with_epilogue
 from pycudnn._calls.dispatch import Function
 from pycudnn._dtypes import FLOATS
 from pycudnn._ops.convolution import Convolution
@@ -26,6 +26,17 @@ Tensor = Any
 
 _log = logging.getLogger("pycudnn")
 _DTYPES = frozenset(getattr(torch, name) for name in FLOATS)
+
+
+class Geometry(NamedTuple):
+    """In the order of `aten::convolution`."""
+
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    transposed: bool
+    output_padding: list[int]
+    groups: int
 
 
 class Outcome(NamedTuple):
@@ -52,6 +63,14 @@ def convolution_backward(
     return _counted(_run(_BACKWARD, settings, flags, w, [dy, x, w, None, None, None], *rest))
 
 
+def fused_convolution(
+    settings: Settings, flags: Flags, operands: Sequence[Tensor | None], activation: str | None, geometry: Geometry
+) -> Tensor | None:
+    """`operands` are x, w, the bias and the residual. None leaves it to the caller, to be computed step by step."""
+    outcome = _run(_FUSED, settings, flags, operands[1], [*operands, None], *geometry, activation=activation)
+    return None if outcome.call is None else _counted(outcome).result
+
+
 def _counted(outcome: Outcome) -> Outcome:
     STATE.counts["torch" if outcome.call is None else "pycudnn"] += 1
     return outcome
@@ -70,6 +89,7 @@ def _run(
     output_padding: Sequence[int],
     groups: int,
     need: Sequence[bool] = (),
+    activation: str | None = None,
 ) -> Outcome:
     """torch's kernel would ignore options given to `enable`, so with those it stands in for no failure."""
     if w.dtype not in _DTYPES or not flags.is_cudnn_enabled:
@@ -77,7 +97,8 @@ def _run(
     # torch turns a complex convolution into real ones, on views of the parts.
     if (whole := private.base_of(w)) is not None and whole.is_complex():
         return Outcome(repeats=False)
-    keywords = settings, (*stride,), (*padding,), (*dilation,), (*output_padding,), transposed, groups, (*need,)
+    per_axis = (*stride,), (*padding,), (*dilation,), (*output_padding,)
+    keywords = settings, *per_axis, transposed, groups, (*need,), activation
     try:
         call = function.invoke(arrays, keywords, 1.0, 0.0, None, settings.options or flags.options())
     except _LeftToTorch:
@@ -87,7 +108,7 @@ def _run(
             raise
         _log.warning("torch computes this call, since %s", error)
         return Outcome(repeats=False)
-    return Outcome(tuple(arrays[3:]) if need else arrays[3], call)
+    return Outcome(tuple(arrays[3:]) if need else arrays[-1], call)
 
 
 class _LeftToTorch(Exception):
@@ -105,7 +126,7 @@ class _Refusal(Call):
 
 
 def _bind(arguments: Arguments) -> Call:
-    settings, *per_axis, transposed, groups, need = arguments.keywords
+    settings, *per_axis, transposed, groups, need, activation = arguments.keywords
     x, w = arguments.arrays["x"], arguments.arrays["w"]
     if not x.numel():
         return _Refusal("the input is empty")
@@ -115,6 +136,8 @@ def _bind(arguments: Arguments) -> Call:
     try:
         arguments.device  # noqa: B018 (it raises if they are on several)
         problem = problem_of(arguments, "backward" if need else "forward", *geometry, need)
+        if "residual" in arguments.arrays:
+            problem = with_epilogue(problem, arguments, activation)
         operation, results = laid_out(Convolution, problem, arguments, _torch_gives_channels_last(x, w, problem))
         arguments.check(operation.operands)
     except (ArgumentError, ArgumentTypeError) as error:
@@ -147,4 +170,5 @@ def _torch_gives_channels_last(x: Tensor, w: Tensor, problem: Problem) -> bool:
 
 
 _FORWARD = Function(("x", "w"), ("y",), _bind, optional=("bias",), keyed=True)
+_FUSED = Function(("x", "w"), ("y",), _bind, optional=("bias", "residual"), keyed=True)
 _BACKWARD = Function(("dy", "x", "w"), ("dx", "dw", "db"), _bind, keyed=True)

@@ -71,6 +71,14 @@ def operators_for(*tensors: Tensor | None) -> Operators:
     return _RECORDED if torch.is_grad_enabled() else _UNRECORDED
 
 
+def are_unobserved(*tensors: Tensor | None) -> bool:
+    """Whether neither autograd nor a compiler needs to see an operator on these."""
+    operators = operators_for(*tensors)
+    if operators is _RECORDED:
+        return not any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return operators is _UNRECORDED
+
+
 def _holds_its_values(tensor: Tensor) -> bool:
     return bool(
         type(tensor) in _PLAIN_TYPES
