@@ -55,7 +55,7 @@ def pycudnn_call(problem: pycudnn.Problem, options: pycudnn.Options) -> Callable
     shared["options"] = options
     if problem.direction == "forward":
         forward = pycudnn.conv_transpose if problem.transposed else pycudnn.conv
-        return lambda t: forward(t["x"], t["w"], t.get("bias"), out=t["y"], **shared)
+        return lambda t: forward(t["x"], t["w"], t.get("bias"), activation=problem.activation, out=t["y"], **shared)
     shared["transposed"] = problem.transposed
     if problem.direction == "backward_data":
         return lambda t: pycudnn.conv_backward_data(t["dy"], t["w"], problem.x_shape, out=t["dx"], **shared)

@@ -53,10 +53,14 @@ MOST_DIFFERENCE = 0.25
 report = partial(print, flush=True)
 
 
-def inference_step(model: Any, images: Any) -> Callable[[], Any]:
+def for_inference(model: Any, images: Any) -> tuple[Any, Any]:
     # With the statistics that a new model has, its activations would fade to zero.
     torch.optim.swa_utils.update_bn([torch.randn_like(images[:1].expand(8, -1, -1, -1))], model)
-    model, images = model.half().eval(), images.half()
+    return model.half().eval(), images.half()
+
+
+def inference_step(model: Any, images: Any) -> Callable[[], Any]:
+    model, images = for_inference(model, images)
     return partial(torch.inference_mode()(model.forward), images)
 
 

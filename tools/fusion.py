@@ -1,0 +1,85 @@
+"""Times `pycudnn.torch.fuse` against eager PyTorch and torch.compile, in float16 channels-last.
+
+python tools/fusion.py                     # three timm models, at batch 1 and 256
+python tools/fusion.py resnet18 --batch 64 --profile
+python tools/fusion.py --depthwise         # layers with a bias and SiLU against the bare ones instead
+"""
+
+import argparse
+import statistics
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+# Measure this checkout, whatever is installed.
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import pycudnn.torch
+from tools import layers, measuring, results
+from tools.results import Row
+from tools.rivals import Rival, race
+from tools.training import MOST_DIFFERENCE, difference, for_inference, report, report_kernels
+
+MODELS = ("mobilenetv2_100", "efficientnet_b0", "resnet50")
+
+
+def whole_model(name: str, batch: int) -> tuple[Row, dict[str, Rival]]:
+    import timm
+
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    images = torch.randn(batch, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
+    model, images = for_inference(timm.create_model(name).to("cuda", memory_format=torch.channels_last), images)
+    forms = {"eager": model, "fused": pycudnn.torch.fuse(model, images), "compiled": torch.compile(model)}
+    rivals = {form: Rival(partial(torch.inference_mode()(each), images)) for form, each in forms.items()}
+    row: Row = {"model": name, "batch": batch, "difference": difference(rivals["fused"].once(), rivals["eager"].once())}
+    for form, timing in race(rivals, 11, 0.06).items():
+        row |= {f"{form}_ms": 1000 * timing.seconds, f"{form}_speed_up": timing.speed_up}
+        report(f"{name:18} batch {batch:3} {form:8} {1000 * timing.seconds:7.2f} ms {timing.speed_up:5.2f}x")
+    return row, rivals
+
+
+def depthwise_layer(layer: pycudnn.Problem) -> Row:
+    bare = replace(layer, dtype="float16", layout="channels_last", bias=False)
+    row: Row = {"layer": layers.layer_name(bare)}
+    for key, problem in (("bare_us", bare), ("us", replace(bare, bias=True, activation="silu"))):
+        call = measuring.pycudnn_call(problem, pycudnn.Options())
+        row[key] = measuring.device_time(call, measuring.operand_sets(problem))
+        measuring.free_old_graphs()
+    report(f"{row['layer']:50} bare {row['bare_us']:7.1f} us  with bias and SiLU {row['us'] / row['bare_us']:5.2f}x")
+    return row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", default=MODELS, help="timm's names")
+    parser.add_argument("--batch", nargs="+", type=int, choices=range(1, 4097), default=(1, 256), metavar="N")
+    parser.add_argument("--depthwise", action="store_true", help="time the mainstream depthwise layers")
+    parser.add_argument("--profile", action="store_true", help="also list the costliest kernels")
+    results.add_flag(parser)
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("it needs a GPU and a CUDA build of torch")
+
+    report(results.setting())
+    if arguments.depthwise:
+        distinct = dict.fromkeys(replace(layer, bias=False) for _, layer in layers.read_layers(layers.LAYERS))
+        rows = [depthwise_layer(layer) for layer in distinct if layers.kind_of(layer) == "mainstream"]
+        report(f"mean {statistics.geometric_mean(row['us'] / row['bare_us'] for row in rows):.3f}x")
+    else:
+        runs = [whole_model(name, batch) for name in arguments.models for batch in arguments.batch]
+        rows = [row for row, _ in runs]
+        # Last of all, since the profiler slows every launch from then on.
+        for row, rivals in runs if arguments.profile else ():
+            report_kernels(f"{row['model']} batch {row['batch']}", rivals)
+        if wrong := sum(not row["difference"] <= MOST_DIFFERENCE for row in rows):
+            sys.exit(f"{wrong} runs differ from PyTorch")
+    if arguments.record:
+        results.record("fused_depthwise" if arguments.depthwise else "fused_models", rows)
+
+
+if __name__ == "__main__":
+    main()
