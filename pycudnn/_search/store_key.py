@@ -18,6 +18,8 @@ from pycudnn.problem import Problem
 
 # The part of a description that is in the key as it stands.
 _SETTING = ("deterministic", "NVIDIA_TF32_OVERRIDE", "gpu", "cudnn", "nvrtc")
+# Sources that compile to the same code as earlier ones, for every problem that those took, go by the earlier hash.
+_SAME_KERNELS = {"775330e42d41a1de": "528cc52236af75b5"}
 
 
 class Subject(NamedTuple):
@@ -79,4 +81,4 @@ def versions() -> dict[str, Any]:
     # The causal convolution has no rivals, so no entry depends on its kernels.
     ranked = {name: text for name, text in kernel_files().items() if not name.startswith("causal")}
     kernels = hashlib.sha256(repr(ranked).encode()).hexdigest()[:16]
-    return {"cudnn": cudnn, "nvrtc": list(nvrtc.version()), "kernels": kernels}
+    return {"cudnn": cudnn, "nvrtc": list(nvrtc.version()), "kernels": _SAME_KERNELS.get(kernels, kernels)}

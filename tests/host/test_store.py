@@ -280,6 +280,11 @@ def test_an_entry_in_format_1_opens_whole():
     ]
 
 
+def test_entries_that_the_first_releases_kernels_won_are_not_outdated():
+    """An edit to a kernel fails this. Renew `_SAME_KERNELS` if the compiled code is the same, or delete both."""
+    assert store_key.versions()["kernels"] == json.loads(FORMAT_1.read_text())["key"]["kernels"]
+
+
 @pytest.mark.parametrize("changes", [{}, {"kernels": "earlier ones"}])
 def test_an_entry_in_format_1_serves_its_own_problem_and_those_that_share_its_key(world, changes):
     path = saved_in_format_1(world.folder, **changes)
