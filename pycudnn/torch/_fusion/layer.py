@@ -29,19 +29,22 @@ class BatchNorm(NamedTuple):
 
 def folded(w: Tensor, bias: Tensor | None, geometry: Geometry, norm: BatchNorm) -> tuple[Tensor, Tensor] | None:
     """The weight and bias that stand for both, rounded once from float64. None if the dtype cannot hold them."""
-    scale = (norm.running_var.double() + norm.eps).rsqrt()
-    if norm.weight is not None:
-        scale = scale * norm.weight.double()
+    gain = torch.ones_like(norm.running_var).double() if norm.weight is None else norm.weight.double()
+    scale = gain * (norm.running_var.double() + norm.eps).rsqrt()
     shift = scale * ((0 if bias is None else bias.double()) - norm.running_mean.double())
-    if norm.bias is not None:
-        shift = shift + norm.bias.double()
+    new_bias = (shift if norm.bias is None else shift + norm.bias.double()).to(w.dtype)
 
     groups, taps = geometry.groups, [1] * (w.dim() - 2)
     per_channel = scale.view(groups, 1, -1, *taps) if geometry.transposed else scale.view(groups, -1, 1, *taps)
+    exact = w.double().unflatten(0, (groups, -1)) * per_channel
+    rounded = exact.to(w.dtype)
+    # Subnormal weights lose digits. A channel's error counts as much as its gain, so a dead channel's does not.
+    lost, whole = (each.square().sum_to_size(per_channel.shape).flatten() for each in (rounded - exact, exact))
+    errors = (lost / whole.clamp(min=torch.finfo(torch.float64).tiny)).sqrt() * gain.abs()
+    if not (errors.max() <= torch.finfo(w.dtype).eps * gain.abs().max() and new_bias.isfinite().all()):
+        return None
     # The weight's strides bear on the layout of the result.
-    new_w = torch.empty_like(w).copy_((w.double().unflatten(0, (groups, -1)) * per_channel).flatten(0, 1))
-    new_bias = shift.to(w.dtype)
-    return (new_w, new_bias) if new_w.isfinite().all() and new_bias.isfinite().all() else None
+    return torch.empty_like(w).copy_(rounded.flatten(0, 1)), new_bias
 
 
 class FusedConv(torch.nn.Module):  # type: ignore[misc]

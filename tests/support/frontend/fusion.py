@@ -220,14 +220,20 @@ class TestFuse:
         assert_same(fused, model, x[:1], x)
         assert_same(fused, model, x[:0], x[:0])
 
-    def test_weights_that_would_overflow_keep_their_norm(self, device):
-        model = prepared(nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8)), device, torch.float16)
-        model[0].weight.data.fill_(1000)
-        model[1].weight.data.fill_(1000)
-        x = torch.full((1, 8, 2, 2), 1e-4, dtype=torch.float16, device=device)
+    @pytest.mark.parametrize(
+        ("weight", "variance", "gains", "is_fused"),
+        [(1000, 1, [1000, 1], False), (1e-4, 1e4, [1, 1], False), (0.1, 1, [1e-6, 1], True), (0, 1, [0, 0], True)],
+        ids=["overflow", "underflow", "a dead channel", "zeros"],
+    )
+    def test_a_norm_stays_if_float16_cannot_hold_the_folded_weights(self, device, weight, variance, gains, is_fused):
+        model = nn.Sequential(nn.Conv2d(8, 2, 1, bias=False), nn.BatchNorm2d(2)).to(device, torch.float16).eval()
+        model[0].weight.data.fill_(weight)
+        model[1].running_var.fill_(variance)
+        model[1].weight.data.copy_(torch.tensor(gains))
+        x = torch.full((1, 8, 2, 2), 1e-3 / (weight or 1), dtype=torch.float16, device=device)
         fused = fuse(model, x)
-        assert listed(fused) == []
-        assert fused(x).isfinite().all()
+        assert len(fused.fusions) == is_fused
+        torch.testing.assert_close(fused(x), model(x))
 
     @pytest.mark.parametrize("wiring", [_branching, _counting, _without_autocast])
     def test_what_cannot_be_traced_runs_whole_or_is_refused(self, device, wiring, caplog):
