@@ -1,5 +1,6 @@
 """Checks that run alike on the host and on a GPU."""
 
+import math
 import random
 import re
 from contextlib import suppress
@@ -81,6 +82,9 @@ def check_random_tiling(seed, device, memory=None, with_epilogue=False):
 def check_random_banding(seed, device, memory=None, with_epilogue=False):
     """One banding, drawn from the whole space, of one random problem with a large filter."""
     problem = large_filter_problem(seed)
+    if memory is None and math.prod(problem.w_shape) > 20_000:
+        # The host takes over ten seconds a sample for these.
+        problem = replace(problem, x_shape=(1, *problem.x_shape[1:]))
     if with_epilogue:
         problem = with_random_epilogue(problem, seed)
         problem = replace(problem, accumulate=problem.accumulate and not problem.residual)

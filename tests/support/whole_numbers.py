@@ -61,7 +61,7 @@ class WholeNumbers:
             return np.where(at[:, :1] < 0, 0.0, _rows(source, np.maximum(at, 0)))
 
         w = as_float64(self._tensors["w"])
-        return positions, sampling.activation(self._problem, self._name, positions, read, w).sums
+        return positions, sampling.sums_at(self._problem, self._name, positions, read, w).sums
 
     def _sample_filter(self, form):
         """Each sampled element is the sum over all of a channel of dy and a shifted channel of x."""
