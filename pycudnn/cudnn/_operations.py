@@ -7,7 +7,7 @@ from typing import Any
 
 from pycudnn import _checks
 from pycudnn._dtypes import ITEMSIZE, accumulator, dtype_name
-from pycudnn._strides import Shape, fix_size_one_dim_stride, overlaps_itself
+from pycudnn._strides import Shape, byte_span, fix_size_one_dim_stride, overlaps_itself
 from pycudnn.cudnn._abi import Attribute, AttributeType, DescriptorType, PointwiseMode
 from pycudnn.cudnn._backend import Descriptor
 from pycudnn.cudnn._descriptors import DATA_TYPES, MAX_RANK
@@ -67,7 +67,7 @@ class Tensor:
             virtual=_checks.flag("virtual", virtual),
             alignment=checked_alignment(alignment, dtype),
         )
-        if sum((size - 1) * stride for size, stride in zip(sizes, self.strides, strict=True)) * ITEMSIZE[dtype] >> 63:
+        if byte_span(sizes, self.strides, ITEMSIZE[dtype])[1] > _checks.INT64_MAX:
             raise ArgumentError(f"shape={sizes} with strides={self.strides} reaches past 64-bit offsets")
 
     @property

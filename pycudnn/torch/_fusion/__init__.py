@@ -1,6 +1,5 @@
 """`fuse`: a copy of a model for inference, in which a convolution and what follows it are one call."""
 
-import copy
 import inspect
 from collections.abc import Sequence
 from typing import Any, Self
@@ -33,7 +32,7 @@ def fuse(model: Any, *example_inputs: Any) -> "FusedModel":
         fusions = patterns.rewrite(traced, forms)
     names = list(inspect.signature(model.forward).parameters)[: len(example_inputs)]
     # A new module holds only what the graph still uses.
-    return FusedModel(torch.fx.GraphModule(traced, copy.deepcopy(traced.graph)), template, names, fusions)
+    return FusedModel(torch.fx.GraphModule(traced, traced.graph), template, names, fusions)
 
 
 class FusedModel(torch.nn.Module):  # type: ignore[misc]

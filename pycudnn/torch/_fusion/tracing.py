@@ -35,7 +35,7 @@ def trace(model: Any, template: Any) -> Any:
             if name in (None, "model") or name in whole:
                 raise ArgumentError(f"torch.fx cannot trace the model's forward method. {reason}") from error
             logging.getLogger("pycudnn").info("nothing is fused in %s, which cannot be traced. %s", name, reason)
-            whole |= _like(root, name)
+            whole |= _names_of_same_class(root, name)
 
 
 def copied(model: Any) -> Any:
@@ -47,7 +47,7 @@ def copied(model: Any) -> Any:
         raise ArgumentError(f"fuse works on a copy of the model, which cannot be made: {error}") from error
 
 
-def _like(root: Any, name: str) -> set[str]:
+def _names_of_same_class(root: Any, name: str) -> set[str]:
     """Each failure costs a new trace, and a model repeats its blocks."""
     kind = type(root.get_submodule(name))
     if kind.__module__.startswith("torch.nn."):
