@@ -5,7 +5,7 @@
 // data gradient: TILE is then a multiple of the stride, so each tile position knows its own taps and no
 // product with an inserted zero is ever formed.
 //
-// A block's *box* is TILES tiles long. A size of 0 is one that is known only at run time.
+// A block's *box* is TILES tiles long. A size or TILES of 0 is one that is known only at run time.
 #pragma once
 #include <numeric.cuh>
 
@@ -14,7 +14,7 @@ struct Range { int begin, count; };
 template <bool IN_X, int X_SIZE, int Y_SIZE, int ALL_TAPS, int STRIDE, int DILATION, int BEFORE,
           int TILE_, int TILES_, bool ROLLED>
 struct Axis {
-    static constexpr int TILE = TILE_, TILES = TILES_, BOX = TILE * TILES;
+    static constexpr int TILE = TILE_, TILES = TILES_;
     static constexpr int TILE_SIZE = IN_X ? X_SIZE : Y_SIZE, WINDOW_SIZE = IN_X ? Y_SIZE : X_SIZE;
 
     // A rolled axis meets its taps one at a time, in a run-time loop over *slabs* of the filter.
@@ -84,12 +84,12 @@ struct Axis {
                (window_start(LAST_TILE, 0) + r * STEP >= 0 && lowest(0) + r * STEP < WINDOW_SIZE);
     }
 
-    // What the box that begins at `box` covers of each tensor.
-    static constexpr Range tile_range(int box, int size) {
-        return {box, TILE_SIZE && TILE_SIZE % BOX == 0 ? BOX : smaller(BOX, size - box)};
+    // What the box of `tiles` tiles that begins at `box` covers of each tensor.
+    static constexpr Range tile_range(int box, int tiles, int size) {
+        return {box, TILE_SIZE && TILE_SIZE % (TILE * tiles) == 0 ? TILE * tiles : smaller(TILE * tiles, size - box)};
     }
-    static constexpr Range window_range(int box, int size) {
+    static constexpr Range window_range(int box, int tiles, int size) {
         const int begin = clamp(lowest(box), 0, size);
-        return {begin, clamp(highest(box + BOX - 1) + 1, begin, size) - begin};
+        return {begin, clamp(highest(box + TILE * tiles - 1) + 1, begin, size) - begin};
     }
 };

@@ -34,60 +34,78 @@ INLINE void fetch_chunk(Element* shared, const Element* run, int at, int length,
 
 struct Region { Range along[AXES]; };
 
+// What a kernel for any size is told of a box, in the place of the constants below.
+struct BoxLayout {
+    int sizes[AXES], extents[AXES], pitches[AXES];
+    // By level: how many elements of a run one step makes at the run's outermost level, and 0 at the others.
+    int run_weights[AXES];
+    int chunks;
+    Divisor chunks_per_run;
+    // For the second and third level: the extent if it is outside the run, else 1.
+    Divisor runs_along[2];
+};
+
 // SIZES are the tensor's, EXTENTS the most that a box holds and PITCHES its strides in shared memory, each
 // in the order of the enum above. The axes from RUN_LEVEL inward, counted in memory order, make one run.
-// ALIGNED promises that every run begins and ends on a chunk.
+// ALIGNED promises that every run begins and ends on a chunk. With a negative RUN_LEVEL, that and every constant
+// of 0 come from a BoxLayout.
 template <class Element, bool CHANNELS_LAST_, int THREADS_, int RUN_LEVEL, bool ALIGNED, int... SIZES_EXTENTS_PITCHES>
 struct Box {
     static constexpr int N = CHUNK<Element>;
+    static constexpr bool IS_FIXED = RUN_LEVEL >= 0;
+    // The host keeps a kernel for any size to images whose offsets fit an int.
+    using Stride = typename Select<IS_FIXED, Offset, int>::Type;
 
     static constexpr int constant(int which) {
         const int all[] = {SIZES_EXTENTS_PITCHES...};
         return all[which];
     }
-    static constexpr int extent(int axis) { return constant(AXES + axis); }
-    static constexpr bool whole(int axis) { return extent(axis) == constant(axis); }
+    static constexpr int fixed_extent(int axis) { return constant(AXES + axis); }
     static constexpr int axis_at(int level) { return CHANNELS_LAST_ ? (level + 1) % AXES : level; }
     static constexpr int extents(int from, int to) {
         int product = 1;
-        for (int level = from; level < to; ++level) product *= extent(axis_at(level));
+        for (int level = from; level < to; ++level) product *= fixed_extent(axis_at(level));
         return product;
     }
 
     static constexpr int longest_outer_level() {
         int longest = 0;
         for (int level = 1; level < RUN_LEVEL; ++level)
-            if (extent(axis_at(level)) > extent(axis_at(longest))) longest = level;
+            if (fixed_extent(axis_at(level)) > fixed_extent(axis_at(longest))) longest = level;
         return longest;
     }
 
-    static constexpr int RUNS = extents(0, RUN_LEVEL), INNER = extents(RUN_LEVEL + 1, AXES);
-    static constexpr int CHUNKS_PER_RUN = ceil_div(extents(RUN_LEVEL, AXES) + (ALIGNED ? 0 : N - 1), N);
-
     int batch;
-    int width;  // stands in for a size of 0
+    int width;  // stands in for the columns' size of 0
+    const BoxLayout* layout;
 
-    INLINE int size(int axis) const { return constant(axis) ? constant(axis) : width; }
+    INLINE int size(int axis) const {
+        return constant(axis) ? constant(axis) : axis == COLUMN ? width : layout->sizes[axis];
+    }
+    INLINE int extent(int axis) const { return fixed_extent(axis) ? fixed_extent(axis) : layout->extents[axis]; }
 
-    INLINE Offset stride(int axis) const {
-        const Offset pixel = CHANNELS_LAST_ ? size(CHANNEL) : 1, row = pixel * size(COLUMN), slice = row * size(ROW);
+    // The size that the box was laid out for: 0 if it was for any.
+    INLINE int planned_size(int axis) const { return IS_FIXED || constant(axis) ? constant(axis) : layout->sizes[axis]; }
+
+    INLINE Stride stride(int axis) const {
+        const Stride pixel = CHANNELS_LAST_ ? size(CHANNEL) : 1, row = pixel * size(COLUMN), slice = row * size(ROW);
         if (axis == CHANNEL) return CHANNELS_LAST_ ? 1 : slice * size(DEPTH);
         return axis == COLUMN ? pixel : axis == ROW ? row : slice;
     }
 
-    INLINE Offset image() const { return Offset(size(CHANNEL)) * size(DEPTH) * size(ROW) * size(COLUMN); }
+    INLINE Offset image() const { return Stride(size(CHANNEL)) * size(DEPTH) * size(ROW) * size(COLUMN); }
 
     INLINE int pitch(int axis) const {
-        const int least = constant(2 * AXES + axis);
-        const bool follows_width = axis == CHANNEL && !CHANNELS_LAST_ && constant(COLUMN) == 0;
+        const int least = constant(2 * AXES + axis) ? constant(2 * AXES + axis) : layout->pitches[axis];
+        const bool follows_width = axis == CHANNEL && !CHANNELS_LAST_ && planned_size(COLUMN) == 0;
         return follows_width ? least + ((width - least) & (N - 1)) : least;
     }
 
     // An axis that fits whole is always taken whole, which leaves the compiler nothing to check.
-    static INLINE Region fitted(Region region) {
+    INLINE Region fitted(Region region) const {
 #pragma unroll
         for (int axis = 0; axis < AXES; ++axis)
-            if (whole(axis)) region.along[axis] = {0, extent(axis)};
+            if (extent(axis) == planned_size(axis)) region.along[axis] = {0, extent(axis)};
         return region;
     }
 
@@ -114,17 +132,61 @@ struct Box {
     }
 
     // Shares the region's chunks among the block: visit(run in shared memory, run in the tensor, at, length).
-    // Dividing an index into coordinates costs more than the copy, so a thread does it once and then sweeps
-    // along one level, where its next chunk is a constant distance away.
     template <int UNROLL, class E, class Visit>
     INLINE void for_each_chunk(Element* buffer, E* tensor, int n, const Region& region, Visit visit) const {
         E* const first = corner(tensor, n, region);
         Element* const first_shared = corner_in(buffer, tensor, n, region);
-        const int length = region.along[axis_at(RUN_LEVEL)].count * INNER;
+        const int length = run_length(region);
         const auto visit_chunk = [&](Element* shared, E* run, int chunk) {
             const int at = chunk * N - (ALIGNED ? 0 : lead_of(run));
             if (at < length && (ALIGNED || length > 0)) visit(shared, run, at, length);
         };
+        if constexpr (IS_FIXED) sweep_chunks<UNROLL>(first_shared, first, region, visit_chunk);
+        else count_chunks(first_shared, first, region, visit_chunk);
+    }
+
+    INLINE int run_length(const Region& region) const {
+        if constexpr (IS_FIXED) {
+            constexpr int INNER = extents(RUN_LEVEL + 1, AXES);
+            return region.along[axis_at(RUN_LEVEL)].count * INNER;
+        } else {
+            int length = 0;
+#pragma unroll
+            for (int level = 0; level < AXES; ++level)
+                length += region.along[axis_at(level)].count * layout->run_weights[level];
+            return length;
+        }
+    }
+
+    // Each chunk's number is divided into its coordinates.
+    template <class E, class Visit>
+    INLINE void count_chunks(Element* first_shared, E* first, const Region& region, Visit visit_chunk) const {
+#pragma unroll 1
+        for (unsigned number = threadIdx.x; number < unsigned(layout->chunks); number += blockDim.x) {
+            unsigned rest = number / layout->chunks_per_run;
+            int offset = 0, shared_offset = 0;
+            bool inside = true;
+#pragma unroll
+            for (int level = AXES - 2; level >= 0; --level) {
+                const int axis = axis_at(level);
+                if (constant(axis) == 1) continue;
+                const bool is_outermost = level == 0 || (level == 1 && constant(axis_at(0)) == 1);
+                const int index = is_outermost ? rest : rest % layout->runs_along[level - 1];
+                rest = is_outermost ? 0 : rest / layout->runs_along[level - 1];
+                inside &= index < region.along[axis].count;
+                offset += index * stride(axis);
+                shared_offset += index * pitch(axis);
+            }
+            if (inside) visit_chunk(first_shared + shared_offset, first + offset, number % layout->chunks_per_run);
+        }
+    }
+
+    // Dividing a number into coordinates costs more than the copy, so a thread does it once and then sweeps
+    // along one level, where its next chunk is a constant distance away.
+    template <int UNROLL, class E, class Visit>
+    INLINE void sweep_chunks(Element* first_shared, E* first, const Region& region, Visit visit_chunk) const {
+        constexpr int RUNS = extents(0, RUN_LEVEL);
+        constexpr int CHUNKS_PER_RUN = ceil_div(extents(RUN_LEVEL, AXES) + (ALIGNED ? 0 : N - 1), N);
         if constexpr (RUNS == 1) {
             bool inside = true;
 #pragma unroll
@@ -134,9 +196,10 @@ struct Box {
             for (int done = 0; done < CHUNKS_PER_RUN; done += THREADS_)
                 visit_chunk(first_shared, first, done + threadIdx.x);
         } else {
-            constexpr int SWEPT = axis_at(longest_outer_level()), STARTS = RUNS / extent(SWEPT) * CHUNKS_PER_RUN;
+            constexpr int SWEPT = axis_at(longest_outer_level()), LENGTH = fixed_extent(SWEPT);
+            constexpr int STARTS = RUNS / LENGTH * CHUNKS_PER_RUN;
             // If there are threads to spare, several teams take turns along the swept axis.
-            constexpr int TEAMS = clamp(THREADS_ / STARTS, 1, extent(SWEPT));
+            constexpr int TEAMS = clamp(THREADS_ / STARTS, 1, LENGTH);
 #pragma unroll 1
             for (unsigned start = threadIdx.x; start < STARTS * TEAMS; start += THREADS_) {
                 const int team = TEAMS > 1 ? start / STARTS : 0;
@@ -154,7 +217,7 @@ struct Box {
                     shared += index * pitch(axis);
                 }
 #pragma unroll UNROLL
-                for (int step = 0; step < extent(SWEPT); step += TEAMS)
+                for (int step = 0; step < LENGTH; step += TEAMS)
                     if (step < count)
                         visit_chunk(shared + step * pitch(SWEPT), run + step * stride(SWEPT), start % CHUNKS_PER_RUN);
             }

@@ -8,8 +8,7 @@ using Index = Select<SMALL, int, Offset>::Type;
 
 struct CopyAxis {
     Offset size, stride, source_size, source_stride;
-    // For n below 2^31, n / size = n * multiplier >> shift: two instructions, where a division takes twenty.
-    unsigned multiplier, shift;
+    Divisor by_size;  // if SMALL
 };
 
 struct Arguments {
@@ -28,7 +27,7 @@ KERNEL(256) copy(const Arguments args) {
 #pragma unroll
         for (int a = 0; a < RANK; ++a) {
             const CopyAxis& axis = args.axes[a];
-            const Index outer = SMALL ? Index(1ull * unsigned(rest) * axis.multiplier >> axis.shift) : rest / axis.size;
+            const Index outer = SMALL ? Index(unsigned(rest) / axis.by_size) : rest / axis.size;
             const Index index = rest - outer * Index(axis.size);
             rest = outer;
             inside &= index < Index(axis.source_size);

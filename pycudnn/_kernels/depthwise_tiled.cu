@@ -10,7 +10,8 @@
 //   filter gradient  no         x       dy               no      yes
 //   fused backward   yes        dy      x and dx         yes     yes
 //
-// _families/depthwise/tiling.py defines the macros and lays out shared memory.
+// _families/depthwise/tiling.py defines the macros and lays out shared memory. With ANY_SIZE, only the filter's
+// geometry and a thread's tile are compiled in, and any_size.py passes the rest with each launch.
 #include <box.cuh>
 #include <epilogue.cuh>
 
@@ -23,21 +24,17 @@ using Columns = Axis<TILE_IN_X, COLUMN_AXIS>;
 constexpr int MULTIPLIER = TILE_PER_GROUP * WINDOW_PER_GROUP;
 constexpr int FILTERS = LANE_GROUPS * MULTIPLIER;
 constexpr int TILE_CHANNELS = LANE_GROUPS * TILE_PER_GROUP, WINDOW_CHANNELS = LANE_GROUPS * WINDOW_PER_GROUP;
-constexpr int LANES = BLOCK_GROUPS / LANE_GROUPS, GROUP_BLOCKS = ceil_div(GROUPS, BLOCK_GROUPS);
 
 constexpr int SLABS = Depths::SLABS * Rows::SLABS, SLAB_TAPS = Rows::TAPS * Columns::TAPS, TAPS = SLABS * SLAB_TAPS;
-constexpr int TILES = Depths::TILES * Rows::TILES * Columns::TILES;
 
 // An output loops over the slabs; a filter gradient gives each slab threads of its own.
 constexpr int SLAB_THREADS = REDUCES ? SLABS : 1;
-constexpr int THREADS = LANES * SLOTS * SLAB_THREADS;
 
 constexpr bool ADDS_BIAS = BIAS && !REDUCES, SUMS_BIAS = BIAS && REDUCES;
 // In channels-last the lanes of a warp write side by side. Else the output is gathered in shared memory first.
 constexpr bool STAGES_OUTPUT = WRITES && !CHANNELS_LAST;
 
 static_assert(TILE_PER_GROUP == 1 || WINDOW_PER_GROUP == 1, "not a depthwise convolution");
-static_assert(GROUPS % LANE_GROUPS == 0 && BLOCK_GROUPS % LANE_GROUPS == 0, "a thread has whole groups");
 static_assert(!(WRITES && REDUCES) || SLABS == 1, "the fused pass needs the whole filter in registers");
 
 using WindowBox = Box<T, CHANNELS_LAST, THREADS, WINDOW_BOX>;
@@ -45,7 +42,41 @@ using TileBox = Box<T, CHANNELS_LAST, THREADS, TILE_BOX>;
 
 #include <tile.cuh>
 
-struct Arguments : Residual<T> {
+// How the work is cut up. The code below reads both forms alike. Tiles are counted in a box, boxes in an image.
+#if ANY_SIZE
+struct Cut {
+    Divisor column_boxes, row_boxes, depth_boxes, column_tiles, row_tiles, group_blocks, lanes, slots;
+    int depth_tiles, groups, block_groups, stage_bytes, given_at, output_at, weights_at;
+    BoxLayout layouts[2];
+
+    INLINE const BoxLayout* layout(bool of_tiles) const { return layouts + of_tiles; }
+    INLINE Divisor boxes_across(int) const { return column_boxes; }
+    static INLINE int threads() { return blockDim.x; }
+    static constexpr bool HAS_WHOLE_BLOCKS = false, HAS_WHOLE_ROUNDS = false;
+};
+#else
+struct Cut {
+    static constexpr unsigned column_tiles = Columns::TILES, row_tiles = Rows::TILES, slots = SLOTS;
+    static constexpr unsigned row_boxes = ceil_div(Rows::TILE_SIZE, Rows::TILE * Rows::TILES);
+    static constexpr unsigned depth_boxes = ceil_div(Depths::TILE_SIZE, Depths::TILES);
+    static constexpr unsigned group_blocks = ceil_div(GROUPS, BLOCK_GROUPS), lanes = BLOCK_GROUPS / LANE_GROUPS;
+    static constexpr int depth_tiles = Depths::TILES, groups = GROUPS, block_groups = BLOCK_GROUPS;
+    static constexpr int stage_bytes = STAGE_BYTES, given_at = GIVEN_AT, output_at = OUTPUT_AT, weights_at = WEIGHTS_AT;
+
+    static INLINE const BoxLayout* layout(bool) { return nullptr; }
+    static INLINE unsigned boxes_across(int width) {
+        return unsigned(width + Columns::TILE * Columns::TILES - 1) / (Columns::TILE * Columns::TILES);
+    }
+    static INLINE int threads() { return THREADS; }
+    static constexpr bool HAS_WHOLE_BLOCKS = GROUPS % BLOCK_GROUPS == 0;
+    static constexpr bool HAS_WHOLE_ROUNDS = depth_tiles * row_tiles * column_tiles % SLOTS == 0;
+
+    static_assert(GROUPS % LANE_GROUPS == 0 && BLOCK_GROUPS % LANE_GROUPS == 0, "a thread has whole groups");
+    static_assert(THREADS == lanes * SLOTS * SLAB_THREADS, "every thread has a lane, a slot and a slab");
+};
+#endif
+
+struct Operands : Residual<T> {
     const T* window;
     const T* given;
     const T* weights;
@@ -56,6 +87,8 @@ struct Arguments : Residual<T> {
     int batch, partitions, tile_width, window_width;
 };
 
+struct Arguments : Operands, Cut {};
+
 struct Item {
     int n, depth, row, column;  // where the box begins
     Region tiles, windows;
@@ -63,45 +96,47 @@ struct Item {
 
 struct Block {
     const Arguments& args;
-    const int first_group = blockIdx.x % GROUP_BLOCKS * BLOCK_GROUPS;
-    const int groups = GROUPS % BLOCK_GROUPS ? smaller(BLOCK_GROUPS, GROUPS - first_group) : BLOCK_GROUPS;
-    const int partition = blockIdx.x / GROUP_BLOCKS;
-    const WindowBox window_box = {args.batch, args.window_width};
-    const TileBox tile_box = {args.batch, args.tile_width};
+    const int first_group = blockIdx.x % args.group_blocks * args.block_groups;
+    const int groups =
+        Cut::HAS_WHOLE_BLOCKS ? args.block_groups : smaller<int>(args.block_groups, args.groups - first_group);
+    const int partition = blockIdx.x / args.group_blocks;
+    const WindowBox window_box = {args.batch, args.window_width, args.layout(false)};
+    const TileBox tile_box = {args.batch, args.tile_width, args.layout(true)};
 
     // Neighbouring threads take what is neighbouring in memory: channels, or else tiles.
-    const unsigned lane = CHANNELS_LAST ? threadIdx.x % LANES : threadIdx.x / (SLOTS * SLAB_THREADS);
-    const unsigned slot = (CHANNELS_LAST ? threadIdx.x / LANES : threadIdx.x) % SLOTS;
-    const unsigned own_slab = threadIdx.x / (CHANNELS_LAST ? LANES * SLOTS : SLOTS) % SLAB_THREADS;
+    const unsigned lane = CHANNELS_LAST ? threadIdx.x % args.lanes : threadIdx.x / args.slots / SLAB_THREADS;
+    const unsigned slot = (CHANNELS_LAST ? threadIdx.x / args.lanes : threadIdx.x) % args.slots;
+    const unsigned own_slab = (CHANNELS_LAST ? threadIdx.x / args.lanes : threadIdx.x) / args.slots % SLAB_THREADS;
     const int group = first_group + lane * LANE_GROUPS;
-    const bool active = GROUPS % BLOCK_GROUPS == 0 || group < GROUPS;
+    const bool active = Cut::HAS_WHOLE_BLOCKS || group < args.groups;
 
-    static constexpr unsigned DEPTH_BOXES = ceil_div(Depths::TILE_SIZE, Depths::BOX);
-    static constexpr unsigned ROW_BOXES = ceil_div(Rows::TILE_SIZE, Rows::BOX);
-    const unsigned column_boxes = unsigned(tile_box.size(COLUMN) + Columns::BOX - 1) / Columns::BOX;
-    const unsigned items = args.batch * DEPTH_BOXES * ROW_BOXES * column_boxes;
+    const unsigned items = args.batch * args.depth_boxes * args.row_boxes * args.boxes_across(tile_box.size(COLUMN));
 
     static INLINE T* shared_at(int bytes) { return reinterpret_cast<T*>(shared_memory() + bytes); }
-    static INLINE T* window_buffer(int stage) { return shared_at(stage * STAGE_BYTES); }
-    static INLINE T* given_buffer(int stage) { return shared_at(stage * STAGE_BYTES + GIVEN_AT); }
+    INLINE T* window_buffer(int stage) const { return shared_at(stage * args.stage_bytes); }
+    INLINE T* given_buffer(int stage) const { return shared_at(stage * args.stage_bytes + args.given_at); }
+    INLINE T* output_buffer() const { return shared_at(args.output_at); }
     INLINE const T* own_weights() const { return args.weights + Offset(first_group) * MULTIPLIER * TAPS; }
-    INLINE T* shared_weights() const { return shared_at(WEIGHTS_AT) + lead_of(own_weights()); }
+    INLINE T* shared_weights() const { return shared_at(args.weights_at) + lead_of(own_weights()); }
 
     INLINE Item locate(unsigned index) const {
+        const auto column_boxes = args.boxes_across(tile_box.size(COLUMN));
         Item item;
-        item.column = index % column_boxes * Columns::BOX;
-        index /= column_boxes;
-        item.row = index % ROW_BOXES * Rows::BOX;
-        item.depth = index / ROW_BOXES % DEPTH_BOXES * Depths::BOX;
-        item.n = index / ROW_BOXES / DEPTH_BOXES;
-        item.tiles = TileBox::fitted({{{first_group * TILE_PER_GROUP, groups * TILE_PER_GROUP},
-                                       Depths::tile_range(item.depth, Depths::TILE_SIZE),
-                                       Rows::tile_range(item.row, Rows::TILE_SIZE),
-                                       Columns::tile_range(item.column, tile_box.size(COLUMN))}});
-        item.windows = WindowBox::fitted({{{first_group * WINDOW_PER_GROUP, groups * WINDOW_PER_GROUP},
-                                           Depths::window_range(item.depth, Depths::WINDOW_SIZE),
-                                           Rows::window_range(item.row, Rows::WINDOW_SIZE),
-                                           Columns::window_range(item.column, window_box.size(COLUMN))}});
+        item.column = index % column_boxes * (Columns::TILE * args.column_tiles);
+        index = index / column_boxes;
+        item.row = Rows::TILE_SIZE == 1 ? 0 : index % args.row_boxes * (Rows::TILE * args.row_tiles);
+        index = Rows::TILE_SIZE == 1 ? index : index / args.row_boxes;
+        item.depth = Depths::TILE_SIZE == 1 ? 0 : index % args.depth_boxes * args.depth_tiles;
+        item.n = Depths::TILE_SIZE == 1 ? index : index / args.depth_boxes;
+        item.tiles = tile_box.fitted({{{first_group * TILE_PER_GROUP, groups * TILE_PER_GROUP},
+                                       Depths::tile_range(item.depth, args.depth_tiles, tile_box.size(DEPTH)),
+                                       Rows::tile_range(item.row, args.row_tiles, tile_box.size(ROW)),
+                                       Columns::tile_range(item.column, args.column_tiles, tile_box.size(COLUMN))}});
+        item.windows =
+            window_box.fitted({{{first_group * WINDOW_PER_GROUP, groups * WINDOW_PER_GROUP},
+                                Depths::window_range(item.depth, args.depth_tiles, window_box.size(DEPTH)),
+                                Rows::window_range(item.row, args.row_tiles, window_box.size(ROW)),
+                                Columns::window_range(item.column, args.column_tiles, window_box.size(COLUMN))}});
         return item;
     }
 
@@ -117,9 +152,9 @@ struct Block {
 
     INLINE void fetch_weights() const {
         const int length = groups * MULTIPLIER * TAPS;
-        const T* const end = args.weights + Offset(GROUPS) * MULTIPLIER * TAPS;
+        const T* const end = args.weights + Offset(args.groups) * MULTIPLIER * TAPS;
 #pragma unroll 1
-        for (int at = threadIdx.x * CHUNK<T> - lead_of(own_weights()); at < length; at += THREADS * CHUNK<T>)
+        for (int at = threadIdx.x * CHUNK<T> - lead_of(own_weights()); at < length; at += Cut::threads() * CHUNK<T>)
             fetch_chunk(shared_weights(), own_weights(), at, length, args.weights, end);
         commit_copies();
     }
@@ -141,17 +176,18 @@ struct Block {
     }
 
     INLINE void compute(Carried& carried, const Item& item, int stage, unsigned t) const {
-        const int d = item.depth + t / (Columns::TILES * Rows::TILES);
-        const int h = item.row + Rows::tile_start(t / Columns::TILES % Rows::TILES);
-        const int w = item.column + Columns::tile_start(t % Columns::TILES);
-        if (d >= Depths::TILE_SIZE || h >= Rows::TILE_SIZE || w >= tile_box.size(COLUMN)) return;
+        const unsigned line = t / args.column_tiles;
+        const int d = item.depth + (Depths::TILES == 1 ? 0 : line / args.row_tiles);
+        const int h = item.row + Rows::tile_start(Depths::TILES == 1 ? line : line % args.row_tiles);
+        const int w = item.column + Columns::tile_start(t % args.column_tiles);
+        if (d >= tile_box.size(DEPTH) || h >= tile_box.size(ROW) || w >= tile_box.size(COLUMN)) return;
 
         const int c = group * TILE_PER_GROUP;
         Tile tile = {
-            h, w, tile_box.size(COLUMN), window_box.size(COLUMN),
+            h, w, tile_box.size(ROW), tile_box.size(COLUMN), window_box.size(ROW), window_box.size(COLUMN),
             SLABS == 1 ? 1 : Sum(args.alpha), Sum(args.beta),
             view(tile_box, given_buffer(stage), args.given, item.n, item.tiles, c, d, h, w),
-            view(tile_box, shared_at(OUTPUT_AT), args.output, item.n, item.tiles, c, d, h, w),
+            view(tile_box, output_buffer(), args.output, item.n, item.tiles, c, d, h, w),
             {tile_box.in_tensor(args.output, item.n, c, d, h, w),
              tile_box.stride(CHANNEL), tile_box.stride(ROW), tile_box.stride(COLUMN)},
         };
@@ -162,9 +198,9 @@ struct Block {
             const unsigned slab = REDUCES ? own_slab : step;
             const int wd = Depths::window_start(d, slab / Rows::SLABS);
             const int wh = Rows::window_start(h, slab % Rows::SLABS), ww = Columns::window_start(w, 0);
-            const bool present = Depths::window_has(wd, 0, Depths::WINDOW_SIZE);
+            const bool present = Depths::window_has(wd, 0, window_box.size(DEPTH));
             if (SLABS > 1) {
-                if (!present || (Rows::WINDOW == 1 && !Rows::window_has(wh, 0, Rows::WINDOW_SIZE))) continue;
+                if (!present || (Rows::WINDOW == 1 && !Rows::window_has(wh, 0, window_box.size(ROW)))) continue;
                 if (WRITES) load_slab(carried.weights, slab, 1);
             }
             const SharedView window = view(window_box, window_buffer(stage), args.window, item.n, item.windows,
@@ -179,11 +215,12 @@ struct Block {
 
     // Adds up the slots' gradients, in a fixed order, into this partition's row of the partial sums.
     INLINE void reduce(const Carried& carried) const {
-        constexpr int WEIGHTS = BLOCK_GROUPS * MULTIPLIER * TAPS, BIASES = SUMS_BIAS * BLOCK_GROUPS * WINDOW_PER_GROUP;
-        constexpr int PITCH = (WEIGHTS + BIASES) | 1;  // odd, so that slots fall in different banks
+        const int weights = args.block_groups * MULTIPLIER * TAPS;
+        const int count = weights + SUMS_BIAS * args.block_groups * WINDOW_PER_GROUP;
+        const int pitch = count | 1;  // odd, so that slots fall in different banks
         if (STAGES_OUTPUT) __syncthreads();  // The last output may still be on its way out of the same memory.
         Sum* const table = reinterpret_cast<Sum*>(shared_memory());
-        Sum* const own = table + slot * PITCH;
+        Sum* const own = table + slot * pitch;
 #pragma unroll
         for (int e = 0; e < FILTERS * SLAB_TAPS; ++e) {
             const int f = e / SLAB_TAPS, tap = e % SLAB_TAPS;
@@ -192,19 +229,19 @@ struct Block {
         }
 #pragma unroll
         for (int c = 0; c < SUMS_BIAS * WINDOW_CHANNELS; ++c)
-            own[WEIGHTS + lane * WINDOW_CHANNELS + c] = carried.bias_gradient[c];
+            own[weights + lane * WINDOW_CHANNELS + c] = carried.bias_gradient[c];
         __syncthreads();
 
-        constexpr Offset ALL_WEIGHTS = Offset(GROUPS) * MULTIPLIER * TAPS;
-        Sum* const row = args.partials + partition * (ALL_WEIGHTS + Offset(SUMS_BIAS) * GROUPS * WINDOW_PER_GROUP);
-        for (int e = threadIdx.x; e < WEIGHTS + BIASES; e += THREADS) {
+        const Offset all_weights = Offset(args.groups) * MULTIPLIER * TAPS;
+        Sum* const row = args.partials + partition * (all_weights + Offset(SUMS_BIAS) * args.groups * WINDOW_PER_GROUP);
+        for (int e = threadIdx.x; e < count; e += Cut::threads()) {
             Sum total = 0;
 #pragma unroll 16
-            for (int s = 0; s < SLOTS; ++s) total += table[s * PITCH + e];
+            for (int s = 0; s < int(args.slots); ++s) total += table[s * pitch + e];
             if (e < groups * MULTIPLIER * TAPS)
                 row[Offset(first_group) * MULTIPLIER * TAPS + e] = total;
-            else if (e >= WEIGHTS && e - WEIGHTS < groups * WINDOW_PER_GROUP)
-                row[ALL_WEIGHTS + first_group * WINDOW_PER_GROUP + e - WEIGHTS] = total;
+            else if (e >= weights && e - weights < groups * WINDOW_PER_GROUP)
+                row[all_weights + first_group * WINDOW_PER_GROUP + e - weights] = total;
         }
     }
 };
@@ -230,6 +267,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) depthwise_tiled(const Arguments args) {
         block.load_slab(carried.weights, 0, Sum(args.alpha));
     }
 
+    const unsigned tiles = args.depth_tiles * args.row_tiles * args.column_tiles;
     int stage = 0;
 #pragma unroll 1
     for (unsigned index = block.partition; index < block.items; index += args.partitions) {
@@ -238,13 +276,13 @@ KERNEL(THREADS, RESIDENT_BLOCKS) depthwise_tiled(const Arguments args) {
         __syncthreads();
         if (block.active) {
 #pragma unroll 1
-            for (unsigned done = 0; done < TILES; done += SLOTS)
-                if (TILES % SLOTS == 0 || done + block.slot < TILES)
+            for (unsigned done = 0; done < tiles; done += args.slots)
+                if (Cut::HAS_WHOLE_ROUNDS || done + block.slot < tiles)
                     block.compute(carried, item, stage, done + block.slot);
         }
         __syncthreads();
         block.fetch(index + STAGES * args.partitions, stage);
-        if (STAGES_OUTPUT) block.tile_box.flush(Block::shared_at(OUTPUT_AT), args.output, item.n, item.tiles);
+        if (STAGES_OUTPUT) block.tile_box.flush(block.output_buffer(), args.output, item.n, item.tiles);
         stage = stage + 1 == STAGES ? 0 : stage + 1;
     }
     if (REDUCES) block.reduce(carried);

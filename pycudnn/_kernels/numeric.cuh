@@ -22,6 +22,16 @@ template <class N> constexpr N clamp(N value, N low, N high) { return smaller(la
 constexpr int floor_div(int a, int b) { return a >= 0 ? a / b : -((b - 1 - a) / b); }
 constexpr int ceil_div(int a, int b) { return floor_div(a + b - 1, b); }
 
+// A divisor that is known only at run time. For n below 2^31, n / value = n * multiplier >> shift: two instructions,
+// where a division takes twenty.
+struct Divisor {
+    unsigned value, multiplier, shift;
+
+    constexpr operator unsigned() const { return value; }
+};
+constexpr unsigned operator/(unsigned n, Divisor by) { return unsigned(1ull * n * by.multiplier >> by.shift); }
+constexpr unsigned operator%(unsigned n, Divisor by) { return n - n / by * by.value; }
+
 #ifndef HAS_PAIRED_ROUNDING
 INLINE unsigned half_pair_from_floats(float low, float high) {
     return half_from_float(low) | unsigned(half_from_float(high)) << 16;

@@ -21,7 +21,7 @@ struct View {
     }
 };
 using SharedView = View<T, int>;
-using GlobalView = View<T, Offset>;
+using GlobalView = View<T, TileBox::Stride>;
 
 // Elements per access: neighbouring channels in channels-last, else SPREAD neighbouring columns.
 constexpr int channels_per_access(int channels) {
@@ -59,8 +59,8 @@ struct Carried {
 };
 
 struct Tile {
-    int row, column;               // where the tile begins
-    int tile_width, window_width;  // of the two tensors
+    int row, column;  // where the tile begins
+    int tile_height, tile_width, window_height, window_width;  // of the two tensors
     Sum scale, beta;
     SharedView given;              // dy or x under the tile, if the pass REDUCES
     SharedView staged;             // where the output goes, unless it is channels-last
@@ -68,7 +68,7 @@ struct Tile {
     TileValues given_values, sums;
 
     INLINE bool has(int j, int i) const {
-        return Rows::tile_has(row, j, Rows::TILE_SIZE) && Columns::tile_has(column, i, tile_width);
+        return Rows::tile_has(row, j, tile_height) && Columns::tile_has(column, i, tile_width);
     }
 
     INLINE void begin(const Carried& carried) {
@@ -87,11 +87,11 @@ struct Tile {
 
     // `residual` is under the output's first element, and lies as the output does.
     INLINE void store_row(int j, const T* residual) {
-        const View<const T, Offset> residuals = {residual, output.channel, output.row, output.column};
+        const View<const T, TileBox::Stride> residuals = {residual, output.channel, output.row, output.column};
 #pragma unroll
         for (int i = 0; i < Columns::TILE; i += TILE_SPREAD) {
-            // With a run-time width the buffer has room for whole tiles, and the flush leaves the excess behind.
-            if (!(STAGES_OUTPUT && Columns::TILE_SIZE == 0) && !has(j, i)) continue;
+            // A buffer for any width has room for whole tiles, and the flush leaves the excess behind.
+            if (!(STAGES_OUTPUT && Columns::TILE_SIZE == 0 && Rows::TILE_SIZE == 1) && !has(j, i)) continue;
             Sum values[TILE_SPREAD][TILE_CHANNELS] = {}, added[TILE_SPREAD][TILE_CHANNELS] = {};
             if (RESIDUAL) load_columns<TILE_CHANNELS, TILE_SPREAD>(residuals, j, i, has(j, i), added);
             if (ACCUMULATE) load_columns<TILE_CHANNELS, TILE_SPREAD>(output, j, i, beta != 0 && has(j, i), values);
@@ -141,7 +141,7 @@ struct Tile {
             for (int j = 0; j < Rows::TILE; ++j)
                 if (REDUCES && Rows::first_needed(j) == r) load_row(j);
 
-            if (present && Rows::window_has(window_row, r, Rows::WINDOW_SIZE)) {
+            if (present && Rows::window_has(window_row, r, window_height)) {
 #pragma unroll
                 for (int q = FIRST_COLUMN; q < Columns::WINDOW; q += WINDOW_SPREAD) {
                     if (!Columns::window_may_have(q)) continue;

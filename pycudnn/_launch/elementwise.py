@@ -23,8 +23,13 @@ class _CopyAxis(NamedTuple):
     source_stride: int = 0
 
     def packed(self) -> bytes:
-        shift = 31 + (self.size - 1).bit_length()
-        return pack("4q2I", *self, ceil_div(1 << shift, self.size), shift)
+        return pack("4q3I0q", *self, *divisor(min(self.size, 2**31)))
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """The fields of numeric.cuh's Divisor."""
+    shift = 31 + (value - 1).bit_length()
+    return value, ceil_div(1 << shift, value), shift
 
 
 def grid_for(work_items: int, device: Device) -> LaunchShape:

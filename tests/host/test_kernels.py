@@ -21,6 +21,10 @@ def _random_tiling(seed):
     check_random_tiling(seed, host_device())
 
 
+def _random_tiling_for_any_size(seed):
+    check_random_tiling(seed, host_device(), for_any_size=True)
+
+
 def _random_banding(seed):
     check_random_banding(seed, host_device())
 
@@ -32,6 +36,11 @@ def _family(problem, seed, family):
 @pytest.mark.seeds(64)
 def test_any_tiling_is_right(sanitized, seed):
     sanitized(_random_tiling, seed)
+
+
+@pytest.mark.seeds(32)
+def test_any_tiling_for_any_size_is_right(sanitized, seed):
+    sanitized(_random_tiling_for_any_size, seed)
 
 
 @pytest.mark.seeds(24)

@@ -61,7 +61,7 @@ def _engine(name):
     return re.sub(r",k\d+=-?\d+", "", name)
 
 
-def check_random_tiling(seed, device, memory=None, with_epilogue=False):
+def check_random_tiling(seed, device, memory=None, with_epilogue=False, for_any_size=False):
     """One tiling, drawn from the whole space, of one random depthwise problem."""
     for attempt_seed in range(seed, seed + 100 * 3200, 3200):  # Keeps the direction, layout and dtype.
         problem = random_problem(attempt_seed, depthwise=True, directions=DIRECTIONS)
@@ -71,7 +71,7 @@ def check_random_tiling(seed, device, memory=None, with_epilogue=False):
             problem = random_problem(attempt_seed, True, DIRECTIONS, transposed=False, output_padding=0)
         task = lower(problem)
         with suppress(NotSupportedError):  # It spills registers.
-            if tiling := random_tiling(task, device.limits, seed):
+            if tiling := random_tiling(task, device.limits, seed, for_any_size):
                 program = tiled.build(task, tiling, device)
                 break
     program = program.bound(**TRANSPOSED_NAMES) if problem.transposed else program

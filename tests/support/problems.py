@@ -6,7 +6,7 @@ from dataclasses import replace
 import pycudnn
 from pycudnn._activations import ACTIVATIONS
 from pycudnn._dtypes import FLOATS, ITEMSIZE
-from pycudnn._families.depthwise import space
+from pycudnn._families.depthwise import any_size, space
 from pycudnn._families.depthwise.choice import BLOCKS, STAGES
 from pycudnn.problem import LAYOUTS, PASSES
 
@@ -68,15 +68,16 @@ def _dense_channels(rng):
     return rng.choice((1, 1, 2, 3, 4)), rng.choice((1, 2, 3, 8, 16)), rng.choice((1, 2, 5, 8, 16))
 
 
-def random_tiling(task, limits, seed):
+def random_tiling(task, limits, seed, for_any_size=False):
     """Any tiling of the task's space, not only one that the cost model likes. None if it has none."""
     rng = random.Random(seed)
-    tiles = list(space.thread_tiles(space.size_class(task)))
+    tiles = list(space.thread_tiles(any_size.levelled(task) if for_any_size else space.size_class(task)))
     for tile in rng.sample(tiles, len(tiles)):
         # Tiny blocks cut even a small image into many boxes.
         block = rng.choice((*BLOCKS, (2, 1), (8, 1), (8, 2), (16, 1), (32, 1), (32, 4)))
-        if tilings := [each for each in space.tilings(tile, *block, rng.choice(STAGES)) if space.fits(each, limits)]:
-            return rng.choice(tilings)
+        tilings = (any_size if for_any_size else space).tilings(tile, *block, rng.choice(STAGES))
+        if fitting := [each for each in tilings if space.fits(each, limits)]:
+            return rng.choice(fitting)
     return None
 
 

@@ -49,7 +49,7 @@ def walking_program(
     task: Task, kernel: Kernel, shape: LaunchShape, partitions: int, sizes: Sequence[int], device: Device
 ) -> Program:
     """The kernel, and the fold of its partitions' sums. `sizes` are its run-time sizes besides the batch."""
-    call = KernelCall(kernel, shape, pack(f"{2 + len(sizes)}i", task.batch, partitions, *sizes))
+    call = KernelCall(kernel, shape, pack(f"{2 + len(sizes)}I", task.batch, partitions, *sizes))
     # A kernel never follows the pointer of a role that its pass lacks.
     roles = (role if role and role in task.operands else 0 for role in _ROLES[task.direction])
     sums = [operand for operand in task.operands.outputs.values() if operand.batch_axis is None]

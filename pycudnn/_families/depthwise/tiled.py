@@ -22,8 +22,7 @@ def build(task: Task, tiling: Tiling, device: Device, partitions: int | None = N
     kernel = without_spills(tiling, task.bias, device)
     partitions = partitions or usual_partitions(inner, tiling, kernel, device)
     shape = LaunchShape(partitions * tiling.group_blocks, tiling.threads, tiling.shared_bytes)
-    widths = task.axes[-1][:2] if tiling.thread.in_x else task.axes[-1][1::-1]
-    program = walking_program(inner, kernel, shape, partitions, widths, device)
+    program = walking_program(inner, kernel, shape, partitions, tiling.run_time_sizes(task), device)
     return rewrites.through_copies(program, task, inner, device)
 
 

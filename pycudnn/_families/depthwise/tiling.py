@@ -9,9 +9,11 @@ from pycudnn._families.depthwise.axis import TiledAxis, anchor
 from pycudnn._families.depthwise.box import CHUNK_BYTES, BoxLayout, lay_out
 from pycudnn._families.depthwise.launch import output_macros
 from pycudnn._runtime.device import Limits
-from pycudnn._runtime.source import Source
+from pycudnn._runtime.source import Constant, Source
 from pycudnn._strides import ceil_div, round_up
 from pycudnn._task import Task
+
+AXIS_MACROS = ("DEPTH_AXIS", "ROW_AXIS", "COLUMN_AXIS")
 
 
 @dataclass(frozen=True)
@@ -169,6 +171,10 @@ class Tiling:
         stages_output = self.thread.writes and not self.thread.task.channels_last
         return self.stages * self.stage_bytes + (self.tile_box.nbytes if stages_output else 0)
 
+    @property
+    def _shared_offsets(self) -> tuple[int, int, int, int]:
+        return self.stage_bytes, self.window_box.nbytes, self.stages * self.stage_bytes, self._weights_at
+
     @cached_property
     def shared_bytes(self) -> int:
         thread, dtype = self.thread, self.thread.task.dtype
@@ -183,7 +189,7 @@ class Tiling:
     def source(self, resident_blocks: int, bias: bool) -> Source:
         """The compiler may use all the registers that `resident_blocks` leave to a thread."""
         thread, task = self.thread, self.thread.task
-        depths, rows, columns = thread.axes
+        _, rows, columns = thread.axes
         return Source.of(
             "depthwise_tiled",
             **output_macros(task),
@@ -196,23 +202,30 @@ class Tiling:
             ACCUMULATE=task.accumulate and thread.writes,
             CHANNELS_LAST=task.channels_last,
             ALIGNMENT=task.alignment,
-            GROUPS=task.groups,
             TILE_PER_GROUP=thread.per_group[0],
             WINDOW_PER_GROUP=thread.per_group[1],
-            DEPTH_AXIS=depths.constants(self.tiles[0]),
-            ROW_AXIS=rows.constants(self.tiles[1]),
-            COLUMN_AXIS=columns.constants(self.tiles[2]),
             TILE_SPREAD=thread.spreads[0],
             WINDOW_SPREAD=thread.spreads[1],
             LANE_GROUPS=thread.lane_groups,
-            BLOCK_GROUPS=self.block_groups,
-            SLOTS=self.slots,
             STAGES=self.stages,
             RESIDENT_BLOCKS=resident_blocks,
-            TILE_BOX=self.tile_box.constants,
-            WINDOW_BOX=self.window_box.constants,
-            STAGE_BYTES=self.stage_bytes,
-            GIVEN_AT=self.window_box.nbytes,
-            OUTPUT_AT=self.stages * self.stage_bytes,
-            WEIGHTS_AT=self._weights_at,
+            **self._size_macros(),
         )
+
+    def _size_macros(self) -> dict[str, Constant]:
+        axes = map(TiledAxis.constants, self.thread.axes, self.tiles)
+        return {
+            "ANY_SIZE": False,
+            **dict(zip(AXIS_MACROS, axes, strict=True)),
+            "TILE_BOX": self.tile_box.constants,
+            "WINDOW_BOX": self.window_box.constants,
+            "THREADS": self.threads,
+            "GROUPS": self.thread.task.groups,
+            "BLOCK_GROUPS": self.block_groups,
+            "SLOTS": self.slots,
+            **dict(zip(("STAGE_BYTES", "GIVEN_AT", "OUTPUT_AT", "WEIGHTS_AT"), self._shared_offsets, strict=True)),
+        }
+
+    def run_time_sizes(self, task: Task) -> tuple[int, ...]:
+        """The kernel's arguments after the batch and the partitions."""
+        return task.axes[-1][:2] if self.thread.in_x else task.axes[-1][1::-1]

@@ -1,0 +1,79 @@
+"""The tiled kernel for any size. One is compiled per filter geometry, dtype, layout and pass.
+
+A thread's tile follows from those alone. Only the boxes are fitted to the sizes, and each launch passes them on.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+from pycudnn._dtypes import ITEMSIZE
+from pycudnn._families.depthwise import space
+from pycudnn._families.depthwise.box import CHUNK_BYTES, BoxLayout
+from pycudnn._families.depthwise.tiling import AXIS_MACROS, ThreadTile, Tiling
+from pycudnn._launch.elementwise import divisor
+from pycudnn._runtime.device import Limits
+from pycudnn._runtime.source import Constant
+from pycudnn._strides import ceil_div
+from pycudnn._task import Task
+
+MOST_THREADS = 256
+
+
+class AnySizeTiling(Tiling):
+    @property
+    def name(self) -> str:
+        return "any_size"
+
+    def resident_blocks(self, limits: Limits) -> int:
+        """For the compiler, so it must not depend on the sizes."""
+        return max(limits.resident_blocks(MOST_THREADS, min(self.thread.registers + 24, 255), 0), 1)
+
+    def _size_macros(self) -> dict[str, Constant]:
+        # Axes that the task lacks have the size 1, which the kernel may know.
+        known = [index < 3 - len(self.thread.task.axes) for index in range(3)]
+        axes = (
+            (each, each, *axis.axis[2:], axis.tile, each, axis.rolled)
+            for axis, each in zip(self.thread.axes, known, strict=True)
+        )
+        pitches = (1, 0, 0, 0) if self.thread.task.channels_last else (0, 0, 0, 1)
+        box = (-1, self.thread.task.alignment == CHUNK_BYTES, 0, *known, 0, *known, *pitches)
+        macros: dict[str, Constant] = dict(zip(AXIS_MACROS, axes, strict=True))
+        return macros | {"ANY_SIZE": True, "TILE_BOX": box, "WINDOW_BOX": box, "THREADS": MOST_THREADS}
+
+    def run_time_sizes(self, task: Task) -> tuple[int, ...]:
+        widths = super().run_time_sizes(task)
+        return *widths, *divisor(ceil_div(widths[0], self.thread.axes[2].tile * self.tiles[2])), *self._cut
+
+    @cached_property
+    def _cut(self) -> tuple[int, ...]:
+        """The kernel's `Cut`, from its second field on."""
+        depths, rows, _ = self.thread.axes
+        boxes = ceil_div(rows.tile_size, rows.tile * self.tiles[1]), ceil_div(depths.tile_size, self.tiles[0])
+        divisors = (*boxes, self.tiles[2], self.tiles[1], self.group_blocks, self.lanes, self.slots)
+        counts = self.tiles[0], self.thread.task.groups, self.block_groups, *self._shared_offsets
+        layouts = (*self._fields(self.window_box), *self._fields(self.tile_box))
+        return *(field for each in divisors for field in divisor(each)), *counts, *layouts
+
+    def _fields(self, box: BoxLayout) -> tuple[int, ...]:
+        """Those of box.cuh's BoxLayout."""
+        by_level = (*box.extents[1:], box.extents[0]) if self.thread.task.channels_last else box.extents
+        weights = [math.prod(by_level[level + 1 :]) if level == box.run_level else 0 for level in range(4)]
+        divisors = box.chunks // box.runs, *(by_level[level] if level < box.run_level else 1 for level in (1, 2))
+        fields = (field for each in divisors for field in divisor(each))
+        return *box.sizes, *box.extents, *box.pitches, *weights, box.chunks, *fields
+
+
+def levelled(task: Task) -> Task:
+    """Its alignment says what the kernel may assume: in the contiguous layout nothing, since rows have any length."""
+    itemsize, typical = ITEMSIZE[task.dtype], space.size_class(task)
+    whole_chunks = task.groups * itemsize % CHUNK_BYTES == 0
+    alignment = min(task.alignment, CHUNK_BYTES if whole_chunks else 8) if task.channels_last else itemsize
+    return replace(typical, alignment=alignment)
+
+
+def tilings(tile: ThreadTile, threads: int, rounds: int, stages: int) -> Iterator[AnySizeTiling]:
+    for each in space.tilings(tile, threads, rounds, stages):
+        if each.threads <= MOST_THREADS:
+            yield AnySizeTiling(each.thread, each.tiles, each.block_groups, each.slots, each.stages)
