@@ -8,6 +8,7 @@ from pycudnn import cudnn, reference
 from pycudnn._arrays.raw import Array, View
 from pycudnn._causal import CausalGradients, causal_conv1d, causal_conv1d_backward, causal_conv1d_update
 from pycudnn._double_backward import DoubleGradients, conv_double_backward
+from pycudnn._search import wait_for_builds
 from pycudnn.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -72,6 +73,7 @@ __all__ = [
     "cudnn",
     "reference",
     "search",
+    "wait_for_builds",
 ]
 
 

@@ -40,6 +40,10 @@ class Cache(Generic[Value]):
     def __len__(self) -> int:
         return len(self._slots)
 
+    def items(self) -> list[tuple[Hashable, Value]]:
+        with self._lock:
+            return [(key, slot.value) for key, slot in self._slots.items()]
+
     def get(self, key: Hashable) -> Value | None:
         if (slot := self._slots.get(key)) is None:
             return None

@@ -174,8 +174,8 @@ def conv_backward(
     return Gradients(*arrays[3:])
 
 
-_FORWARD = Function(("x", "w"), ("y",), bind_forward, optional=("bias", "residual"))
+_FORWARD = Function(("x", "w"), ("y",), bind_forward, optional=("bias", "residual"), resizes=True)
 _BACKWARD_DATA = Function(("dy", "w"), ("dx",), bind_convolution)
-_BACKWARD_FILTER = Function(("x", "dy"), ("dw",), bind_convolution)
+_BACKWARD_FILTER = Function(("x", "dy"), ("dw",), bind_convolution, resizes=True)
 _BACKWARD_BIAS = Function(("dy",), ("db",), bind_convolution)
-_BACKWARD = Function(("dy", "x", "w"), ("dx", "dw", "db"), bind_convolution)
+_BACKWARD = Function(("dy", "x", "w"), ("dx", "dw", "db"), bind_convolution, resizes=True)

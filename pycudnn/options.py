@@ -38,6 +38,8 @@ class Options:
         time_budget: seconds after which a search for one problem settles for the best so far.
         allow_banded: admits the tensor-core kernels for large depthwise filters, in which a NaN or Inf spreads
             further along its row than the filter reaches.
+        specialize: when a depthwise kernel is compiled for a call's sizes. "auto" runs a kernel for any size at once,
+            and specialises in the background a shape that keeps coming; "now" compiles first; "never" does not.
     """
 
     search: str = "heuristic"
@@ -51,6 +53,9 @@ class Options:
     allocator: Callable[[int, int, int], Any] | None = None
     time_budget: float | None = None
     allow_banded: bool = True
+    specialize: str = "auto"
+    # Puts the kernels for any size first, as the stand-ins of those that are not compiled yet.
+    _provisional: bool = field(default=False, repr=False)
     # `store` as it was given, and its folder then. `dataclasses.replace` carries this along after a chdir.
     _anchor: tuple[Any, Path] | None = field(default=None, repr=False, compare=False)
     _store: Path | None = field(init=False, repr=False)
@@ -59,6 +64,7 @@ class Options:
     def __post_init__(self) -> None:
         _checks.choice("search", self.search, ("heuristic", "exhaustive", "stored"))
         _checks.choice("copy", self.copy, ("allow", "warn", "error"))
+        _checks.choice("specialize", self.specialize, ("auto", "now", "never"))
         if self.allocator is not None and not callable(self.allocator):
             raise ArgumentTypeError(f"allocator={self.allocator!r} must be callable")
         vars(self).update(
@@ -90,7 +96,8 @@ class Options:
         # Options are part of every call's cache key, so the key is worked out once. It is text because
         # a string remembers its hash.
         choice = (self.search, self.deterministic, self.allow_tf32, self.allow_banded, self.workspace_limit)
-        vars(self)["_key"] = repr((choice, self.algorithm, self._store, self.verify, self.time_budget, self.copy))
+        rest = (self.algorithm, self._store, self.verify, self.time_budget, self.copy)
+        vars(self)["_key"] = repr((choice, rest, self.specialize, self._provisional))
 
     def __hash__(self) -> int:
         return hash(self._key)

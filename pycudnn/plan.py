@@ -127,7 +127,7 @@ def _bind(operation: Convolution, target: Gpu, program: Program, arguments: Argu
     results = operation.operands.outputs
     if reasons := "; ".join(mismatches(operation, arguments, results).values()):
         raise ArgumentError(f"the operands do not match the plan's problem: {reasons}")
-    return GpuCall(operation, arguments, results, target, program)
+    return GpuCall.of(operation, arguments, results, target, program)
 
 
 def triple_of_outputs(out: Any, need: Any) -> tuple[Any, ...]:

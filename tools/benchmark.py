@@ -38,7 +38,7 @@ def precompile(problem: pycudnn.Problem, options: pycudnn.Options, with_cudnn: b
     """Warms the disk caches: ours, and NVRTC's own, which serves cuDNN's run-time engines for torch too."""
     task, most = lower(problem), 1 if options.search == "heuristic" else None
     if task.is_depthwise and not (problem.transposed and problem.direction == "backward"):
-        candidates = list(depthwise.propose_specialised(task, described_h100()))
+        candidates = list(depthwise.propose_fast(task, described_h100(), depthwise.AnySize.LAST))
         for candidate in candidates[:most]:
             attempt(candidate, options, described_h100())
     if with_cudnn and problem.direction != "backward":

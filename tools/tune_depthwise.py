@@ -17,7 +17,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from dataclasses import fields
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -59,7 +58,6 @@ class Kernel(NamedTuple):
     cost: Any
     favourites: Callable[[Task, Limits], Sequence[Any]]
     some_variants: Callable[[Task, random.Random], Iterable[Any]]
-    spelled: Callable[[Any], list[Any]]
     variant_of: Callable[[Task, list[Any]], Any]
 
 
@@ -80,7 +78,7 @@ def draw(name: str, case: layers.Case, count: int, seed: int) -> list[Sample]:
     for variant in list(dict.fromkeys([*favourites, *others]))[:count]:
         with suppress(pycudnn.NotSupportedError):
             registers = without_spills(variant, task.bias, described_h100()).registers
-            samples.append({**shared, "variant": kernel.spelled(variant), "registers": registers})
+            samples.append({**shared, "variant": variant.spelling, "registers": registers})
     return samples
 
 
@@ -91,23 +89,8 @@ def _some_tilings(task: Task, rng: random.Random) -> Iterable[Tiling]:
         yield from (tiling for tiling in tilings if space.fits(tiling, LIMITS))
 
 
-def _spelled_tiling(tiling: Tiling) -> list[Any]:
-    _, rows, columns = tiling.thread.axes
-    block = [tiling.tiles, tiling.block_groups, tiling.slots, tiling.stages]
-    return [tiling.thread.lane_groups, rows.rolled, rows.tile, columns.tile, *block]
-
-
-def _tiling_of(task: Task, spelled: list[Any]) -> Tiling:
-    lane_groups, rolled, rows, columns, tiles, *block = spelled
-    return Tiling(space.thread_tile(task, lane_groups, rolled, rows, columns), tuple(tiles), *block)
-
-
 def _some_bandings(task: Task, _: random.Random) -> Iterable[Banding]:
     return bandings(task, LIMITS)
-
-
-def _spelled_banding(banding: Banding) -> list[Any]:
-    return [getattr(banding, field.name) for field in fields(banding)[1:]]
 
 
 def _banding_of(task: Task, spelled: list[Any]) -> Banding:
@@ -115,8 +98,8 @@ def _banding_of(task: Task, spelled: list[Any]) -> Banding:
 
 
 KERNELS = {
-    "tiled": Kernel(tiled, cost, choice.ranked_tilings, _some_tilings, _spelled_tiling, _tiling_of),
-    "banded": Kernel(banded, banded_cost, banded.ranked_bandings, _some_bandings, _spelled_banding, _banding_of),
+    "tiled": Kernel(tiled, cost, choice.ranked_tilings, _some_tilings, space.tiling_of),
+    "banded": Kernel(banded, banded_cost, banded.ranked_bandings, _some_bandings, _banding_of),
 }
 
 

@@ -31,6 +31,8 @@ class Arguments:
     options: Options
     # The names of those that hold integers.
     indices: Collection[str] = ()
+    # Whether a call of this kind has run already, with a kernel for any size.
+    has_run: bool = False
 
     @cached_property
     def given(self) -> dict[str, Strided]:

@@ -7,6 +7,7 @@ from pycudnn._cache import Cache
 from pycudnn._calls.arguments import Arguments
 from pycudnn._calls.call import Call, GpuCall, new_testbed
 from pycudnn._calls.host import HostCall
+from pycudnn._calls.resizing import resizer_of
 from pycudnn._launch.elementwise import through_workspace
 from pycudnn._operands import Operands
 from pycudnn._ops.operation import Operation
@@ -34,14 +35,19 @@ def bind(operation: Operation, arguments: Arguments, results: Operands) -> Call:
         logging.getLogger("pycudnn").info("a copy is made: %s", reasons)
     target = gpu(device)
     stream = arguments.kind.current_stream(device) if arguments.stream is None else arguments.stream
-    program = _search.choose(operation, options, target, new_testbed(arguments.kind, options, target, stream)).program
+    testbed = new_testbed(arguments.kind, options, target, stream)
+    choice, demand = _search.choose_for_call(operation, options, target, testbed, arguments.has_run)
+    program = choice.program
     changes = {name: (arguments.given.get(name) or results[name].strided, operands[name].strided) for name in faults}
-    call = GpuCall(operation, arguments, results, target, through_workspace(program, operands, changes, target))
+    complete = through_workspace(program, operands, changes, target) if changes else program
+    call = GpuCall.of(operation, arguments, results, target, complete)
+    call.demand = demand
     if reasons and options.copy == "warn":
         call.copy_warning = f"a copy is made: {reasons}"
     # Another algorithm would give other bits.
     if program.workspace_bytes and not options.deterministic:
         call.fallback_limit = program.workspace_bytes // 2
+    call.resize = resizer_of(call, operation, complete, arguments)
     return call
 
 

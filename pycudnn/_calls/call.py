@@ -4,6 +4,7 @@ import sys
 import traceback
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
@@ -16,7 +17,7 @@ from pycudnn._launch.replay import Replay, is_plain
 from pycudnn._operands import Operands
 from pycudnn._ops.operation import Operation
 from pycudnn._runtime.gpu import Gpu
-from pycudnn._search import Testbed
+from pycudnn._search import Demand, Testbed
 from pycudnn.errors import CopyWarning, OutOfMemoryError
 from pycudnn.options import Options
 
@@ -31,6 +32,10 @@ class ScratchShortage(OutOfMemoryError):
 class Call(ABC):
     # The workspace limit to try next if scratch memory runs out, where another algorithm may take this one's place.
     fallback_limit: int | None = None
+    # For its specialised kernels, while it runs those for any size.
+    demand: Demand | None = None
+    # Gives the call for arrays that differ from its own only in batch and length, or None if it cannot.
+    resize: "Callable[[Arguments], Call | None] | None" = None
 
     def __init__(self, arguments: Arguments, results: Operands) -> None:
         self._kind, names = arguments.kind, list(arguments.arrays)
@@ -42,6 +47,9 @@ class Call(ABC):
             if name not in arguments.given
         )
         self._guard = OverlapGuard(arguments, self._given)
+
+    def is_captured(self, stream: int | None) -> bool:
+        return False
 
     @abstractmethod
     def run(
@@ -60,12 +68,20 @@ class Call(ABC):
 class GpuCall(Call):
     copy_warning: str | None = None
 
-    def __init__(self, operation: Operation, arguments: Arguments, results: Operands, gpu: Gpu, program: Program):
+    def __init__(self, arguments: Arguments, results: Operands, gpu: Gpu, replay: Replay) -> None:
         super().__init__(arguments, results)
+        self.gpu, self.replay = gpu, replay
+        self._current_stream = self._kind.stream_reader(gpu.index)
+
+    @classmethod
+    def of(cls, operation: Operation, arguments: Arguments, results: Operands, gpu: Gpu, program: Program) -> "GpuCall":
         alignments = {name: form.alignment for name, form in arguments.given.items()}
         plain = is_plain(operation.operands, alignments, arguments.alpha, arguments.beta)
-        self.gpu, self.replay = gpu, Replay(program, tuple(arguments.arrays), gpu, plain)
-        self._current_stream = self._kind.stream_reader(gpu.index)
+        return cls(arguments, results, gpu, Replay(program, tuple(arguments.arrays), gpu, plain))
+
+    def is_captured(self, stream: int | None) -> bool:
+        stream = self._current_stream() if stream is None else stream
+        return stream != 0 and self.gpu.is_capturing(stream)
 
     def run(
         self,

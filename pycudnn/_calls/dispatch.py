@@ -15,7 +15,8 @@ from pycudnn._cache import Cache
 from pycudnn._calls.arguments import Arguments
 from pycudnn._calls.binding import CALLS
 from pycudnn._calls.call import Call, ScratchShortage
-from pycudnn.errors import ArgumentTypeError, NotSupportedError
+from pycudnn._calls.resizing import resized_or_bound
+from pycudnn.errors import ArgumentTypeError, Error, NotSupportedError
 from pycudnn.options import Options
 
 _log = logging.getLogger("pycudnn")
@@ -25,7 +26,7 @@ class Function:
     """The arrays that a function or plan takes, and how its calls are bound.
 
     `keyed` says that its keywords can be a key as they are. A user's own cannot; see `_snapshot`. `indices` names
-    the arrays that hold integers.
+    the arrays that hold integers. `resizes` lets a call of a convolution serve similar sequences too.
     """
 
     def __init__(
@@ -37,11 +38,12 @@ class Function:
         calls: Cache[Call] = CALLS,
         keyed: bool = False,
         indices: Sequence[str] = (),
+        resizes: bool = False,
     ) -> None:
         labels = ("out",) if len(outputs) == 1 else tuple(f"out[{index}]" for index in range(len(outputs)))
         self._labels = dict(zip((*inputs, *optional, *outputs), (*inputs, *optional, *labels), strict=True))
         self._required, self._bind, self._calls, self._keyed = inputs, bind, calls, keyed
-        self._indices = indices
+        self._indices, self._resizes = indices, resizes
 
     def invoke(
         self,
@@ -63,11 +65,13 @@ class Function:
         kind = kind or KINDS.get(type(arrays[0]))
         if kind is None or (addresses := kind.read(arrays, key)) is None:
             return self._invoke_any(arrays, keywords, alpha, beta, stream, options, workspace)
-        if (call := self._calls.get(frozen := tuple(key))) is None:
+        call = self._calls.get(frozen := tuple(key))
+        if call is None or (call.demand is not None and (call.demand.review() or call.is_captured(stream))):
+            named, has_run = self._named(arrays), call is not None
             arguments = Arguments(
-                self._named(arrays), self._labels, kind, keywords, alpha, beta, stream, options, self._indices
+                named, self._labels, kind, keywords, alpha, beta, stream, options, self._indices, has_run
             )
-            call = self._calls.get_or_build(frozen, partial(self._bind, arguments))
+            call = self._bound(frozen, arguments) if call is None else self._rebound(frozen, arguments, call)
         try:
             call.run(arrays, addresses, alpha, beta, stream, options, workspace)
         except ScratchShortage as shortage:
@@ -79,6 +83,19 @@ class Function:
                 return self.invoke(arrays, keywords, alpha, beta, stream, frugal, workspace, kind)
             except NotSupportedError:
                 raise shortage from None
+        return call
+
+    def _bound(self, key: tuple[Any, ...], arguments: Arguments) -> Call:
+        bind = partial(resized_or_bound, self._bind, (self, key[:4])) if self._resizes else self._bind
+        return self._calls.get_or_build(key, partial(bind, arguments))
+
+    def _rebound(self, key: tuple[Any, ...], arguments: Arguments, stand_in: Call) -> Call:
+        """With the specialised kernels."""
+        try:
+            self._calls.put(key, call := self._bind(arguments))
+        except Error as error:
+            _log.warning("the kernel for any size stays in place, since %s", error)
+            call, stand_in.demand = stand_in, None
         return call
 
     def _named(self, arrays: list[Any]) -> dict[str, Any]:

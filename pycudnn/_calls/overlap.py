@@ -1,6 +1,7 @@
 """The check, on every call, that no output shares memory with another operand."""
 
 from collections.abc import Collection
+from functools import cached_property
 
 import numpy as np
 
@@ -15,14 +16,18 @@ class OverlapGuard:
         """Arrays go by their position in the call."""
         self._labels = tuple(arguments.labels.values())
         self._forms = {at: arguments.given[name] for at, name in enumerate(arguments.arrays) if name in arguments.given}
-        self._spans = spans = {at: form.span for at, form in self._forms.items() if 0 not in form.shape}
         # Two spans meet if the difference of their addresses lies strictly between these bounds.
+        spans = self._spans if outputs else {}
         self._pairs = tuple(
             (out, other, spans[other][0] - spans[out][1], spans[other][1] - spans[out][0])
             for out in spans.keys() & outputs
             for other in spans
             if other not in outputs or other < out
         )
+
+    @cached_property
+    def _spans(self) -> dict[int, tuple[int, int]]:
+        return {at: form.span for at, form in self._forms.items() if 0 not in form.shape}
 
     def check(self, addresses: list[int]) -> None:
         for out, other, low, high in self._pairs:

@@ -6,6 +6,7 @@ from functools import partial
 from pycudnn._families import depthwise, matmul, reshaped, unfused
 from pycudnn._families.candidate import Candidate
 from pycudnn._families.cudnn import fixed, graph
+from pycudnn._families.depthwise import AnySize
 from pycudnn._runtime.device import Device
 from pycudnn._task import Task
 from pycudnn.errors import Error, OutOfMemoryError
@@ -24,19 +25,21 @@ _LIBRARIES: tuple[tuple[str, reshaped.Proposer], ...] = (
     ("loop", fixed.propose_loop),
     ("graph", partial(reshaped.in_other_layout, graph.propose)),
 )
-# Only the first has kernels that make two gradients at once.
-_HEURISTIC_ORDER: tuple[tuple[str, reshaped.Proposer], ...] = (
-    ("depthwise", depthwise.propose_specialised),
+_AFTER_OUR_FAST_KERNELS: tuple[tuple[str, reshaped.Proposer], ...] = (
     *((name, partial(unfused.propose, proposer)) for name, proposer in _LIBRARIES),
     ("depthwise", depthwise.propose_general),
 )
 
 
-def propose(task: Task, device: Device, family: str | None = None) -> Iterator[Candidate]:
+def propose(
+    task: Task, device: Device, family: str | None = None, any_size: AnySize = AnySize.LAST
+) -> Iterator[Candidate]:
     """Candidates of one family or of all, in the heuristic order. cuDNN is not loaded until it is reached."""
-    order = _HEURISTIC_ORDER[:1] if task.direction == "backward" else _HEURISTIC_ORDER
+    # No other family makes two gradients at once.
+    others = () if task.direction == "backward" else _AFTER_OUR_FAST_KERNELS
+    ours: reshaped.Proposer = partial(depthwise.propose_fast, place=any_size)
     seen: set[object] = set()
-    for name, proposer in order:
+    for name, proposer in (("depthwise", ours), *others):
         if not _is_asked(name, family, task):
             continue
         try:

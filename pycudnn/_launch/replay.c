@@ -3,6 +3,7 @@
 // It makes no decisions. Python builds every program and owns its memory; a call that has none goes to Python.
 // No header of CUDA, cuDNN or torch is included and none is linked: Python hands over each function's address.
 // The Python side is replay.py and routines.py for the first half of this file, and torch/_native.py for the second.
+#define _POSIX_C_SOURCE 200809L
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -10,6 +11,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #define EXPORT __attribute__((visibility("default")))
 
@@ -17,7 +19,7 @@ typedef uint64_t Word;
 typedef void *Object;
 _Static_assert(sizeof(void *) == sizeof(Word), "an address must fill a word");
 
-EXPORT const int pycudnn_interface = 1;
+EXPORT const int pycudnn_interface = 2;
 
 // ---- Programs ----
 
@@ -204,6 +206,8 @@ typedef struct Entry {
     int64_t device_type, device;
     // Where the call is counted.
     atomic_long *counter;
+    // If the program is a stand-in: from when on, by the monotonic clock, Python wants to see the call again.
+    const _Atomic int64_t *due_ns;
     // The results, and then the workspace.
     Form forms[4];
     Key key;
@@ -448,6 +452,12 @@ static bool run_program(const Schema *schema, const Entry *entry, Word *values, 
     return done && (entry->forms[3].axes ? run_with_workspace(entry, values) : run_on_device(entry, values));
 }
 
+static bool is_due(const Entry *entry) {
+    struct timespec now;
+    if (!entry->due_ns || clock_gettime(CLOCK_MONOTONIC, &now)) return false;
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec >= *entry->due_ns;
+}
+
 static bool run_torchs_kernel(const Schema *schema, const Word *stack, const Call *call, Tensor *results) {
 #define LIST(i) call->in_key[i] + 1, call->in_key[i][0]
     const Tensor first = (Tensor)stack[0], second = (Tensor)stack[1];
@@ -493,7 +503,7 @@ static void kernel(const Schema *schema, Word *stack) {
         // torch's kernel may call Python, which may forget the entry.
         const bool is_ours = entry->program;
         atomic_long *counter = entry->counter;
-        done = is_ours && run_program(schema, entry, call.values, results);
+        done = is_ours && !is_due(entry) && run_program(schema, entry, call.values, results);
         release(entry);
         if (!is_ours) done = run_torchs_kernel(schema, stack, &call, results);
         if (done && counter) ++*counter;

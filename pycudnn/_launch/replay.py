@@ -7,13 +7,14 @@ The values are 0, for constants, and then what a call brings.
 import ctypes
 import struct
 import threading
+from array import array
 from collections.abc import Mapping, Sequence
 from ctypes import c_uint64
-from itertools import chain
+from typing import Any
 
 from pycudnn._launch import native
 from pycudnn._launch.program import ALPHA, BETA, WORKSPACE, Argument, Launch, Program, Slot
-from pycudnn._launch.routines import KernelCall, call_address
+from pycudnn._launch.routines import KernelCall, SequenceKernelCall, as_words, call_address
 from pycudnn._operands import MAX_ALIGNMENT, Operands
 from pycudnn._runtime.gpu import Gpu
 from pycudnn.cudnn._library import library
@@ -48,17 +49,36 @@ class Replay:
         self._queue = _queues.get(gpu) or _queues.setdefault(gpu, _Queue())
         self._values = struct.Struct(f"3Q2d{1 + len(names)}Q")
         sources = {name: index for index, name in enumerate((*_LEADING, *names))}
-        self._words = [_words(launch, sources) for launch in self._launches]
         uses_cudnn = any(launch.routine.uses_cudnn for launch in self._launches)
         self.cudnn = address_of(gpu.handles.eager) if uses_cudnn else 0
         self._set_stream = library().address("cudnnSetStream") if uses_cudnn else 0
         self._native = native.library()
 
-        flat = [self._queue.address, self._set_stream, len(self._launches)]
-        for launch, words in zip(self._launches, self._words, strict=True):
-            flat += launch.routine.kind, len(words), *chain.from_iterable(words)
+        flat = array("Q", (self._queue.address, self._set_stream, len(self._launches)))
+        # Where each launch's pairs lie in the code.
+        self._spans = []
+        for launch in self._launches:
+            pairs = _pairs(launch, sources)
+            flat.extend((launch.routine.kind, len(pairs) // 2, *pairs))
+            self._spans.append((len(flat) - len(pairs), len(flat)))
+        self._use(flat)
+
+    def _use(self, flat: "array[int]") -> None:
+        self._flat = flat
         # What replay.c calls a Program.
-        self.code: ctypes.Array[c_uint64] = (c_uint64 * len(flat))(*flat)
+        self.code: ctypes.Array[c_uint64] = (c_uint64 * len(flat)).from_buffer(flat)
+
+    def resized(self, batch: int, x_length: int, y_length: int) -> "Replay":
+        """The same launches, with those of sequence kernels told of other sizes."""
+        flat = self._flat[:]
+        for (routine, _), (_, end) in zip(self._launches, self._spans, strict=True):
+            if isinstance(routine, SequenceKernelCall):
+                words = as_words(routine.constants_for(batch, x_length, y_length))
+                flat[end + 1 - 2 * len(words) : end : 2] = words
+        twin = object.__new__(Replay)
+        vars(twin).update(vars(self))
+        twin._use(flat)
+        return twin
 
     def __call__(
         self, addresses: Sequence[int], workspace: int, stream: int, alpha: float, beta: float, capturing: bool
@@ -72,8 +92,9 @@ class Replay:
             raise self._launches[index].routine.failure(status)
 
     def _in_python(self, values: Sequence[int], cudnn: int, stream: int) -> None:
-        for (routine, _), pairs in zip(self._launches, self._words, strict=True):
-            words = [values[source] + offset for source, offset in pairs]
+        flat = self._flat
+        for (routine, _), (start, end) in zip(self._launches, self._spans, strict=True):
+            words = [values[flat[at]] + flat[at + 1] for at in range(start, end, 2)]
             if routine.kind == KernelCall.kind:
                 status = routine.call(words, cudnn, stream)
             else:
@@ -90,13 +111,16 @@ def is_plain(operands: Operands, alignments: Mapping[str, int], alpha: float, be
     return alpha == 1 and beta == 0 and not any(each % MAX_ALIGNMENT for each in loose)
 
 
-def _words(launch: Launch, sources: Mapping[str, int]) -> list[tuple[int, int]]:
-    def pair(argument: Argument) -> tuple[int, int]:
-        if isinstance(argument, Slot):
-            return sources[argument.name], argument.offset
-        return 0, struct.unpack("Q", struct.pack("d", argument))[0] if isinstance(argument, float) else argument
-
+def _pairs(launch: Launch, sources: Mapping[str, int]) -> list[int]:
+    """End to end."""
     before, after = launch.routine.words()
-    words = list(map(pair, (*before, *launch.arguments, *after)))
+    words: list[Argument] = [*before, *launch.arguments, *after]
     assert len(words) <= MOST_WORDS, launch
-    return words
+    pairs: list[Any] = [0] * (2 * len(words))
+    pairs[1::2] = words
+    for at, argument in enumerate(launch.arguments, len(before)):
+        if isinstance(argument, Slot):
+            pairs[2 * at : 2 * at + 2] = sources[argument.name], argument.offset
+        elif isinstance(argument, float):
+            (pairs[2 * at + 1],) = struct.unpack("Q", struct.pack("d", argument))
+    return pairs

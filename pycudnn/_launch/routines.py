@@ -7,7 +7,8 @@ struct and a function for each kind; `call` is that function's twin in Python.
 import ctypes
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_double, c_float, c_int, c_uint64, c_void_p
 from dataclasses import dataclass
 from functools import cache
@@ -50,6 +51,10 @@ class Routine(ABC):
     def failure(self, status: int) -> Error: ...
 
 
+def as_words(constants: bytes) -> "array[int]":
+    return array("Q", constants.ljust(round_up(len(constants), 8), b"\0"))
+
+
 @dataclass(frozen=True, eq=False)
 class KernelCall(Routine):
     """Takes the leading fields of the kernel's `Arguments`, which are pointers and doubles. `constants` follow them."""
@@ -61,8 +66,7 @@ class KernelCall(Routine):
 
     def words(self) -> tuple[Words, Words]:
         attribute = ctypes.addressof(_EARLY_START) if self.kernel.starts_early else 0
-        padded = self.constants.ljust(round_up(len(self.constants), 8), b"\0")
-        return (self.kernel.launcher, self.kernel.function, attribute, *self.shape), memoryview(padded).cast("Q")
+        return (self.kernel.launcher, self.kernel.function, attribute, *self.shape), as_words(self.constants)
 
     @staticmethod
     def call(words: Words, cudnn: int, stream: int) -> int:
@@ -76,6 +80,13 @@ class KernelCall(Routine):
 
     def __str__(self) -> str:
         return f"{self.kernel.name}<<<{', '.join(map(str, self.shape))}>>>"
+
+
+@dataclass(frozen=True, eq=False)
+class SequenceKernelCall(KernelCall):
+    """With other constants, the same launch is right for any batch, and any lengths of the input and the output."""
+
+    constants_for: Callable[[int, int, int], bytes]
 
 
 @dataclass(frozen=True, eq=False)

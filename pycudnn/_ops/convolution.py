@@ -1,6 +1,6 @@
 """`Convolution`: a `Problem` as an operation. Its candidates are its task's, or those of its parts combined."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -8,9 +8,10 @@ from typing import Any
 
 from pycudnn import reference
 from pycudnn._activations import activated
-from pycudnn._families import matmul, propose, unlisted
+from pycudnn._families import depthwise, matmul, propose, unlisted
 from pycudnn._families.candidate import Candidate, Choice, Objection, Reason
 from pycudnn._families.cudnn import errata_file
+from pycudnn._families.depthwise import AnySize
 from pycudnn._launch.elementwise import scaled_zero
 from pycudnn._launch.program import Program
 from pycudnn._launch.reduction import channel_sum
@@ -38,6 +39,10 @@ class Convolution(Operation):
     def operands(self) -> Operands:
         return problem_operands(self.problem)
 
+    @cached_property
+    def task(self) -> Task:
+        return lower(self.problem)
+
     @property
     def alignment(self) -> int:
         return min(self.problem.alignment, MAX_ALIGNMENT)
@@ -62,12 +67,12 @@ class Convolution(Operation):
         elif self.has_parts:
             yield from self._backward_candidates(options, device, choose)
         else:
-            yield from self._pinned(pin, device)
+            yield from self._pinned(pin, options, device)
 
     def likely_next(self, options: Options, device: Device) -> Iterator[Candidate]:
         """After a depthwise data gradient, the first kernel for the filter gradient. Nothing follows a forward pass."""
         if self.problem.direction == "backward_data" and pin_for(options, "backward_filter") in (None, "depthwise"):
-            yield from islice(self._part("backward_filter")._pinned("depthwise", device), 1)
+            yield from islice(self._part("backward_filter")._pinned("depthwise", options, device), 1)
 
     def reference(self, output: str, inputs: Mapping[str, Values]) -> Values:
         p = self.problem
@@ -89,12 +94,18 @@ class Convolution(Operation):
     def samples(self, inputs: Mapping[str, Readable]) -> Iterator[Sample]:
         return sampling.samples(self.problem, self.operands, inputs)
 
-    def store_key(self, options: Options) -> dict[str, Any] | None:
-        problem = self.problem
-        only_bias = self.has_parts and not any(problem.need[:2])
-        if problem.x_shape[0] == 0 or only_bias or ":" in (self.pin(options) or ""):
+    def specialization(self, options: Options) -> Hashable | None:
+        if not (self.has_rivals(options) and set(self._pins(options)) <= {None, "depthwise"}):
             return None
-        task = lower(problem)
+        kernels, problem = depthwise.specialization(self.task), self.problem
+        return kernels and (kernels, self.has_parts and (*problem.need, problem.transposed), options.allow_banded)
+
+    def has_rivals(self, options: Options) -> bool:
+        only_bias = self.has_parts and not any(self.problem.need[:2])
+        return not (self.problem.x_shape[0] == 0 or only_bias or ":" in (self.pin(options) or ""))
+
+    def store_key(self, options: Options) -> dict[str, Any]:
+        problem, task = self.problem, self.task
         # The libraries' candidates all end in the same pass for it.
         task = task.bare if task.has_epilogue and not task.is_depthwise else task
         # Our kernels are tiled in another way for one axis, and to sum db.
@@ -114,6 +125,7 @@ class Convolution(Operation):
             "allow_tf32": options.allow_tf32 and problem.dtype == "float32",
             "allow_banded": options.allow_banded or not task.is_depthwise,
             "errata": rules,
+            **({"specialize": "never"} if options.specialize == "never" and task.is_depthwise else {}),
         }
 
     def description(self, options: Options) -> dict[str, Any]:
@@ -131,17 +143,17 @@ class Convolution(Operation):
     def _passes(self) -> tuple[str, ...]:
         """As cuDNN knows them."""
         if not self.has_parts:
-            return (lower(self.problem).direction,)
+            return (self.task.direction,)
         return ("forward" if self.problem.transposed else "backward_data", "backward_filter")
 
     def _pins(self, options: Options) -> list[str | None]:
         directions = JOINT_DIRECTIONS if self.has_parts else (self.problem.direction,)
         return [pin_for(options, direction) for direction in directions]
 
-    def _pinned(self, pin: str | None, device: Device) -> Iterator[Candidate]:
+    def _pinned(self, pin: str | None, options: Options, device: Device) -> Iterator[Candidate]:
         family, _, details = (pin or "").partition(":")
-        task = lower(self.problem)
-        for candidate in propose(task, device, family or None):
+        task = self.task
+        for candidate in propose(task, device, family or None, _place_of_any_size(pin, options)):
             if not details or candidate.name in (pin, f"{family}:none"):
                 yield (candidate if details else _unpinned(candidate, task)).wrapped(self._with_own_names)
             if candidate.name == pin:
@@ -166,7 +178,7 @@ class Convolution(Operation):
             # Without a stored result for the whole, search="stored" falls back on the stored parts.
             may_fuse = not self.problem.transposed and options.search != "stored"
             if may_fuse and set(pins.values()) <= {None, "depthwise", joint}:
-                yield from (each for each in self._pinned(joint or "depthwise", device) if not each.objection)
+                yield from (each for each in self._pinned(joint or "depthwise", options, device) if not each.objection)
             if joint and ":" in joint:
                 return
 
@@ -180,6 +192,7 @@ class Convolution(Operation):
             "+".join(part.name for part in parts) or "depthwise:channel_sum",
             partial(self._one_after_another, parts, device),
             is_joined=True,
+            is_for_any_size=any(part.is_for_any_size for part in parts),
             deterministic=all(part.deterministic for part in parts),
             needs_tf32="a part rounds to TF32" if any(part.is_coarse for part in parts) else None,
         )
@@ -195,6 +208,12 @@ class Convolution(Operation):
         if db := self.operands.get("db"):
             programs.append(channel_sum(self.operands["dy"], db, self.alignment, device))
         return Program.joined(programs)
+
+
+def _place_of_any_size(pin: str | None, options: Options) -> AnySize:
+    if pin and ":" in pin:
+        return AnySize.ALONE if pin == depthwise.ANY_SIZE else AnySize.LAST
+    return AnySize.ALONE if options.specialize == "never" else AnySize.FIRST if options._provisional else AnySize.LAST
 
 
 def _unpinned(candidate: Candidate, task: Task) -> Candidate:

@@ -3,7 +3,7 @@
 A convolution is linear in x and in w, so each term is a pass with ddx in the place of x or ddw in that of w.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -63,7 +63,12 @@ class DoubleBackward(Operation):
     def candidates(self, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
         parts = [choose(each.convolution, options) for each in self._passes]
         name = "+".join(part.name for part in parts) or "depthwise:empty"
-        yield Candidate(name, partial(self._one_after_another, parts, device), is_joined=True, verifiable=False)
+        build, is_for_any_size = partial(self._one_after_another, parts, device), any(p.is_for_any_size for p in parts)
+        yield Candidate(name, build, is_joined=True, verifiable=False, is_for_any_size=is_for_any_size)
+
+    def specialization(self, options: Options) -> Hashable | None:
+        of_passes = tuple(each.convolution.specialization(options) for each in self._passes)
+        return of_passes if of_passes and all(of_passes) else None
 
     def reference(self, output: str, inputs: Mapping[str, Values]) -> Values:
         total = np.zeros(self.operands[output].shape)

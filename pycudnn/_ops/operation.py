@@ -1,7 +1,7 @@
 """`Operation`: all that the search and the call path know of a computation."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -77,16 +77,21 @@ class Operation(ABC):
         """Given random inputs. Only an operation whose candidates are `verifiable` needs them."""
         return iter(())
 
-    def store_key(self, options: Options) -> dict[str, Any] | None:
-        """Its part of a search store's key: only what can change the ranking.
+    def has_rivals(self, options: Options) -> bool:
+        """Not if it has one candidate at most, so that nothing is timed or kept."""
+        return False
 
-        None if it has one candidate at most, so that nothing is timed or kept.
-        """
-        return None
+    def store_key(self, options: Options) -> dict[str, Any]:
+        """Its part of a search store's key: only what can change the ranking."""
+        return {}
 
     def description(self, options: Options) -> dict[str, Any]:
         """What a store's entry says was searched. Operations that differ here may share a key."""
         return {}
+
+    def specialization(self, options: Options) -> Hashable | None:
+        """Equal for operations that get the same specialised kernels. None unless kernels for any size can stand in."""
+        return None
 
     def pin(self, options: Options) -> str | None:
         return None

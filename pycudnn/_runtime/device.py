@@ -93,8 +93,23 @@ class Device(ABC):
         return nullcontext()
 
 
-class DescribedDevice(Device):
-    """A GPU known only from a description. cuDNN plans for it and NVRTC compiles for it; nothing runs."""
+class CompilingDevice(Device):
+    """A GPU known only from its limits. NVRTC compiles for it; nothing runs."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+
+    def _load(self, source: Source) -> Kernel:
+        binary = compile_kernel(source, self.limits.arch)
+        return Kernel(source.name, binary.registers, binary.local_bytes)
+
+    @property
+    def handles(self) -> NoReturn:
+        raise NotSupportedError("only cuDNN's graph API can plan without a GPU")
+
+
+class DescribedDevice(CompilingDevice):
+    """One that cuDNN has described, and so can plan for too."""
 
     def __init__(self, description: str) -> None:
         self._description = description
@@ -110,14 +125,6 @@ class DescribedDevice(Device):
             reserved_shared_bytes=facts["reservedSharedMemoryPerBlock"],
             l2_bytes=facts["l2CacheSize"],
         )
-
-    def _load(self, source: Source) -> Kernel:
-        binary = compile_kernel(source, self.limits.arch)
-        return Kernel(source.name, binary.registers, binary.local_bytes)
-
-    @property
-    def handles(self) -> NoReturn:
-        raise NotSupportedError("only cuDNN's graph API can plan without a GPU")
 
     def compiling_target(self) -> AbstractContextManager[Target]:
         return nullcontext(self._cudnn_description)

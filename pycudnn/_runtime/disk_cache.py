@@ -1,7 +1,8 @@
-"""Compiled kernels on disk, shared between processes.
+"""Compiled kernels on disk, and notes on how they were chosen, shared between processes.
 
-An entry is one file, named by its key: a header (format version, registers, local bytes), the cubin, and
-the SHA-256 of the key and both. It appears by an atomic rename. Whatever is wrong with one makes it a miss.
+An entry is one file, named by its key: the format version, the content, and the SHA-256 of the key and both. A kernel's
+content is its registers, its local bytes and the cubin. A file appears by an atomic rename. Whatever is wrong with one
+makes it a miss.
 """
 
 import contextlib
@@ -13,16 +14,20 @@ import struct
 import uuid
 from pathlib import Path
 
+from pycudnn._cache import Cache
 from pycudnn._runtime.source import Binary
 
 LIMIT_BYTES = 512 << 20
 
 # While so many bytes as the limit are written, the folder is scanned about this often.
 _SCANS_PER_LIMIT = 16
-_FORMAT = 1
-_HEADER = struct.Struct("<III")
+_FORMAT = struct.pack("<I", 1)
+_HEADER = struct.Struct("<II")
 _DIGEST_BYTES = 32
 _log = logging.getLogger("pycudnn")
+
+# By key, the contents that could not be written.
+unwritten = Cache[bytes](256, "unwritten files")
 
 
 def folder() -> Path:
@@ -32,24 +37,38 @@ def folder() -> Path:
 
 
 def read(key: str) -> Binary | None:
-    try:
-        data = (folder() / f"{key}.kernel").read_bytes()
-    except (OSError, RuntimeError):  # RuntimeError: there is no home folder.
-        return None
-    body, digest = data[:-_DIGEST_BYTES], data[-_DIGEST_BYTES:]
-    if len(body) < _HEADER.size or digest != _digest(key, body):
-        return None
-    version, registers, local_bytes = _HEADER.unpack_from(body)
-    return Binary(body[_HEADER.size :], registers, local_bytes) if version == _FORMAT else None
+    content = _read(key, "kernel")
+    return None if content is None else Binary(content[_HEADER.size :], *_HEADER.unpack_from(content))
 
 
 def write(key: str, binary: Binary) -> None:
-    """A cache that cannot be written costs time, never a result."""
-    body = _HEADER.pack(_FORMAT, binary.registers, binary.local_bytes) + binary.cubin
+    _write(key, "kernel", _HEADER.pack(binary.registers, binary.local_bytes) + binary.cubin)
+
+
+def read_note(key: str) -> bytes | None:
+    return _read(key, "note")
+
+
+def write_note(key: str, content: bytes) -> None:
+    _write(key, "note", content)
+
+
+def _read(key: str, suffix: str) -> bytes | None:
     try:
-        target = folder() / f"{key}.kernel"
+        data = (folder() / f"{key}.{suffix}").read_bytes()
+    except (OSError, RuntimeError):  # RuntimeError: there is no home folder.
+        return unwritten.get(key)
+    body, digest = data[:-_DIGEST_BYTES], data[-_DIGEST_BYTES:]
+    return body[len(_FORMAT) :] if body.startswith(_FORMAT) and digest == _digest(key, body) else unwritten.get(key)
+
+
+def _write(key: str, suffix: str, content: bytes) -> None:
+    """A cache that cannot be written costs time, never a result."""
+    body = _FORMAT + content
+    try:
+        target = folder() / f"{key}.{suffix}"
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f"{uuid.uuid4().hex}.draft.kernel")
+        draft = target.with_name(f"{uuid.uuid4().hex}.draft.{suffix}")
         try:
             draft.write_bytes(body + _digest(key, body))
             draft.replace(target)
@@ -59,7 +78,8 @@ def write(key: str, binary: Binary) -> None:
         if secrets.randbelow(LIMIT_BYTES) < _SCANS_PER_LIMIT * len(body):
             _trim(target.parent)
     except (OSError, RuntimeError) as error:
-        _log.info("a compiled kernel was not cached on disk: %s", error)
+        unwritten.put(key, content)
+        _log.info("a %s was not cached on disk: %s", suffix, error)
 
 
 def _digest(key: str, body: bytes) -> bytes:
@@ -69,7 +89,7 @@ def _digest(key: str, body: bytes) -> bytes:
 def _trim(directory: Path) -> None:
     """Deletes the oldest entries beyond the limit, and with them the drafts of writers that were killed."""
     entries = []
-    for path in directory.glob("*.kernel"):
+    for path in (*directory.glob("*.kernel"), *directory.glob("*.note")):
         with contextlib.suppress(FileNotFoundError):
             status = path.stat()
             entries.append((status.st_mtime_ns, status.st_size, path))

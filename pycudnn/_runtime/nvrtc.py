@@ -18,7 +18,7 @@ _MOST_LOG_LINES = 6
 
 def compile_kernel(source: Source, arch: int) -> Binary:
     options = [f"--gpu-architecture=sm_{target(arch)}", "--std=c++17", "--device-as-default-execution-space"]
-    key = hashlib.sha256(repr((_toolchain(), options, source.text, source.files())).encode()).hexdigest()
+    key = hashlib.sha256(repr((toolchain(), options, source.text, source.files())).encode()).hexdigest()
     if (binary := disk_cache.read(key)) is None:
         binary = _compile(source, options)
         disk_cache.write(key, binary)
@@ -58,11 +58,15 @@ def _bindings() -> Any:
 
 
 @cache
-def _toolchain() -> tuple[int, ...]:
+def toolchain() -> tuple[int, ...]:
     """NVRTC does not report its patch level; the size of its file tells patch releases apart."""
+    return *version(), library_file().stat().st_size
+
+
+def library_file() -> Path:
     from cuda import pathfinder
 
-    return *version(), Path(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path).stat().st_size
+    return Path(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
 
 
 def _compile(source: Source, options: list[str]) -> Binary:

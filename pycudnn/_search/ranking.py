@@ -13,6 +13,7 @@ from pycudnn._cache import Cache
 from pycudnn._families.candidate import Candidate, Choice, Reason
 from pycudnn._ops.operation import Operation
 from pycudnn._runtime.device import Device
+from pycudnn._search import on_disk
 from pycudnn._search.entry import Entry
 from pycudnn._search.result import SearchResult, Trial, within_limit
 from pycudnn._search.store import Entries, warn_once
@@ -49,7 +50,10 @@ def choose(operation: Operation, options: Options, device: Device, testbed: Test
 
     def on_miss() -> Choice:
         with device.current():
-            return _Search(operation, options, device, testbed).choice()
+            choice = _Search(operation, options, device, testbed).choice()
+        if not (choice.is_for_any_size or options.specialize == "never"):
+            on_disk.note(on_disk.key_of(operation, options, device.limits))
+        return choice
 
     return _choices.get_or_build((operation, options._key, options._store_folder(), device), on_miss)
 
@@ -84,7 +88,7 @@ class _Search:
             )
         self._operation, self._options, self._device, self._testbed = operation, options, device, testbed
         self._tuner = Tuner(operation, options, device, testbed)
-        self._has_a_choice = operation.store_key(options) is not None
+        self._has_a_choice = operation.has_rivals(options)
         self._is_open = testbed is not None and self._has_a_choice
         folder = options._store_folder() if self._is_open else None
         self._entries = None if folder is None else Entries(folder, subject_of(operation, options, device))
@@ -105,9 +109,9 @@ class _Search:
             if trial := self._adopt(entry):
                 return self._announced(trial, f"stored in {entry.path}", was_stored=True)
         if self._options.search != "exhaustive" or not self._is_open:
-            built = map(self._tuner.attempt, self._candidates())
+            attempts = map(self._tuner.attempt, self._candidates())
             why = "first in the heuristic order" if self._has_a_choice else "the only candidate"
-            return self._announced(self._first_usable(map(self._tuner.verified, built)), why)
+            return self._announced(self._first_usable(map(self._tuner.verified, attempts)), why)
         trials = self._tuner.contenders_ranked(self._candidates(), with_runners_up=self._entries is not None)
         # Another process may have stored its ranking first. Then everyone goes by that one.
         while entry := self._keep(trials):
@@ -140,7 +144,9 @@ class _Search:
         else:
             _log.info("chose %s: %s; for %s%s", result.name, why, self._operation, self._counted(was_stored))
         _log.debug("its program:\n%s", trial.program)
-        return Choice(result.name, trial.program, result.deterministic, trial.is_coarse)
+        return Choice(
+            result.name, trial.program, result.deterministic, trial.is_coarse, trial.candidate.is_for_any_size
+        )
 
     def _counted(self, was_stored: bool) -> str:
         if self._entries is None:

@@ -65,7 +65,7 @@ def described_problem(description: dict[str, Any]) -> Problem:
 
 
 def _key(operation: Operation, options: Options, description: dict[str, Any]) -> dict[str, Any]:
-    return (operation.store_key(options) or {}) | {name: description[name] for name in _SETTING}
+    return operation.store_key(options) | {name: description[name] for name in _SETTING}
 
 
 def gpu_model(device: Device) -> list[Any]:

@@ -18,6 +18,7 @@ from pycudnn._calls.convolution import laid_out, problem_of, with_epilogue
 from pycudnn._calls.dispatch import Function
 from pycudnn._dtypes import FLOATS
 from pycudnn._ops.convolution import Convolution
+from pycudnn._strides import packed_strides
 from pycudnn.errors import ArgumentError, ArgumentTypeError, CaptureError, NotSupportedError, OutOfMemoryError
 from pycudnn.problem import Problem
 from pycudnn.torch._state import STATE, Flags, Settings
@@ -145,11 +146,15 @@ def _bind(arguments: Arguments) -> Call:
     if not settings.admits(operation.problem):
         return _Refusal(f"only= declines {operation}")
     try:
-        return bind(operation, arguments, results)
+        call = bind(operation, arguments, results)
     except NotSupportedError as error:
         if settings.options is not None:
             raise
         return _Refusal(error)
+    # `only` is asked about every problem. And for a filter with other strides, torch's layout may vary with the sizes.
+    if settings.only or w.stride() != packed_strides(w.shape, False):
+        call.resize = None
+    return call
 
 
 def _torch_gives_channels_last(x: Tensor, w: Tensor, problem: Problem) -> bool:
@@ -169,6 +174,6 @@ def _torch_gives_channels_last(x: Tensor, w: Tensor, problem: Problem) -> bool:
     return bool(private.memory_format_of_backend(x, w, backend) != torch.contiguous_format)
 
 
-_FORWARD = Function(("x", "w"), ("y",), _bind, optional=("bias",), keyed=True)
-_FUSED = Function(("x", "w"), ("y",), _bind, optional=("bias", "residual"), keyed=True)
-_BACKWARD = Function(("dy", "x", "w"), ("dx", "dw", "db"), _bind, keyed=True)
+_FORWARD = Function(("x", "w"), ("y",), _bind, optional=("bias",), keyed=True, resizes=True)
+_FUSED = Function(("x", "w"), ("y",), _bind, optional=("bias", "residual"), keyed=True, resizes=True)
+_BACKWARD = Function(("dy", "x", "w"), ("dx", "dw", "db"), _bind, keyed=True, resizes=True)

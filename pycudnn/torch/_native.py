@@ -40,7 +40,8 @@ class _Entry(Structure):
     _fields_ = (
         *(("next", c_void_p), ("users", c_long), ("hash", c_uint64), ("last_use", c_uint64)),
         *((name, c_void_p) for name in ("program", "cudnn", "context", "cuda")),
-        *(("device_type", c_int64), ("device", c_int64), ("counter", c_void_p), ("forms", _Form * 4), ("key", _Key)),
+        *(("device_type", c_int64), ("device", c_int64), ("counter", c_void_p), ("due_ns", c_void_p)),
+        *(("forms", _Form * 4), ("key", _Key)),
     )
 
 
@@ -142,15 +143,15 @@ def _is_key_of(key: _Key, settings: Settings, flags: Flags) -> bool:
 
 
 class _Kept:
-    """Owns an entry of replay.c's table, and keeps the entry's program alive until no thread is running it."""
+    """Owns an entry of replay.c's table, and keeps what the entry points into alive until no thread is using it."""
 
     def __init__(self, entry: _Entry, call: GpuCall | None) -> None:
         self.entry, self.call, loaded = entry, call, native.require()
-        weakref.finalize(self, _forget, loaded, entry, call, os.getpid()).atexit = False
+        weakref.finalize(self, _forget, loaded, entry, (call, call and call.demand), os.getpid()).atexit = False
         loaded.pycudnn_keep(ctypes.byref(entry))
 
 
-def _forget(loaded: ctypes.CDLL, entry: _Entry, _call: GpuCall | None, process: int) -> None:
+def _forget(loaded: ctypes.CDLL, entry: _Entry, _pointed_into: object, process: int) -> None:
     if os.getpid() != process:
         entry.users = 0  # The threads that were using it did not come along in the fork.
     loaded.pycudnn_forget(ctypes.byref(entry))
@@ -168,6 +169,7 @@ def _keep(key: _Key, settings: Settings, outcome: Outcome, outputs: tuple[str, .
         entry.device_type, entry.device = _constant(f"device_type_{STATE.device_type}"), -1
         if STATE.device_type == "cuda":
             entry.device, entry.context, entry.cuda = call.gpu.index, call.gpu.context, _cuda()
+        entry.due_ns = ctypes.addressof(demand.due_ns) if (demand := call.demand) else None
         for at, name in enumerate(outputs):
             entry.forms[at] = _form(call.results[name]) if name in call.results else _Form()
         if nbytes := call.replay.workspace_bytes:
@@ -175,8 +177,8 @@ def _keep(key: _Key, settings: Settings, outcome: Outcome, outputs: tuple[str, .
     if settings.is_enabled:
         entry.counter = ctypes.addressof(STATE.native_counts["pycudnn" if call else "torch"])
     words = tuple(key.words[: key.length])
-    # A call that has an entry comes here under capture, or when memory ran out and a leaner call took its place.
-    if (kept := _entries.get(words)) is None or kept.call is not call:
+    # A call that has an entry comes here under capture, for a review of its demand, or when memory ran out.
+    if (kept := _entries.get(words)) is None or kept.call is not call or kept.entry.due_ns != entry.due_ns:
         _entries.put(words, _Kept(entry, call))
 
 

@@ -36,7 +36,7 @@ def test_the_key_holds_everything_that_changes_the_code(compilations, monkeypatc
     nvrtc.compile_kernel(Source.of("fill_random", T="double"), 90)
     monkeypatch.setitem(kernel_files(), "platform.cuh", kernel_files()["platform.cuh"] + "// edited\n")
     nvrtc.compile_kernel(SOURCE, 90)
-    monkeypatch.setattr(nvrtc, "_toolchain", lambda: (99, 0, 0))
+    monkeypatch.setattr(nvrtc, "toolchain", lambda: (99, 0, 0))
     nvrtc.compile_kernel(SOURCE, 90)
     assert len(compilations) == 5
 

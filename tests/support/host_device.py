@@ -17,6 +17,7 @@ from pycudnn._launch.routines import KernelCall
 from pycudnn._runtime import gpu
 from pycudnn._runtime.device import Device, Kernel, described_h100
 from pycudnn._runtime.handles import Handles
+from pycudnn._search import demand
 
 SHIM = Path(__file__).parent / "shim"
 KERNELS = Path(pycudnn.__file__).parent / "_kernels"
@@ -99,4 +100,6 @@ def host_device():
     """
     native.FILE = Path(os.environ["PYCUDNN_TEST_REPLAY"])
     native.require()
+    # g++ is so slow that every shape would seem to keep coming.
+    demand._PERIOD_NS = 10**14
     return gpu._gpus.setdefault(0, HostDevice())

@@ -2,18 +2,50 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
 
 from pycudnn._families.candidate import Candidate
-from pycudnn._families.depthwise import banded, choice, general, tiled
+from pycudnn._families.depthwise import any_size, banded, choice, general, notes, space, tiled
 from pycudnn._runtime.device import Device, Limits
 from pycudnn._task import Task
 from pycudnn.errors import NotSupportedError
 
+ANY_SIZE = "depthwise:any_size"
 
-def propose_specialised(task: Task, device: Device) -> Iterator[Candidate]:
-    """The tiled and the banded kernel, the one that is predicted to be faster first."""
+
+class AnySize(Enum):
+    """Where the kernel for any size stands among the specialised ones."""
+
+    LAST = auto()
+    FIRST = auto()
+    ALONE = auto()
+
+
+def propose_fast(task: Task, device: Device, place: AnySize) -> Iterator[Candidate]:
     _require_depthwise(task)
+    if place is not AnySize.LAST:
+        yield from _for_any_size(task, device)
+    # Two passes can stand in for a fused kernel, and beat one that is not specialised.
+    is_fused = task.direction == "backward"
+    if place is AnySize.LAST or (place is AnySize.FIRST and not is_fused):
+        yield from _specialised(task, device)
+    if place is AnySize.LAST and not is_fused:
+        yield from _for_any_size(task, device)
+
+
+def specialization(task: Task) -> tuple[str, Task] | None:
+    """What the specialised kernels of a task depend on. None if it has none."""
+    return (notes.fingerprint(), space.size_class(task)) if task.is_depthwise and space.can_be_tiled(task) else None
+
+
+def _for_any_size(task: Task, device: Device) -> Iterator[Candidate]:
+    if tiling := any_size.tiling_for(task, device.limits):
+        yield Candidate(ANY_SIZE, partial(tiled.build, task, tiling, device), is_own_kernel=True, is_for_any_size=True)
+
+
+def _specialised(task: Task, device: Device) -> Iterator[Candidate]:
+    """The tiled and the banded kernel, the one that is predicted to be faster first."""
     limits = device.limits
     # A fused kernel on the CUDA cores is no match for two passes on the tensor cores.
     if task.direction == "backward" and bands_win(replace(task, direction="backward_data", bias=False), limits):

@@ -7,7 +7,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 
+from pycudnn._cache import Cache
 from pycudnn._dtypes import ITEMSIZE
 from pycudnn._families.depthwise import space
 from pycudnn._families.depthwise.box import CHUNK_BYTES, BoxLayout
@@ -19,6 +21,10 @@ from pycudnn._strides import ceil_div
 from pycudnn._task import Task
 
 MOST_THREADS = 256
+# Offsets within one image are 32 bits wide.
+_MOST_IMAGE = 2**30
+
+_tilings = Cache[tuple["AnySizeTiling", ...]](1024, "tilings for any size")
 
 
 class AnySizeTiling(Tiling):
@@ -42,8 +48,8 @@ class AnySizeTiling(Tiling):
         macros: dict[str, Constant] = dict(zip(AXIS_MACROS, axes, strict=True))
         return macros | {"ANY_SIZE": True, "TILE_BOX": box, "WINDOW_BOX": box, "THREADS": MOST_THREADS}
 
-    def run_time_sizes(self, task: Task) -> tuple[int, ...]:
-        widths = super().run_time_sizes(task)
+    def run_time_sizes(self, x_width: int, y_width: int) -> tuple[int, ...]:
+        widths = super().run_time_sizes(x_width, y_width)
         return *widths, *divisor(ceil_div(widths[0], self.thread.axes[2].tile * self.tiles[2])), *self._cut
 
     @cached_property
@@ -63,6 +69,22 @@ class AnySizeTiling(Tiling):
         divisors = box.chunks // box.runs, *(by_level[level] if level < box.run_level else 1 for level in (1, 2))
         fields = (field for each in divisors for field in divisor(each))
         return *box.sizes, *box.extents, *box.pitches, *weights, box.chunks, *fields
+
+
+def tiling_for(task: Task, limits: Limits) -> AnySizeTiling | None:
+    if not space.can_be_tiled(task) or max(task.x.size, task.y.size) >= _MOST_IMAGE * task.batch:
+        return None
+    typical = levelled(task)
+    return next(iter(_tilings.get_or_build((typical, limits), lambda: _first_that_fits(typical, limits))), None)
+
+
+def _first_that_fits(task: Task, limits: Limits) -> tuple[AnySizeTiling, ...]:
+    tile = space.thread_tile(
+        task, 2 if task.channels_last and task.groups % 2 == 0 and task.alignment >= 8 else 1, False, 4, 4
+    )
+    if not space.is_practical(tile) or any(4 % axis.stride for axis in task.axes):
+        return ()
+    return tuple(islice((each for each in tilings(tile, 128, 1, 2) if space.fits(each, limits)), 1))
 
 
 def levelled(task: Task) -> Task:

@@ -5,6 +5,7 @@ from pycudnn._families.depthwise import banded_cost
 from pycudnn._families.depthwise.banded_space import bandings, can_be_banded
 from pycudnn._families.depthwise.banding import Banding
 from pycudnn._families.depthwise.launch import walking_program, without_spills
+from pycudnn._families.depthwise.notes import remembered
 from pycudnn._families.depthwise.space import size_class
 from pycudnn._launch.program import Program
 from pycudnn._runtime.device import Device, Kernel, LaunchShape, Limits
@@ -21,12 +22,11 @@ def ranked_bandings(task: Task, limits: Limits) -> tuple[Banding, ...]:
         return ()
     typical = size_class(task)
 
-    def rank() -> tuple[Banding, ...]:
-        return tuple(
-            sorted(bandings(typical, limits), key=lambda each: predicted_cycles(each, typical, limits))[:_RANKED]
-        )
+    def rank() -> list[Banding]:
+        return sorted(bandings(typical, limits), key=lambda each: predicted_cycles(each, typical, limits))[:_RANKED]
 
-    return _rankings.get_or_build((typical, limits), rank)
+    key = "bandings", typical, limits
+    return _rankings.get_or_build(key, lambda: remembered(key, rank, lambda spelling: Banding(typical, *spelling)))
 
 
 def predicted_cycles(banding: Banding, task: Task, limits: Limits) -> float:
@@ -38,7 +38,7 @@ def build(task: Task, banding: Banding, device: Device, partitions: int | None =
     kernel = without_spills(banding, task.bias, device)
     partitions = partitions or usual_partitions(task, banding, kernel, device)
     shape = LaunchShape(partitions * banding.channel_blocks, banding.threads, banding.shared_bytes)
-    return walking_program(task, kernel, shape, partitions, (), device)
+    return walking_program(task, kernel, shape, partitions, lambda *_: (), device)
 
 
 def usual_partitions(task: Task, banding: Banding, kernel: Kernel, device: Device) -> int:

@@ -1,9 +1,9 @@
 """`Banding`: one specialisation of depthwise_banded.cu, and all that follows from it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pycudnn._families.depthwise.launch import output_macros
 from pycudnn._runtime.device import WARP, Limits
@@ -62,6 +62,11 @@ class Banding:
     def name(self) -> str:
         box = f"{self.block_channels}x{self.images}x{self.strips * self.strip}x{OCTET * self.octets}"
         return f"banded,box={box},strip={self.strip},shift={self.shift},warps={self.warps}"
+
+    @property
+    def spelling(self) -> list[Any]:
+        """Its fields after the task."""
+        return [getattr(self, field.name) for field in fields(self)[1:]]
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:

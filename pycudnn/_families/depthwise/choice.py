@@ -5,10 +5,11 @@ Predicting them all would take longer than compiling one. So tiles are sifted fi
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from pycudnn._cache import Cache
 from pycudnn._families.depthwise import cost, space
+from pycudnn._families.depthwise.notes import remembered
 from pycudnn._families.depthwise.tiling import ThreadTile, Tiling
 from pycudnn._runtime.device import Limits
 from pycudnn._task import Task
@@ -26,7 +27,10 @@ def ranked_tilings(task: Task, limits: Limits) -> tuple[Tiling, ...]:
     if not space.can_be_tiled(task):
         return ()
     typical = space.size_class(task)
-    return _rankings.get_or_build((typical, limits), lambda: _rank(typical, limits))
+    key = "tilings", typical, limits
+    return _rankings.get_or_build(
+        key, lambda: remembered(key, partial(_rank, typical, limits), partial(space.tiling_of, typical))
+    )
 
 
 def predicted_cycles(tiling: Tiling, task: Task, limits: Limits) -> float:

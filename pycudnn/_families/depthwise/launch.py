@@ -1,13 +1,13 @@
 """What the depthwise kernels share: their arguments, and the fold behind them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from struct import pack
 from typing import Protocol
 
 from pycudnn._launch.elementwise import epilogue_macros
 from pycudnn._launch.program import ALPHA, BETA, Program
 from pycudnn._launch.reduction import PARTIALS, folded
-from pycudnn._launch.routines import KernelCall
+from pycudnn._launch.routines import KernelCall, SequenceKernelCall
 from pycudnn._runtime.device import Device, Kernel, LaunchShape, Limits
 from pycudnn._runtime.source import Constant, Source
 from pycudnn._task import Task
@@ -46,10 +46,21 @@ def without_spills(specialisation: Specialisation, bias: bool, device: Device) -
 
 
 def walking_program(
-    task: Task, kernel: Kernel, shape: LaunchShape, partitions: int, sizes: Sequence[int], device: Device
+    task: Task,
+    kernel: Kernel,
+    shape: LaunchShape,
+    partitions: int,
+    sizes: Callable[[int, int], Sequence[int]],
+    device: Device,
 ) -> Program:
-    """The kernel, and the fold of its partitions' sums. `sizes` are its run-time sizes besides the batch."""
-    call = KernelCall(kernel, shape, pack(f"{2 + len(sizes)}I", task.batch, partitions, *sizes))
+    """The kernel, and the fold of its partitions' sums. `sizes` gives its run-time sizes for the widths of x and y."""
+
+    def constants(batch: int, x_width: int, y_width: int) -> bytes:
+        fields = batch, partitions, *sizes(x_width, y_width)
+        return pack(f"{len(fields)}I", *fields)
+
+    launch = kernel, shape, constants(task.batch, *task.axes[-1][:2])
+    call = SequenceKernelCall(*launch, constants) if len(task.axes) == 1 else KernelCall(*launch)
     # A kernel never follows the pointer of a role that its pass lacks.
     roles = (role if role and role in task.operands else 0 for role in _ROLES[task.direction])
     sums = [operand for operand in task.operands.outputs.values() if operand.batch_axis is None]

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from pycudnn._dtypes import ITEMSIZE
 from pycudnn._families.depthwise.axis import TiledAxis
@@ -68,9 +69,13 @@ def thread_tiles(task: Task) -> Iterator[ThreadTile]:
     widths = _tile_sizes(columns, (1, 2, 4, 7, 8, 14, 16, 32) if columns.static else (4, 7, 8, 14, 16, 22, 30))
     for lane_groups, (rolled, height), width in itertools.product(_lane_groups(task), heights, widths):
         tile = thread_tile(task, lane_groups, rolled, height, width)
-        is_small = tile.registers <= _MOST_REGISTERS and tile.products <= _MOST_PRODUCTS
-        if is_small and not (task.direction == "backward" and tile.slabs > 1):
+        if is_practical(tile):
             yield tile
+
+
+def is_practical(tile: ThreadTile) -> bool:
+    is_small = tile.registers <= _MOST_REGISTERS and tile.products <= _MOST_PRODUCTS
+    return is_small and not (tile.task.direction == "backward" and tile.slabs > 1)
 
 
 def thread_tile(task: Task, lane_groups: int, rolled: bool, height: int, width: int) -> ThreadTile:
@@ -82,6 +87,11 @@ def thread_tile(task: Task, lane_groups: int, rolled: bool, height: int, width: 
         _tiled_axis(column, in_x, static=len(task.axes) > 1, rolled=False, tile=width),
     )
     return ThreadTile(task, axes, lane_groups)
+
+
+def tiling_of(task: Task, spelling: list[Any]) -> Tiling:
+    lane_groups, rolled, rows, columns, tiles, *block = spelling
+    return Tiling(thread_tile(task, lane_groups, rolled, rows, columns), tuple(tiles), *block)
 
 
 # Tiles share their axes, and with them what those have worked out.

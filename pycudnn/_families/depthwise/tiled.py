@@ -22,7 +22,7 @@ def build(task: Task, tiling: Tiling, device: Device, partitions: int | None = N
     kernel = without_spills(tiling, task.bias, device)
     partitions = partitions or usual_partitions(inner, tiling, kernel, device)
     shape = LaunchShape(partitions * tiling.group_blocks, tiling.threads, tiling.shared_bytes)
-    program = walking_program(inner, kernel, shape, partitions, tiling.run_time_sizes(task), device)
+    program = walking_program(inner, kernel, shape, partitions, tiling.run_time_sizes, device)
     return rewrites.through_copies(program, task, inner, device)
 
 

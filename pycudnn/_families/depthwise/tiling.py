@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from pycudnn._dtypes import ITEMSIZE, accumulator
 from pycudnn._families.depthwise.axis import TiledAxis, anchor
@@ -109,6 +110,13 @@ class Tiling:
         tile = f"{self.thread.lane_groups}x{rows.tile}x{columns.tile}"
         box = "x".join(map(str, (self.block_groups, *self.tiles)))
         return f"{kind},tile={tile},box={box},slots={self.slots},stages={self.stages}"
+
+    @property
+    def spelling(self) -> list[Any]:
+        """What `space.tiling_of` makes it from."""
+        _, rows, columns = self.thread.axes
+        block = [self.tiles, self.block_groups, self.slots, self.stages]
+        return [self.thread.lane_groups, rows.rolled, rows.tile, columns.tile, *block]
 
     @property
     def lanes(self) -> int:
@@ -226,6 +234,6 @@ class Tiling:
             **dict(zip(("STAGE_BYTES", "GIVEN_AT", "OUTPUT_AT", "WEIGHTS_AT"), self._shared_offsets, strict=True)),
         }
 
-    def run_time_sizes(self, task: Task) -> tuple[int, ...]:
+    def run_time_sizes(self, x_width: int, y_width: int) -> tuple[int, ...]:
         """The kernel's arguments after the batch and the partitions."""
-        return task.axes[-1][:2] if self.thread.in_x else task.axes[-1][1::-1]
+        return (x_width, y_width) if self.thread.in_x else (y_width, x_width)

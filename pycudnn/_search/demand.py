@@ -1,0 +1,159 @@
+"""specialize="auto": a kernel for any size stands in until a shape has kept coming and its own has been built.
+
+There is no thread. A call that runs a stand-in looks at the clock, and twice a second reviews its `Demand`.
+"""
+
+import heapq
+import logging
+import os
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from ctypes import c_int64
+from dataclasses import replace
+from functools import lru_cache
+
+from pycudnn._checks import INT64_MAX
+from pycudnn._families.candidate import Choice
+from pycudnn._ops.operation import Operation
+from pycudnn._runtime.device import Device
+from pycudnn._search import on_disk
+from pycudnn._search.builder import Builder, Job
+from pycudnn._search.ranking import choose
+from pycudnn._search.testbed import Testbed
+from pycudnn.errors import Error
+from pycudnn.options import Options
+
+_PERIOD_NS = 500_000_000
+# After so many reviews a shape keeps coming. A build starts one review later, so that a model's layers share it.
+_REVIEWS_UNTIL_WANTED = 3
+_MOST_JOBS = 32
+_MOST_THREADS = 16
+
+_log = logging.getLogger("pycudnn")
+
+
+class Demand:
+    """For the specialised kernels of some calls. Only those calls keep it alive, so demands cannot pile up."""
+
+    def __init__(self, key: str, job: Job, device: Device) -> None:
+        self.key, self.job, self.device = key, job, device
+        # When the next review is due, by the monotonic clock. replay.c reads it too.
+        self.due_ns = c_int64(time.monotonic_ns() + _PERIOD_NS)
+        self.reviews = 0
+        self.is_met = self.has_failed = False
+
+    def review(self) -> bool:
+        """Returns whether it is met."""
+        now = time.monotonic_ns()
+        if not self.is_met and now >= self.due_ns.value and _background.lock.acquire(blocking=False):
+            try:
+                self.due_ns.value = now + _PERIOD_NS
+                self.reviews += 1
+                _background.attend(self)
+            finally:
+                _background.lock.release()
+        return self.is_met
+
+    def settle(self, why_not: object = "its kernel did not compile") -> None:
+        """Once a build is over. A demand that is met stays due, so that each of its calls comes to learn of that."""
+        self.is_met = on_disk.has(self.key)
+        self.has_failed = not self.is_met
+        self.due_ns.value = 0 if self.is_met else INT64_MAX
+        if self.has_failed:
+            _log.warning("the kernel for any size stays in place for %s, since %s", self.job.operation, why_not)
+
+
+class _Background:
+    """Runs one `Builder` at a time."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.demands = weakref.WeakValueDictionary[tuple[str, Device], Demand]()
+        self._builder: Builder | None = None
+        self._building: list[Demand] = []
+
+    def unmet(self) -> list[Demand]:
+        """From a copy of the references, since other threads may add some."""
+        alive = (reference() for reference in self.demands.valuerefs())
+        return [each for each in alive if each and not each.is_met]
+
+    def attend(self, demand: Demand) -> None:
+        if self._builder and self._builder.has_ended():
+            ended, self._builder, self._building = self._building, None, []
+            for each in ended:
+                each.settle("the process that was to compile another failed")
+        if on_disk.has(demand.key):
+            demand.settle()
+        elif not self._builder and not demand.has_failed and demand.reviews > _REVIEWS_UNTIL_WANTED:
+            self._start()
+
+    def cancel(self) -> None:
+        builder, self._builder, self._building = self._builder, None, []
+        if builder:
+            builder.stop()
+
+    def _start(self) -> None:
+        wanted = (each for each in self.unmet() if each.reviews >= _REVIEWS_UNTIL_WANTED and not each.has_failed)
+        latest = heapq.nlargest(_MOST_JOBS, wanted, key=lambda each: each.due_ns.value)
+        try:
+            self._builder, self._building = Builder([each.job for each in latest]), latest
+        except OSError as error:
+            for each in latest:
+                each.settle(f"no process could be started to compile another: {error}")
+
+
+_background = _Background()
+# A fork may come while another thread holds the lock.
+os.register_at_fork(after_in_child=lambda: setattr(_background, "lock", threading.Lock()))
+
+
+def choose_for_call(
+    operation: Operation, options: Options, device: Device, testbed: Testbed, has_run: bool
+) -> tuple[Choice, Demand | None]:
+    """The demand comes with a stand-in. `has_run` says that such a call has run one already."""
+    may_wait = options.specialize == "auto" and options.search == "heuristic" and not options.deterministic
+    if not may_wait or (key := on_disk.key_of(operation, options, device.limits)) is None:
+        return choose(operation, options, device, testbed), None
+    job = Job(operation, options.allow_banded, device.limits)
+    # A CUDA graph keeps the kernel that it captured. A capture allows compiling, but no search that runs anything.
+    if has_run and testbed.stream != 0 and testbed.gpu.is_capturing(testbed.stream):
+        return choose(operation, replace(job.options, workspace_limit=options.workspace_limit), device, None), None
+    if on_disk.has(key):
+        return choose(operation, options, device, testbed), None
+    choice = choose(operation, _provisional(options), device, testbed)
+    if not choice.is_for_any_size:
+        return choice, None
+    demand = _background.demands.get((key, device))
+    # One that is met has lost its kernels since, to someone who emptied the cache.
+    if demand is None or demand.is_met:
+        demand = _background.demands[key, device] = Demand(key, job, device)
+    return choice, demand
+
+
+@lru_cache(16)
+def _provisional(options: Options) -> Options:
+    return replace(options, allocator=None, _provisional=True)
+
+
+def wait_for_builds() -> None:
+    """Specialises the shapes in the call cache that still run a kernel for any size, and returns when that is done.
+
+    It compiles on all cores. A shape whose kernel cannot be built keeps the one it has.
+    """
+
+    def build(demand: Demand) -> None:
+        with suppress(Error):
+            if not choose(demand.job.operation, demand.job.options, demand.device, None).is_for_any_size:
+                on_disk.note(demand.key)
+        demand.settle()
+
+    with _background.lock:
+        _background.cancel()
+        pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+        try:
+            list(pool.map(build, _background.unmet()))
+        finally:
+            pool.shutdown(cancel_futures=True)
