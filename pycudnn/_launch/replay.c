@@ -62,7 +62,10 @@ typedef struct {
     int (*finalize)(Object);
     int (*execute)(Object cudnn, Object plan, Object pack);
     int (*destroy)(Object);
-    Object plan, tensors[3], workspace;
+    Object plan;
+    int64_t count;
+    // That many tensors, and then the workspace.
+    Object addresses[MOST_WORDS - 7];
 } Graph;
 
 typedef struct {
@@ -101,13 +104,14 @@ static int launch_kernel(Kernel *k, Object stream) {
 
 static int execute_graph(const Graph *g, Object cudnn) {
     enum { VARIANT_PACK = 16, UNIQUE_IDS = 1000, DATA_POINTERS = 1001, PACK_WORKSPACE = 1003, INT64 = 3, VOID_PTR = 6 };
-    static const int64_t ids[] = {1, 2, 3};
+    int64_t ids[sizeof g->addresses / sizeof *g->addresses];
+    for (int64_t i = 0; i < g->count; ++i) ids[i] = i + 1;
     Object pack;
     int status = g->create(VARIANT_PACK, &pack);
     if (status) return status;
-    status = g->set(pack, UNIQUE_IDS, INT64, 3, ids);
-    if (!status) status = g->set(pack, DATA_POINTERS, VOID_PTR, 3, g->tensors);
-    if (!status) status = g->set(pack, PACK_WORKSPACE, VOID_PTR, 1, &g->workspace);
+    status = g->set(pack, UNIQUE_IDS, INT64, g->count, ids);
+    if (!status) status = g->set(pack, DATA_POINTERS, VOID_PTR, g->count, g->addresses);
+    if (!status) status = g->set(pack, PACK_WORKSPACE, VOID_PTR, 1, &g->addresses[g->count]);
     if (!status) status = g->finalize(pack);
     if (!status) status = g->execute(cudnn, g->plan, pack);
     g->destroy(pack);

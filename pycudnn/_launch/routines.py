@@ -12,15 +12,15 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_double, c_float, c_int, c_uint64, c_void_p
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pycudnn import _cublas
 from pycudnn._runtime import driver
 from pycudnn._runtime.device import Kernel, LaunchShape
 from pycudnn._strides import round_up
+from pycudnn.cudnn import Algorithm, ConvolutionDescriptor, FilterDescriptor, Plan, TensorDescriptor
 from pycudnn.cudnn._abi import Attribute, AttributeType, DescriptorType
-from pycudnn.cudnn._graph import UIDS, ExecutionPlan
-from pycudnn.cudnn._handle import FixedCall
+from pycudnn.cudnn._handle import FixedCall, fixed_call
 from pycudnn.cudnn._library import library
 from pycudnn.cudnn._resource import Resource, address_of
 from pycudnn.errors import Error
@@ -91,23 +91,24 @@ class SequenceKernelCall(KernelCall):
 
 @dataclass(frozen=True, eq=False)
 class GraphCall(Routine):
-    """Takes the two inputs, the result and the workspace."""
+    """Takes the plan's tensors, which cuDNN knows as 1, 2 and so on, and then the workspace."""
 
     kind = 1
     uses_cudnn = True
-    plan: ExecutionPlan
+    plan: Plan
 
     def words(self) -> tuple[Words, Words]:
         names = ("CreateDescriptor", "SetAttribute", "Finalize", "Execute", "DestroyDescriptor")
-        return (*(library().address(f"cudnnBackend{name}") for name in names), address_of(self.plan)), ()
+        functions = (library().address(f"cudnnBackend{name}") for name in names)
+        return (*functions, address_of(self.plan), len(self.plan.tensors)), ()
 
     @staticmethod
     def call(words: Words, cudnn: int, stream: int) -> int:
-        create, set_attribute, finalize, execute, destroy, plan, *tensors, workspace = words
+        create, set_attribute, finalize, execute, destroy, plan, count, *tensors, workspace = words
         if status := call_address(create, DescriptorType.VARIANT_PACK_DESCRIPTOR, byref(pack := c_void_p())):
             return status
         for attribute, kind, values in (
-            (Attribute.VARIANT_PACK_UNIQUE_IDS, AttributeType.INT64, UIDS),
+            (Attribute.VARIANT_PACK_UNIQUE_IDS, AttributeType.INT64, range(1, count + 1)),
             (Attribute.VARIANT_PACK_DATA_POINTERS, AttributeType.VOID_PTR, tensors),
             (Attribute.VARIANT_PACK_WORKSPACE, AttributeType.VOID_PTR, (workspace,)),
         ):
@@ -121,7 +122,7 @@ class GraphCall(Routine):
         return library().error("cudnnBackendExecute", status)
 
     def __str__(self) -> str:
-        return f"cudnnBackendExecute<engine {self.plan.engine}>"
+        return f"cudnnBackendExecute<engine {self.plan.engine.index}>"
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,6 +132,16 @@ class FixedFunctionCall(Routine):
     kind = 2
     uses_cudnn = True
     described: FixedCall
+
+    @classmethod
+    def of(
+        cls,
+        algorithm: Algorithm,
+        descriptors: tuple[TensorDescriptor, FilterDescriptor, TensorDescriptor],
+        convolution: ConvolutionDescriptor,
+    ) -> Self:
+        """`descriptors` are those of x, w and y."""
+        return cls(fixed_call(algorithm, descriptors, convolution))
 
     def words(self) -> tuple[Words, Words]:
         function, _, tensors, convolution, algorithm, is_double = self.described

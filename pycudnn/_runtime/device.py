@@ -13,7 +13,7 @@ from pycudnn._runtime.handles import Handles
 from pycudnn._runtime.nvrtc import compile_kernel
 from pycudnn._runtime.source import Source
 from pycudnn._strides import ceil_div, round_up
-from pycudnn.cudnn._graph import Target, describe_device
+from pycudnn.cudnn._target import Target, describe_device
 from pycudnn.errors import NotSupportedError
 
 WARP = 32

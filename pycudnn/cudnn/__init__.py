@@ -5,10 +5,12 @@ Strides count elements. They are copied, and only the copy is ever changed.
 
 from pycudnn._strides import fix_size_one_dim_stride
 from pycudnn.cudnn._descriptors import ConvolutionDescriptor, FilterDescriptor, TensorDescriptor
+from pycudnn.cudnn._engines import Engine
+from pycudnn.cudnn._graph import Graph
 from pycudnn.cudnn._handle import Algorithm, Handle
 from pycudnn.cudnn._library import version
 from pycudnn.cudnn._operations import Convolution, Pointwise, Tensor
-from pycudnn.cudnn._plans import Engine, Graph, Plan
+from pycudnn.cudnn._plans import Plan
 from pycudnn.cudnn._status import CudnnError
 
 __all__ = [

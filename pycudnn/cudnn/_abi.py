@@ -109,6 +109,7 @@ class Attribute(IntEnum):
 
     POINTWISE_MODE = 0
     POINTWISE_MATH_PREC = 1
+    POINTWISE_NAN_PROPAGATION = 2
     POINTWISE_RELU_LOWER_CLIP = 3
     POINTWISE_RELU_UPPER_CLIP = 4
     POINTWISE_RELU_LOWER_CLIP_SLOPE = 5
@@ -195,6 +196,7 @@ class AttributeType(IntEnum):
     CONVOLUTION_MODE = 7
     HEUR_MODE = 8
     KNOB_TYPE = 9
+    NAN_PROPOGATION = 10
     NUMERICAL_NOTE = 11
     POINTWISE_MODE = 14
     BACKEND_DESCRIPTOR = 15
@@ -202,10 +204,10 @@ class AttributeType(IntEnum):
     CHAR = 24
 
 
-class KnobType(IntEnum):
-    """cudnnBackendKnobType_t: CUDNN_KNOB_TYPE_*"""
+class NanPropagation(IntEnum):
+    """cudnnNanPropagation_t: CUDNN_*"""
 
-    SPLIT_K = 0
+    PROPAGATE_NAN = 1
 
 
 class HeuristicMode(IntEnum):

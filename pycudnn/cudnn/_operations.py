@@ -1,22 +1,31 @@
 """What a `Graph` is made of: tensors, convolutions and pointwise operations. They are values, and own nothing."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pycudnn import _checks
 from pycudnn._dtypes import ITEMSIZE, accumulator, dtype_name
-from pycudnn._strides import Shape, byte_span, fix_size_one_dim_stride, overlaps_itself
-from pycudnn.cudnn._abi import Attribute, AttributeType, DescriptorType, PointwiseMode
+from pycudnn._strides import Shape, byte_span, fix_size_one_dim_stride, is_packed, overlaps_itself
+from pycudnn.cudnn._abi import Attribute, AttributeType, ConvolutionMode, DescriptorType, NanPropagation, PointwiseMode
 from pycudnn.cudnn._backend import Descriptor
 from pycudnn.cudnn._descriptors import DATA_TYPES, MAX_RANK
-from pycudnn.cudnn._graph import Geometry, GraphTensor, convolution_operation
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.problem import PASSES, Padding, PerAxis, Problem, checked_alignment
 
 # The two inputs and the result.
 _OPERANDS = {"forward": ("x", "w", "y"), "backward_data": ("y", "w", "x"), "backward_filter": ("x", "y", "w")}
+# direction: (cuDNN's operation, the stem of its attributes, and what it calls those three)
+_CONVOLUTIONS = {
+    "forward": (DescriptorType.OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR, "FORWARD", ("X", "W", "Y")),
+    "backward_data": (DescriptorType.OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR, "BWD_DATA", ("DY", "W", "DX")),
+    "backward_filter": (
+        DescriptorType.OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
+        "BWD_FILTER",
+        ("X", "DY", "DW"),
+    ),
+}
 # "relu" is RELU_FWD, and "relu_backward" is RELU_BWD.
 _MODES = {mode.name.lower().removesuffix("_fwd").replace("_bwd", "_backward"): mode for mode in PointwiseMode}
 _BINARY_MODES = ("add", "add_square", "div", "max", "min", "mod", "mul", "pow", "sub")
@@ -70,9 +79,16 @@ class Tensor:
         if byte_span(sizes, self.strides, ITEMSIZE[dtype])[1] > _checks.INT64_MAX:
             raise ArgumentError(f"shape={sizes} with strides={self.strides} reaches past 64-bit offsets")
 
-    @property
-    def _form(self) -> GraphTensor:
-        return GraphTensor(self.shape, self.strides, self.dtype, self.channels_last, self.alignment, self.virtual)
+    def _describe(self, uid: int) -> Descriptor:
+        tensor = Descriptor(DescriptorType.TENSOR_DESCRIPTOR)
+        tensor.set(Attribute.TENSOR_DATA_TYPE, AttributeType.DATA_TYPE, DATA_TYPES[self.dtype])
+        tensor.set_integers(Attribute.TENSOR_DIMENSIONS, *self.shape)
+        tensor.set_integers(Attribute.TENSOR_STRIDES, *self.strides)
+        tensor.set_integers(Attribute.TENSOR_UNIQUE_ID, uid)
+        tensor.set_integers(Attribute.TENSOR_BYTE_ALIGNMENT, self.alignment)
+        if self.virtual:
+            tensor.set(Attribute.TENSOR_IS_VIRTUAL, AttributeType.BOOLEAN, True)
+        return tensor.finalize()
 
 
 class Operation(ABC):
@@ -84,7 +100,8 @@ class Operation(ABC):
                 raise ArgumentTypeError(f"{name}={tensor!r} must be a cudnn.Tensor")
         self._inputs: tuple[Tensor, ...] = tuple(inputs.values())
         self._result: Tensor = result[1]
-        if overlaps_itself(self.result.shape, self.result.strides):
+        form = self.result.shape, self.result.strides
+        if not is_packed(*form, self.result.channels_last) and overlaps_itself(*form):
             raise ArgumentError(f"the result {self.result!r} overlaps itself")
 
     @property
@@ -96,8 +113,8 @@ class Operation(ABC):
         return self._result
 
     @abstractmethod
-    def _describe(self, tensors: Iterable[Descriptor]) -> Descriptor:
-        """Given the descriptors of the inputs and the result. It is not yet finalized."""
+    def _describe(self, tensors: Sequence[Descriptor]) -> Descriptor:
+        """Given the descriptors of the inputs and the result."""
 
 
 class Convolution(Operation):
@@ -127,11 +144,30 @@ class Convolution(Operation):
         problem = Problem(x.shape, w.shape, dtype=x.dtype, groups=x.shape[1] // w.shape[1] or 1, **geometry)
         if y.shape != problem.y_shape:
             raise ArgumentError(f"y.shape={y.shape} must be {problem.y_shape}")
-        before, after = zip(*problem.padding, strict=True)
-        self._geometry = Geometry(before, after, problem.stride, problem.dilation)
+        self._problem = problem
 
-    def _describe(self, tensors: Iterable[Descriptor]) -> Descriptor:
-        return convolution_operation(self._direction, tensors, self._geometry, accumulator(self.inputs[0].dtype))
+    def _describe(self, tensors: Sequence[Descriptor]) -> Descriptor:
+        kind, stem, roles = _CONVOLUTIONS[self._direction]
+        compute_dtype = accumulator(self.inputs[0].dtype)
+        scale_type = AttributeType.DOUBLE if compute_dtype == "float64" else AttributeType.FLOAT
+        operation = Descriptor(kind)
+        for role, part in zip((*roles, "CONV_DESC"), (*tensors, self._geometry(compute_dtype)), strict=True):
+            operation.set_object(Attribute[f"OPERATION_CONVOLUTION_{stem}_{role}"], part)
+        operation.set(Attribute[f"OPERATION_CONVOLUTION_{stem}_ALPHA"], scale_type, 1.0)
+        operation.set(Attribute[f"OPERATION_CONVOLUTION_{stem}_BETA"], scale_type, 0.0)
+        return operation.finalize()
+
+    def _geometry(self, compute_dtype: str) -> Descriptor:
+        before, after = zip(*self._problem.padding, strict=True)
+        geometry = Descriptor(DescriptorType.CONVOLUTION_DESCRIPTOR)
+        geometry.set(Attribute.CONVOLUTION_COMP_TYPE, AttributeType.DATA_TYPE, DATA_TYPES[compute_dtype])
+        geometry.set(Attribute.CONVOLUTION_CONV_MODE, AttributeType.CONVOLUTION_MODE, ConvolutionMode.CROSS_CORRELATION)
+        geometry.set_integers(Attribute.CONVOLUTION_SPATIAL_DIMS, len(before))
+        geometry.set_integers(Attribute.CONVOLUTION_PRE_PADDINGS, *before)
+        geometry.set_integers(Attribute.CONVOLUTION_POST_PADDINGS, *after)
+        geometry.set_integers(Attribute.CONVOLUTION_FILTER_STRIDES, *self._problem.stride)
+        geometry.set_integers(Attribute.CONVOLUTION_DILATIONS, *self._problem.dilation)
+        return geometry.finalize()
 
     def __repr__(self) -> str:
         return f"<Convolution {self._direction} of {self.inputs[0].shape} and {self.inputs[1].shape}>"
@@ -158,17 +194,22 @@ class Pointwise(Operation):
             raise ArgumentError(f"mode={mode!r} has no parameter {min(unknown)}; it has {', '.join(known) or 'none'}")
         self._parameters = {name: _checks.real(name, value) for name, value in parameters.items()}
 
-    def _describe(self, tensors: Iterable[Descriptor]) -> Descriptor:
+    def _describe(self, tensors: Sequence[Descriptor]) -> Descriptor:
         function = Descriptor(DescriptorType.POINTWISE_DESCRIPTOR)
         function.set(Attribute.POINTWISE_MODE, AttributeType.POINTWISE_MODE, _MODES[self._mode])
         function.set(Attribute.POINTWISE_MATH_PREC, AttributeType.DATA_TYPE, DATA_TYPES[accumulator(self.result.dtype)])
+        if self._mode == "relu":
+            # Unlike cuDNN's default, this is what PyTorch's ReLU does. Not every engine obeys.
+            function.set(
+                Attribute.POINTWISE_NAN_PROPAGATION, AttributeType.NAN_PROPOGATION, NanPropagation.PROPAGATE_NAN
+            )
         for name, value in self._parameters.items():
             function.set(Attribute[f"POINTWISE_{self._activation}_{name}".upper()], AttributeType.DOUBLE, value)
         operation = Descriptor(DescriptorType.OPERATION_POINTWISE_DESCRIPTOR)
         operation.set_object(Attribute.OPERATION_POINTWISE_PW_DESCRIPTOR, function.finalize())
         for role, tensor in zip(self._roles, tensors, strict=True):
             operation.set_object(Attribute[f"OPERATION_POINTWISE_{role}DESC"], tensor)
-        return operation
+        return operation.finalize()
 
     def __repr__(self) -> str:
         return f"<Pointwise {self._mode} to {self.result.shape}>"

@@ -86,7 +86,7 @@ def _library_program(made_up):
         return SimpleNamespace(**fields, words=lambda: (words, ()), failure=failure)
 
     layouts = {"create": "i_", "set": "wiiw*", "finalize": "w", "execute": "www", "destroy": "w"}
-    graph = routine(routines.GraphCall, *(made_up.function(*each) for each in layouts.items()), 11)
+    graph = routine(routines.GraphCall, *(made_up.function(*each) for each in layouts.items()), 11, 4)
     fixed = [
         routine(
             routines.FixedFunctionCall, made_up.function("fixed", f"w{s}wwwwwiww{s}ww"), 21, 22, 23, 24, 5, 64, wide
@@ -97,7 +97,7 @@ def _library_program(made_up):
     matmuls = [routine(routines.MatmulCall, *functions, 31, 32, 33, 34, 35, 36, nbytes) for nbytes in (0, 512)]
     return Program.joined(
         [
-            Program.of(graph, "x", Slot("w", 32), "y", WORKSPACE),
+            Program.of(graph, "x", Slot("w", 32), "b", "y", WORKSPACE),
             *(Program.of(each, "x", "w", "y", WORKSPACE, ALPHA, BETA) for each in fixed),
             *(Program.of(each, "w", "x", "y", bias, WORKSPACE) for each, bias in zip(matmuls, (0, "b"), strict=True)),
         ]
@@ -127,7 +127,7 @@ def test_both_replays_make_the_same_library_calls(sanitized):
     calls = sanitized(_calls_made, True, None)
     assert calls == sanitized(_calls_made, False, None)
     x, w, bias, y, workspace = (*(index << 40 for index in range(1, 5)), (5 << 40) + 16)
-    assert [call[-1] for call in calls if call[0] == "set"] == [(1, 2, 3), (x, w + 32, y), (workspace,)]
+    assert [call[-1] for call in calls if call[0] == "set"] == [(1, 2, 3, 4), (x, w + 32, bias, y), (workspace,)]
     assert [call[2] for call in calls if call[0] == "fixed"] == [pytest.approx(0.1, rel=1e-7), 0.1]
     assert calls[-2:] == [
         ("set bias", 32, 8, bias, 8),

@@ -12,7 +12,6 @@ import pycudnn
 from pycudnn import cudnn
 from pycudnn._strides import is_channels_last, overlaps_itself
 from pycudnn.cudnn._abi import Attribute
-from pycudnn.cudnn._graph import GraphTensor, tensor_descriptor
 
 
 @pytest.mark.parametrize(
@@ -36,7 +35,7 @@ def test_the_callers_strides_are_only_read(container):
     shape, strides = container([64, 64, 1, 1]), container([64, 1, 1, 1])
     assert cudnn.fix_size_one_dim_stride(shape, strides, True) == (64, 1, 64, 64)
     assert cudnn.TensorDescriptor(shape, strides, "float32", channels_last=True).strides == (64, 1, 64, 64)
-    backend = tensor_descriptor(GraphTensor(shape, strides, "float32", True, 16), 1)
+    backend = cudnn.Tensor(shape, strides, "float32", channels_last=True)._describe(1)
     assert backend.get(Attribute.TENSOR_STRIDES) == [64, 1, 64, 64]
     assert list(strides) == [64, 1, 1, 1]
 

@@ -10,7 +10,7 @@ import pytest
 import pycudnn
 from pycudnn import cudnn
 from pycudnn._runtime.device import described_h100
-from pycudnn.cudnn import Convolution, Graph, Pointwise, Tensor
+from pycudnn.cudnn import Convolution, Graph, Pointwise, Tensor, _engines
 from pycudnn.cudnn._abi import Attribute
 from pycudnn.cudnn._backend import Descriptor
 from pycudnn.cudnn._library import library
@@ -66,6 +66,19 @@ def test_a_fused_layer_is_planned(target, residual):
             copy.copy(plan)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_engines_that_are_fetched_one_by_one_are_those_that_are_fetched_at_once(target, dtype):
+    x, w = tensor((32, 64, 28, 28), dtype), tensor((64, 64, 3, 3), dtype)
+    graph = Graph([Convolution("forward", x, w, tensor(x.shape, dtype), padding=1)])
+    with mock.patch.multiple(_engines, _RESULTS_FETCHED=(None,), _KNOBS_FETCHED=(32,)):
+        at_once = list(map(repr, graph.engines(target)))
+    with mock.patch.object(_engines, "_KNOBS_FETCHED", (2, 32)):
+        assert list(map(repr, graph.iter_engines(target))) == at_once
+    ranked = list(map(repr, graph.iter_engines(target, fallbacks=False)))
+    assert 4 < len(ranked) < len(at_once)
+    assert ranked == at_once[: len(ranked)]
+
+
 def test_a_parameter_reaches_cudnn(target):
     plain, clipped = ({each.index for each in fused_layer(**how)[0].engines(target)} for how in ({}, {"upper_clip": 6}))
     assert plain - clipped
@@ -75,7 +88,7 @@ def test_a_parameter_reaches_cudnn(target):
 def test_cudnn_accepts_the_operands_of_every_mode(target, mode):
     count = 2 if mode in _BINARY_MODES or mode.endswith("_backward") else 1
     operation = Pointwise(mode, [HIDDEN, tensor(Y.shape)][:count], Y)
-    assert Graph([Convolution("forward", X, W, HIDDEN), operation])._described(target)._address
+    assert Graph([Convolution("forward", X, W, HIDDEN), operation])._described(target).descriptor._address
 
 
 @pytest.mark.parametrize(
@@ -149,4 +162,4 @@ def test_run_checks_its_arguments_and_gives_each_tensor_its_address(target):
         plan.close()
         with pytest.raises(pycudnn.ArgumentError, match="closed"):
             plan.run(**good)
-    assert executed == [{graph._uids[each]: address for each, address in pointers.items()}]
+    assert executed == [dict(enumerate(map(pointers.get, graph.tensors), 1))]

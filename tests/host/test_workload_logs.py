@@ -85,11 +85,10 @@ import pycudnn
 from pycudnn._families.cudnn import graph
 from pycudnn._runtime.device import described_h100
 from pycudnn._task import lower
-from pycudnn.cudnn._graph import ExecutionPlan, engine_configs, operation_graph
 from pycudnn.cudnn._library import library
 
-task, target = lower(pycudnn.{problem!r}), described_h100().planning_target()
-plan = ExecutionPlan(next(engine_configs(operation_graph(task.direction, *graph._describe(task), target), target)))
+task = lower(pycudnn.{problem!r})
+plan = next(graph.propose(task, described_h100())).build().plain_launches[0].routine.plan
 library()._unchecked("cudnnBackendExecute")(None, plan, None)
 print(*(candidate.name for candidate in graph.propose(task, described_h100())))
 """

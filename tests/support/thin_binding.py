@@ -4,7 +4,6 @@ import pycudnn
 from pycudnn import cudnn
 from pycudnn._strides import is_channels_last
 from pycudnn.cudnn._abi import Attribute
-from pycudnn.cudnn._graph import GraphTensor, tensor_descriptor
 
 
 class _OwnStrides(list):
@@ -24,7 +23,7 @@ def fixed_descriptor(shape, strides, channels_last):
 
 
 def graph_descriptor(shape, strides, channels_last):
-    descriptor = tensor_descriptor(GraphTensor(shape, strides, "float32", channels_last, 4), 1)
+    descriptor = cudnn.Tensor(shape, strides, "float32", channels_last, alignment=4)._describe(1)
     return descriptor.get(Attribute.TENSOR_STRIDES)
 
 

@@ -12,9 +12,8 @@ from pycudnn._families.cudnn.group_loop import GroupLoop
 from pycudnn._launch.program import ALPHA, BETA, WORKSPACE, Program
 from pycudnn._launch.routines import FixedFunctionCall
 from pycudnn._runtime.device import Device
-from pycudnn._task import Task
+from pycudnn._task import INPUTS, Task
 from pycudnn.cudnn import Algorithm, ConvolutionDescriptor, FilterDescriptor, TensorDescriptor, version
-from pycudnn.cudnn._handle import fixed_call
 from pycudnn.errors import NotSupportedError
 
 
@@ -95,10 +94,9 @@ class _Described:
         )
 
     def _build(self, algorithm: Algorithm, conv: ConvolutionDescriptor) -> Program:
-        call = fixed_call(algorithm, self._descriptors, conv)
-        first, second, result = (self._inner.operand_for("xwy"[position]) for position in call.order)
-        arguments = first, second, result, WORKSPACE, ALPHA, BETA
-        share = Program.of(FixedFunctionCall(call), *arguments, workspace_bytes=algorithm.workspace_bytes)
+        call = FixedFunctionCall.of(algorithm, self._descriptors, conv)
+        tensors = *INPUTS[self._inner.direction], self._inner.result.name
+        share = Program.of(call, *tensors, WORKSPACE, ALPHA, BETA, workspace_bytes=algorithm.workspace_bytes)
         looped = self._loop.program(share, self._device)
         complete = rewrites.with_bias(looped, self._inner, self._device)
         return rewrites.through_copies(complete, self._outer, self._inner, self._device)

@@ -1,31 +1,19 @@
 """The `graph` family: cuDNN's backend API, one candidate per engine and choice of knobs."""
 
-import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from pycudnn import cudnn
 from pycudnn._families import matmul, rewrites
 from pycudnn._families.candidate import Candidate, Reason
 from pycudnn._families.cudnn import errata, precision
-from pycudnn._launch.program import WORKSPACE, Program
-from pycudnn._launch.routines import GraphCall
+from pycudnn._families.cudnn.task_graph import TaskGraph, inner_task
+from pycudnn._launch.program import Program
 from pycudnn._runtime.device import Device
-from pycudnn._task import INPUTS, Task
-from pycudnn.cudnn._abi import NumericalNote
-from pycudnn.cudnn._backend import Descriptor
-from pycudnn.cudnn._graph import (
-    EngineConfig,
-    ExecutionPlan,
-    Geometry,
-    GraphTensor,
-    engine_config,
-    engine_configs,
-    operation_graph,
-)
-from pycudnn.cudnn._library import library
+from pycudnn._task import Task
 from pycudnn.errors import Error, NotSupportedError, OutOfMemoryError, UnavailableError
 
 _NAME = re.compile(r"graph:engine([0-9]{1,9})((?:,k[0-9]{1,9}=-?[0-9]{1,18})*)")
@@ -44,22 +32,22 @@ def engine_of(name: str) -> tuple[int, list[tuple[int, int]]] | None:
 
 def in_cudnns_order(task: Task, device: Device) -> Iterator[Candidate]:
     """PyTorch runs the first of them that it can."""
-    inner, graph = _graph_of(task, device)
-    return (_candidate(config, task, inner, device) for config in _distinct_configs(graph, device))
+    graph = TaskGraph(inner_task(task), device)
+    return (_candidate(engine, task, graph) for engine in _engines(graph))
 
 
 def propose(task: Task, device: Device, with_matmul: bool = False) -> Iterator[Candidate]:
     """Nearly in cuDNN's order. `with_matmul` puts that family where cuDNN uses cuBLAS less well."""
-    inner, graph = _graph_of(task, device)
+    graph = TaskGraph(inner_task(task), device)
     postponed = []
-    for config in _distinct_configs(graph, device):
-        candidate = _candidate(config, task, inner, device)
+    for engine in _engines(graph):
+        candidate = _candidate(engine, task, graph)
         is_blocked = candidate.objection is not None and candidate.objection.reason is Reason.BLOCKED
-        if is_blocked or not precision.calls_cublas(config, task.direction):
+        if is_blocked or not precision.calls_cublas(engine, task.direction):
             yield candidate
             continue
-        workspace_bytes = _workspace_bytes(config)
-        may_sum_narrowly = precision.may_sum_narrowly(config, inner, workspace_bytes)
+        workspace_bytes = _workspace_bytes(engine, graph)
+        may_sum_narrowly = precision.may_sum_narrowly(engine, graph.task, workspace_bytes)
         if with_matmul and (may_sum_narrowly or matmul.fuses_bias(task)):
             with suppress(NotSupportedError, UnavailableError):
                 yield from matmul.propose(task, device, splits=[workspace_bytes > 0])
@@ -71,100 +59,67 @@ def propose(task: Task, device: Device, with_matmul: bool = False) -> Iterator[C
     yield from postponed
 
 
-def _distinct_configs(graph: Descriptor, device: Device) -> Iterator[EngineConfig]:
-    seen = set()
-    for config in engine_configs(graph, device.planning_target()):
-        if (config.engine, config.knobs) not in seen:
-            seen.add((config.engine, config.knobs))
-            yield config
-    if not seen:
-        raise NotSupportedError(f"cuDNN {library()} has no engine for this problem")
+def _engines(graph: TaskGraph) -> Iterator[cudnn.Engine]:
+    engines = graph.engines()
+    if (first := next(engines, None)) is None:
+        raise NotSupportedError(f"cuDNN {'.'.join(map(str, cudnn.version()))} has no engine for this problem")
+    yield first
+    yield from engines
 
 
-def _workspace_bytes(config: EngineConfig) -> int:
+def _workspace_bytes(engine: cudnn.Engine, graph: TaskGraph) -> int:
     try:
-        return ExecutionPlan(config).workspace_bytes
+        return graph.program(engine).workspace_bytes
     except Error:
         return 1  # Building the candidate will say what is wrong.
 
 
 def unlisted(name: str, task: Task, device: Device) -> Iterator[Candidate]:
-    """The engine and knobs that a name spells, as from another program's log. No heuristic vouches for them."""
-    if not (engine := engine_of(name)):
-        return
+    """The engine and knobs that a name spells, as from another program's log."""
+
+    def candidate_of(index: int, knobs: dict[int, int]) -> Candidate:
+        graph = TaskGraph(inner_task(task), device)
+        return _candidate(graph.engine(index, knobs), task, graph)
+
+    if engine := engine_of(name):
+        yield spelled_out(name, partial(candidate_of, engine[0], dict(engine[1])))
+
+
+def spelled_out(name: str, make: Callable[[], Candidate]) -> Candidate:
+    """No heuristic vouches for it, and cuDNN may refuse it."""
     try:
-        inner, graph = _graph_of(task, device)
-        config = engine_config(graph, *engine, device.planning_target())
+        return replace(make(), name=name, suspect=True)
     except OutOfMemoryError:
         raise
     except Error as error:
-        yield Candidate.refused(name, str(error))
-    else:
-        yield replace(_candidate(config, task, inner, device), name=name, suspect=True)
+        return Candidate.refused(name, str(error))
 
 
-def _graph_of(task: Task, device: Device) -> tuple[Task, Descriptor]:
-    """The task that cuDNN computes in this one's place, and its operation graph."""
-    if library().version < (8,):
-        raise NotSupportedError(f"the graph API came with cuDNN 8; this is {library()}")
-    # Several gradient engines accept asymmetric padding and then compute something else (cuDNN 9.19: data
-    # gradient 50; filter gradient 1, 18 and 20). So no gradient is given any.
-    inner = rewrites.for_cudnn(task, symmetric=task.direction != "forward")
-    if max(math.prod(inner.x.shape[2:]), math.prod(inner.y.shape[2:])) >= 2**31:
-        raise NotSupportedError("cuDNN accepts images of 2^31 positions or more, but has faulted on one")
-    return inner, operation_graph(task.direction, *_describe(inner), device.planning_target())
-
-
-def _candidate(config: EngineConfig, outer: Task, inner: Task, device: Device) -> Candidate:
-    method = precision.method_of_engine(config, outer.direction)
-    is_for_stems = precision.is_stem_engine(config, outer.direction)
+def _candidate(engine: cudnn.Engine, outer: Task, graph: TaskGraph) -> Candidate:
+    inner, knobs = graph.task, list(engine.knobs.items())
+    method = precision.method_of_engine(engine, outer.direction)
+    is_for_stems = precision.is_stem_engine(engine, outer.direction)
+    compiles = "runtime_compilation" in engine.notes
     return Candidate(
-        engine_name(config.engine, config.knobs),
-        partial(_build, config, outer, inner, device),
-        deterministic=NumericalNote.NONDETERMINISTIC not in config.numerical_notes,
+        engine_name(engine.index, knobs),
+        partial(_build, engine, outer, graph),
+        deterministic="nondeterministic" not in engine.notes,
         needs_tf32=precision.needs_tf32(method, outer, inner),
         # cuDNN generates these for shapes it has never seen, and one gave NaN for a grouped convolution.
-        suspect=config.compiles_at_run_time
+        suspect=compiles
         # Its own note speaks against it.
         or is_for_stems
         # Engines have accepted such sizes and then indexed with 32 bits.
         or max(inner.x.size, inner.y.size) >= 2**31,
         is_for_stems=is_for_stems,
-        slow_to_build=config.compiles_at_run_time,
-        objection=errata.objection(config.engine, outer, library().version, device.limits.arch)
-        or errata.users_objection_to_engine(outer.direction, config.engine, config.knobs)
+        slow_to_build=compiles,
+        objection=errata.objection(engine.index, outer, cudnn.version(), graph.device.limits.arch)
+        or errata.users_objection_to_engine(outer.direction, engine.index, knobs)
         or precision.objection(method, inner),
     )
 
 
-def _describe(task: Task) -> tuple[list[GraphTensor], Geometry]:
-    task = rewrites.with_two_axes(task)
-    tensors = (task.operands[name] for name in _tensor_names(task))
-    return (
-        [GraphTensor(t.shape, t.strides, t.dtype, t.channels_last, task.alignment) for t in tensors],
-        Geometry(
-            before=tuple(axis.before for axis in task.axes),
-            after=tuple(map(rewrites.padding_after, task.axes)),
-            stride=tuple(axis.stride for axis in task.axes),
-            dilation=tuple(axis.dilation for axis in task.axes),
-        ),
-    )
-
-
-def _tensor_names(task: Task) -> tuple[str, ...]:
-    return *INPUTS[task.direction], task.result.name
-
-
-def _build(config: EngineConfig, outer: Task, inner: Task, device: Device) -> Program:
-    plan = _compiled_plan(config, inner, device) if config.compiles_at_run_time else ExecutionPlan(config)
-    convolve = Program.of(GraphCall(plan), *_tensor_names(inner), WORKSPACE, workspace_bytes=plan.workspace_bytes)
+def _build(engine: cudnn.Engine, outer: Task, graph: TaskGraph) -> Program:
     # alpha and beta are fixed when a graph is built, but a call may bring any.
-    complete = rewrites.with_scales(convolve, inner, device)
-    return rewrites.through_copies(complete, outer, inner, device)
-
-
-def _compiled_plan(config: EngineConfig, inner: Task, device: Device) -> ExecutionPlan:
-    """A graph is tied to a handle, so it is described again for one that no other thread waits for."""
-    with device.compiling_target() as target:
-        graph = operation_graph(inner.direction, *_describe(inner), target)
-        return ExecutionPlan(engine_config(graph, config.engine, config.knobs, target))
+    complete = rewrites.with_scales(graph.program(engine), graph.task, graph.device)
+    return rewrites.through_copies(complete, outer, graph.task, graph.device)

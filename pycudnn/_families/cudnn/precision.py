@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from pycudnn._dtypes import ITEMSIZE
 from pycudnn._families.candidate import Objection, Reason
+from pycudnn._families.cudnn.knobs import KNOBS
 from pycudnn._task import Task
-from pycudnn.cudnn._abi import KnobType, NumericalNote
-from pycudnn.cudnn._graph import EngineConfig
+from pycudnn.cudnn import Engine
 
-_WINOGRAD_NOTES = {note for note in NumericalNote if note.name.startswith("WINOGRAD")}
+_SPLIT_K = list(KNOBS).index("SPLIT_K")
 
 # What engines do that none of their numerical notes admits, as measured on cuDNN 9.19.
 _UNNOTED_WINOGRAD = {("backward_filter", 17)}
@@ -29,17 +29,26 @@ class Method(NamedTuple):
     narrow_sums: bool = False
 
 
-def method_of_engine(config: EngineConfig, direction: str) -> Method:
-    notes, engine = config.numerical_notes, (direction, config.engine)
-    is_split = dict(config.knobs).get(KnobType.SPLIT_K, 1) != 1
+def method_by_notes(engine: Engine) -> Method:
+    notes = engine.notes
     return Method(
-        tf32=NumericalNote.TENSOR_CORE in notes,
-        fft=NumericalNote.FFT in notes,
-        winograd=bool(notes & _WINOGRAD_NOTES) or engine in _UNNOTED_WINOGRAD,
-        narrow_inputs=NumericalNote.DOWN_CONVERT_INPUTS in notes,
-        narrow_sums=(NumericalNote.REDUCED_PRECISION_REDUCTION in notes and engine != _STEM_ENGINE)
-        or engine in _UNNOTED_NARROW_SUMS
-        or (is_split and engine in _NARROW_SUMS_WHEN_SPLIT),
+        tf32="tensor_core" in notes,
+        fft="fft" in notes,
+        winograd=any(note.startswith("winograd") for note in notes),
+        narrow_inputs="down_convert_inputs" in notes,
+        narrow_sums="reduced_precision_reduction" in notes,
+    )
+
+
+def method_of_engine(engine: Engine, direction: str) -> Method:
+    """For a convolution alone, whose engines have been measured. Other graphs number theirs in another way."""
+    noted, key = method_by_notes(engine), (direction, engine.index)
+    is_split = engine.knobs.get(_SPLIT_K, 1) != 1
+    return noted._replace(
+        winograd=noted.winograd or key in _UNNOTED_WINOGRAD,
+        narrow_sums=(noted.narrow_sums and key != _STEM_ENGINE)
+        or key in _UNNOTED_NARROW_SUMS
+        or (is_split and key in _NARROW_SUMS_WHEN_SPLIT),
     )
 
 
@@ -49,17 +58,17 @@ def may_hide_narrow_sums(task: Task) -> bool:
     return ITEMSIZE[task.dtype] == 2 and (task.direction == "backward_filter" or narrow_data_gradient or task.taps == 1)
 
 
-def is_stem_engine(config: EngineConfig, direction: str) -> bool:
-    return (direction, config.engine) == _STEM_ENGINE
+def is_stem_engine(engine: Engine, direction: str) -> bool:
+    return (direction, engine.index) == _STEM_ENGINE
 
 
-def calls_cublas(config: EngineConfig, direction: str) -> bool:
-    return config.uses_cublas or (direction, config.engine) in _CUBLAS_ENGINES
+def calls_cublas(engine: Engine, direction: str) -> bool:
+    return "cublaslt_dependency" in engine.notes or (direction, engine.index) in _CUBLAS_ENGINES
 
 
-def may_sum_narrowly(config: EngineConfig, task: Task, workspace_bytes: int) -> bool:
+def may_sum_narrowly(engine: Engine, task: Task, workspace_bytes: int) -> bool:
     """cuBLAS splits some sums and adds the parts in 16 bits. It can split one only if it has a workspace."""
-    if ITEMSIZE[task.dtype] != 2 or not calls_cublas(config, task.direction):
+    if ITEMSIZE[task.dtype] != 2 or not calls_cublas(engine, task.direction):
         return False
     # For a contiguous filter gradient the workspace holds a dw for each sample, and its size shows their type.
     is_per_sample = task.direction == "backward_filter" and not task.channels_last and task.batch > 1

@@ -1,0 +1,26 @@
+"""What plans are made for: the device of a handle, or one that is known only from a description."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+from pycudnn.cudnn._abi import Attribute, AttributeType, DescriptorType
+from pycudnn.cudnn._backend import Descriptor
+from pycudnn.cudnn._handle import Handle
+from pycudnn.cudnn._library import library
+from pycudnn.errors import NotSupportedError
+
+Target = Handle | Descriptor
+
+
+def describe_device(json: str) -> Descriptor:
+    """A device that cuDNN can plan for without a GPU."""
+    if library().version < (9, 11):
+        raise NotSupportedError(f"planning without a GPU needs cuDNN 9.11; this is {library()}")
+    device = Descriptor(DescriptorType.DEVICEPROP_DESCRIPTOR)
+    device.set(Attribute.DEVICEPROP_JSON_REPRESENTATION, AttributeType.CHAR, *json.encode(), 0)
+    return device.finalize()
+
+
+def alone_with(target: Target) -> AbstractContextManager[object]:
+    """cuDNN forbids using a handle from two threads at once, and planning uses the one that it was given."""
+    target._require_open("handle")
+    return target._lock if isinstance(target, Handle) else nullcontext()
