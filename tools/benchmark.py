@@ -1,6 +1,7 @@
 """Times pycudnn against PyTorch and a copy, and checks the values of what it timed.
 
     python tools/benchmark.py --kind mainstream
+    python tools/benchmark.py --kind mainstream --specialize never
     python tools/benchmark.py --kind dense grouped
     python tools/benchmark.py --kind dense grouped --search exhaustive
     python tools/benchmark.py --layer w96x1x7x7 --format bf16-last --no-torch
@@ -16,6 +17,7 @@ import statistics
 import sys
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from itertools import islice, repeat
 from multiprocessing import get_context
 from pathlib import Path
@@ -38,7 +40,8 @@ def precompile(problem: pycudnn.Problem, options: pycudnn.Options, with_cudnn: b
     """Warms the disk caches: ours, and NVRTC's own, which serves cuDNN's run-time engines for torch too."""
     task, most = lower(problem), 1 if options.search == "heuristic" else None
     if task.is_depthwise and not (problem.transposed and problem.direction == "backward"):
-        candidates = list(depthwise.propose_fast(task, described_h100(), depthwise.AnySize.LAST))
+        place = depthwise.AnySize.ALONE if options.specialize == "never" else depthwise.AnySize.LAST
+        candidates = list(depthwise.propose_fast(task, described_h100(), place))
         for candidate in candidates[:most]:
             attempt(candidate, options, described_h100())
     if with_cudnn and problem.direction != "backward":
@@ -108,16 +111,18 @@ def run(cases: list[layers.Case], options: pycudnn.Options, with_torch: bool) ->
     return rows
 
 
-def record(rows: list[Row], search: str) -> None:
+def record(rows: list[Row], options: pycudnn.Options) -> None:
     for kind in {layers.wider_kind(row["kind"]) for row in rows}:
         of_kind = [row for row in rows if layers.wider_kind(row["kind"]) == kind]
-        results.record(kind if search == "heuristic" else f"{kind}, {search}", of_kind)
+        unusual = ["exhaustive"] * (options.search == "exhaustive") + ["any size"] * (options.specialize == "never")
+        results.record(", ".join([kind, *unusual]), of_kind)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     layers.add_filters(parser)
     parser.add_argument("--search", choices=("heuristic", "exhaustive"), default="heuristic")
+    parser.add_argument("--specialize", choices=("now", "never"), default="now", help="never: the kernels for any size")
     parser.add_argument("--algorithm", help="a family or a candidate's name")
     parser.add_argument("--no-torch", action="store_true", help="leave out PyTorch, whose own search is slow")
     parser.add_argument("--host", action="store_true", help="measure host time per call instead")
@@ -133,7 +138,9 @@ def main() -> None:
         return
     try:
         # PyTorch allows TF32 in convolutions by default, so both sides do.
-        options = pycudnn.Options(search=arguments.search, algorithm=arguments.algorithm, allow_tf32=True)
+        options = pycudnn.Options(
+            search=arguments.search, algorithm=arguments.algorithm, allow_tf32=True, specialize=arguments.specialize
+        )
         gpu()
     except pycudnn.Error as error:
         parser.error(str(error))
@@ -150,14 +157,14 @@ def main() -> None:
         if arguments.record:
             results.record("host", rows)
     elif arguments.first_calls:
-        overheads.report_first_calls(cases, options, not arguments.no_torch)
+        overheads.report_first_calls(cases, replace(options, specialize="auto"), not arguments.no_torch)
     else:
         rows = run(cases, options, not arguments.no_torch)
         summarize(rows)
         if wrong := sum(not row["error"] <= 1 for row in rows):
             sys.exit(f"{wrong} cases gave wrong values")
         if arguments.record:
-            record(rows, arguments.search)
+            record(rows, options)
 
 
 if __name__ == "__main__":

@@ -168,13 +168,7 @@ def main() -> None:
     results.add_flag(parser)
     arguments = parser.parse_args()
     measured = {"passes": passes(arguments.fla), "decode": decode(), "models": models()}[arguments.kind]
-    rows = []
-    for row in measured:
-        print(
-            *(f"{name} {value:.3g}" if isinstance(value, float) else f"{name} {value}" for name, value in row.items()),
-            sep="  ",
-        )
-        rows.append(row)
+    rows = results.printed(measured)
     if arguments.record:
         results.record(f"causal {arguments.kind}", rows)
 

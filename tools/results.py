@@ -5,7 +5,7 @@ import json
 import shlex
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,16 @@ def setting() -> str:
 
     cudnn = ".".join(map(str, pycudnn.cudnn.version()))
     return f"{torch.cuda.get_device_name()}, torch {torch.__version__.partition('+')[0]}, cuDNN {cudnn}"
+
+
+def printed(rows: Iterable[Row]) -> list[Row]:
+    """Prints each as it comes."""
+    kept = []
+    for row in rows:
+        cells = (f"{name} {value:{'.4g' if isinstance(value, float) else ''}}" for name, value in row.items())
+        print(*cells, sep="  ", flush=True)
+        kept.append(row)
+    return kept
 
 
 def read(path: Path = FILE) -> dict[str, Any]:

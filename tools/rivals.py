@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+import pycudnn
 from pycudnn.torch import _override
 
 
@@ -48,6 +49,9 @@ class Timing(NamedTuple):
 def race(
     rivals: Mapping[str, Rival], rounds: int, round_seconds: float, wait_for_gpu: bool = True
 ) -> dict[str, Timing]:
+    for rival in rivals.values():
+        rival.once()
+    pycudnn.wait_for_builds()
     counts = {name: max(round(round_seconds / rival.seconds(2, True)), 3) for name, rival in rivals.items()}
     samples: dict[str, list[float]] = {name: [] for name in rivals}
     for index in range(rounds):

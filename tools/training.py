@@ -98,6 +98,8 @@ def warmed_up(name: str, layout: str, workloads: list[str]) -> list[tuple[Row, d
         images = torch.randn(batch, 3, 224, 224, device="cuda").to(memory_format=memory_format)
         step = training_step(model, images, is_compiled) if trains else inference_step(model, images)
         rivals = {"torch": Rival(step), "pycudnn": Rival(step, pycudnn.torch.enable)}
+        rivals["pycudnn"].once()
+        pycudnn.wait_for_builds()
         expected, actual = (rival.once() for rival in rivals.values())
         row = {"model": name, "layout": layout, "workload": workload, "difference": difference(actual, expected)}
         ready.append((row, rivals))

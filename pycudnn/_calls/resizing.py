@@ -26,8 +26,8 @@ Resize = Callable[[Arguments], Call | None]
 _LIKE_X, _LIKE_Y = ("x", "dx"), ("y", "dy", "residual")
 # Far enough below the kernels' limits that no check of those is needed.
 _MOST_ELEMENTS = 2**28
-# Lengths share a call only if they leave one remainder by the stride, and no kernel of ours takes a larger stride.
-_MOST_REMAINDERS = 8
+# Lengths share a call only if they leave one remainder by the stride, and suit one vector of the bias gradient.
+_MOST_CALLS = 16
 
 _layers = Cache[tuple[Resize, ...]](1024, "sequence layers")
 
@@ -42,7 +42,7 @@ def resized_or_bound(bind: Callable[[Arguments], Call], settings: Hashable, argu
             return call
     call = bind(arguments)
     if call.resize:
-        _layers.put(key, (call.resize, *known[: _MOST_REMAINDERS - 1]))
+        _layers.put(key, (call.resize, *known[: _MOST_CALLS - 1]))
     return call
 
 
@@ -93,6 +93,8 @@ class _Resizer(NamedTuple):
     def resized(self, arguments: Arguments) -> Call | None:
         if (self.demand and self.demand.is_met) or not (sizes := self.sizes_of(arguments)):
             return None
+        if (replay := self.replay.resized(*sizes)) is None:
+            return None
         batch, x_length, y_length = sizes
         results = Operands(self.results)
         for name, operand in self.results.items():
@@ -100,7 +102,7 @@ class _Resizer(NamedTuple):
                 results[name] = operand._replace(
                     shape=(batch, operand.shape[1], x_length if name in _LIKE_X else y_length)
                 )
-        call = GpuCall(arguments, results, self.gpu, self.replay.resized(*sizes))
+        call = GpuCall(arguments, results, self.gpu, replay)
         call.demand, call.fallback_limit = self.demand, self.fallback_limit
         return None if call.is_captured(arguments.stream) else call
 

@@ -7,7 +7,7 @@ from struct import pack
 from pycudnn._dtypes import ITEMSIZE, accumulator
 from pycudnn._launch.elementwise import THREADS, channel_geometry, index_type
 from pycudnn._launch.program import ALPHA, BETA, Program
-from pycudnn._launch.routines import KernelCall
+from pycudnn._launch.routines import KernelCall, SequenceKernelCall
 from pycudnn._operands import Operand
 from pycudnn._runtime.device import WARP, Device, LaunchShape
 from pycudnn._runtime.source import C_TYPES, Source
@@ -40,8 +40,8 @@ def channel_sum(source: Operand, result: Operand, alignment: int, device: Device
     """Sums over every axis but the channels: the bias gradient."""
     channels, inner = channel_geometry(source)
     outer = source.size // (channels * inner)
-    interleaved = inner == 1
-    vector = math.gcd(alignment // ITEMSIZE[source.dtype], channels if interleaved else inner)
+    interleaved, widest = inner == 1, alignment // ITEMSIZE[source.dtype]
+    vector = math.gcd(widest, channels if interleaved else inner)
     columns = channels // vector if interleaved else channels
     width = ceil_div(columns, ceil_div(columns, WARP)) if interleaved else 1
     rows = power_of_two_below(THREADS // width)
@@ -60,7 +60,16 @@ def channel_sum(source: Operand, result: Operand, alignment: int, device: Device
             INDEX=index_type(source.size),
         )
     )
-    geometry = pack("3q2i", outer, channels, inner, partitions, width)
+
+    def geometry(outer: int, inner: int) -> bytes:
+        return pack("3q2i", outer, channels, inner, partitions, width)
+
+    def of_sequences(batch: int, _x_length: int, length: int) -> bytes | None:
+        if interleaved:
+            return geometry(batch * length, 1)
+        return geometry(batch, length) if math.gcd(widest, length) == vector else None
+
     shared_bytes = rows * width * ITEMSIZE[accumulator(source.dtype)]
-    call = KernelCall(kernel, LaunchShape(column_blocks * partitions, rows * width, shared_bytes), geometry)
+    launch = kernel, LaunchShape(column_blocks * partitions, rows * width, shared_bytes), geometry(outer, inner)
+    call = SequenceKernelCall(*launch, of_sequences) if len(source.shape) == 3 else KernelCall(*launch)
     return folded(Program.of(call, source.name, PARTIALS), [result], partitions, device)

@@ -68,12 +68,14 @@ class Replay:
         # What replay.c calls a Program.
         self.code: ctypes.Array[c_uint64] = (c_uint64 * len(flat)).from_buffer(flat)
 
-    def resized(self, batch: int, x_length: int, y_length: int) -> "Replay":
-        """The same launches, with those of sequence kernels told of other sizes."""
+    def resized(self, batch: int, x_length: int, y_length: int) -> "Replay | None":
+        """The same launches, with those of sequence kernels told of other sizes. None if one cannot take them."""
         flat = self._flat[:]
         for (routine, _), (_, end) in zip(self._launches, self._spans, strict=True):
             if isinstance(routine, SequenceKernelCall):
-                words = as_words(routine.constants_for(batch, x_length, y_length))
+                if (constants := routine.constants_for(batch, x_length, y_length)) is None:
+                    return None
+                words = as_words(constants)
                 flat[end + 1 - 2 * len(words) : end : 2] = words
         twin = object.__new__(Replay)
         vars(twin).update(vars(self))

@@ -21,6 +21,11 @@ def test_any_tiling(gpu, memory, seed):
     check_random_tiling(seed, gpu, memory)
 
 
+@pytest.mark.seeds(96)
+def test_any_tiling_for_any_size(gpu, memory, seed):
+    check_random_tiling(seed, gpu, memory, with_epilogue=seed % 7 == 6, for_any_size=True)
+
+
 @pytest.mark.seeds(72)
 def test_any_banding(gpu, memory, seed):
     check_random_banding(seed, gpu, memory)

@@ -17,7 +17,7 @@ LARGE_FILTERS = {
 
 
 def pinned(direction, family):
-    return partial(FUNCTIONS[direction], options=pycudnn.Options(algorithm=family))
+    return partial(FUNCTIONS[direction], options=pycudnn.Options(algorithm=family, specialize="now"))
 
 
 def cases_of(layer, direction, backend, dtype="float32", residual=False):
@@ -36,6 +36,15 @@ def test_every_family_passes(layer, direction, family):
             assert (outcome.status, "is not one group per" in outcome.detail) == ("refused", True), outcome
     else:
         assert_all_right(fn, cases)
+
+
+@pytest.mark.usefixtures("torch")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("direction", FUNCTIONS)
+@pytest.mark.parametrize("layer", [name for name, layer in LAYERS.items() if layer.groups == layer.x_shape[1]])
+def test_the_kernels_for_any_size_pass(layer, direction, dtype):
+    fn = partial(FUNCTIONS[direction], options=pycudnn.Options(algorithm="depthwise:any_size"))
+    assert_all_right(fn, cases_of(layer, direction, "torch", dtype))
 
 
 @pytest.mark.usefixtures("torch")

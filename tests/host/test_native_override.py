@@ -2,7 +2,6 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -11,32 +10,14 @@ torch = pytest.importorskip("torch")
 
 import pycudnn.torch
 from pycudnn import Options
-from pycudnn._arrays import torch_kind
 from pycudnn.torch import _kernels, _native
-from tests.support.frontend.common import counting, output_and_gradients, serving
+from tests.support.frontend.common import counting, output_and_gradients
 from tests.support.frontend.common import small_batch as batch
 from tests.support.frontend.common import small_model as model
 from tests.support.host_device import host_device
+from tests.support.torch_on_host import on_the_host_device
 
 conv2d = torch.nn.functional.conv2d
-
-
-@contextmanager
-def on_the_host_device():
-    """Yields a mock that counts the calls which reach Python."""
-    host_device()
-    describe, empty = torch_kind.TorchKind.describe, torch_kind._empty
-    pycudnn.clear_caches()
-    with (
-        serving("cpu"),
-        mock.patch.object(torch_kind.TorchKind, "describe", lambda *given: describe(*given)._replace(device=0)),
-        mock.patch.object(torch_kind.TorchKind, "current_stream", return_value=0),
-        mock.patch.object(torch_kind.TorchKind, "stream_reader", return_value=lambda: 0),
-        mock.patch.object(torch_kind, "_empty", lambda *given: empty(*given[:3], None, None)),
-        mock.patch.object(_kernels, "_run", wraps=_kernels._run) as in_python,
-    ):
-        yield in_python
-    pycudnn.clear_caches()
 
 
 def _check_repeats():

@@ -42,9 +42,9 @@ def sanitizer_environment():
     libraries = (
         subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip() for command in commands
     )
-    # Its dlopen ignores the caller's RUNPATH, which is how cuDNN finds its sub-libraries.
-    cudnn_folder = Path(load_nvidia_dynamic_lib("cudnn").abs_path).parent
-    return {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0", "LD_LIBRARY_PATH": str(cudnn_folder)}
+    # Its dlopen ignores the caller's RUNPATH, which is how cuDNN and NVRTC find their sub-libraries.
+    folders = ":".join(str(Path(load_nvidia_dynamic_lib(name).abs_path).parent) for name in ("cudnn", "nvrtc"))
+    return {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0", "LD_LIBRARY_PATH": folders}
 
 
 def build_sanitized_replay(folder):

@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
 
 from pycudnn._cache import Cache
 from pycudnn._dtypes import ITEMSIZE
@@ -17,12 +16,15 @@ from pycudnn._families.depthwise.tiling import AXIS_MACROS, ThreadTile, Tiling
 from pycudnn._launch.elementwise import divisor
 from pycudnn._runtime.device import Limits
 from pycudnn._runtime.source import Constant
-from pycudnn._strides import ceil_div
+from pycudnn._strides import ceil_div, round_up
 from pycudnn._task import Task
 
 MOST_THREADS = 256
 # Offsets within one image are 32 bits wide.
 _MOST_IMAGE = 2**30
+
+_TILES = ((7, 7), (4, 7), (2, 7), (1, 7), (1, 4), (1, 1))
+_MOST_PRODUCTS = 1400
 
 _tilings = Cache[tuple["AnySizeTiling", ...]](1024, "tilings for any size")
 
@@ -79,12 +81,25 @@ def tiling_for(task: Task, limits: Limits) -> AnySizeTiling | None:
 
 
 def _first_that_fits(task: Task, limits: Limits) -> tuple[AnySizeTiling, ...]:
-    tile = space.thread_tile(
-        task, 2 if task.channels_last and task.groups % 2 == 0 and task.alignment >= 8 else 1, False, 4, 4
-    )
-    if not space.is_practical(tile) or any(4 % axis.stride for axis in task.axes):
-        return ()
-    return tuple(islice((each for each in tilings(tile, 128, 1, 2) if space.fits(each, limits)), 1))
+    for tile in _thread_tiles(task):
+        for threads, stages in ((128, 2), (64, 2), (64, 1)):
+            if fitting := [each for each in tilings(tile, threads, 1, stages) if space.fits(each, limits)]:
+                return (fitting[0],)
+    return ()
+
+
+def _thread_tiles(task: Task) -> Iterator[ThreadTile]:
+    """The best first. The others serve where its boxes would not fit in shared memory."""
+    _, rows, columns = task.padded_axes(3)
+    in_x = task.direction in ("backward_data", "backward")
+    rolled = rows.taps > 1 and rows.taps * columns.taps > 49
+    pairs = task.channels_last and ITEMSIZE[task.dtype] == 2 and task.groups % 2 == 0 and task.alignment >= 4
+    lane_groups = 2 if pairs and task.taps <= 9 and task.direction != "backward" else 1
+    for height, width in _TILES:
+        height = 1 if rolled or len(task.axes) == 1 else round_up(height, rows.stride if in_x else 1)
+        tile = space.thread_tile(task, lane_groups, rolled, height, round_up(width, columns.stride if in_x else 1))
+        if space.is_practical(tile) and tile.products <= _MOST_PRODUCTS:
+            yield tile
 
 
 def levelled(task: Task) -> Task:
