@@ -28,6 +28,7 @@ class Constant(IntEnum):
     CUBLASLT_MATMUL_DESC_TRANSB = 4
     CUBLASLT_MATMUL_DESC_EPILOGUE = 7
     CUBLASLT_MATMUL_DESC_BIAS_POINTER = 8
+    CUBLASLT_EPILOGUE_RELU = 2
     CUBLASLT_EPILOGUE_BIAS = 4
     CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE = 2
     CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES = 1
@@ -76,17 +77,22 @@ class Matrix(NamedTuple):
 
 
 class Product:
-    """result = alpha * left @ right + beta * result + bias, for each of a batch. The bias has one entry per row."""
+    """result = relu(left @ right + addend + bias), for each of a batch. The bias has one entry per row.
 
-    def __init__(self, left: Matrix, right: Matrix, result: Matrix, batch: int, bias: bool, tf32: bool) -> None:
+    `bias` and `relu` say whether it has those. A call may bring an addend, which lies like the result.
+    """
+
+    def __init__(
+        self, left: Matrix, right: Matrix, result: Matrix, batch: int, *, bias: bool, relu: bool, tf32: bool
+    ) -> None:
         self.layouts = tuple(_layout(matrix, batch) for matrix in (left, right, result))
         compute = Constant.CUBLAS_COMPUTE_32F_FAST_TF32 if tf32 else Constant.CUBLAS_COMPUTE_32F
         self.descriptor = _Object("MatmulDesc", compute, _DATA_TYPES["float32"])
         self.descriptor.set(Constant.CUBLASLT_MATMUL_DESC_TRANSA, c_int(left.transposed))
         self.descriptor.set(Constant.CUBLASLT_MATMUL_DESC_TRANSB, c_int(right.transposed))
         self.has_bias = bias
-        if bias:
-            self.descriptor.set(Constant.CUBLASLT_MATMUL_DESC_EPILOGUE, c_uint32(Constant.CUBLASLT_EPILOGUE_BIAS))
+        if epilogue := bias * Constant.CUBLASLT_EPILOGUE_BIAS | relu * Constant.CUBLASLT_EPILOGUE_RELU:
+            self.descriptor.set(Constant.CUBLASLT_MATMUL_DESC_EPILOGUE, c_uint32(epilogue))
 
     def algorithms(self, handle: Resource, alignment: int, may_split: bool, most: int) -> list[Algorithm]:
         """cuBLASLt's untimed ranking. One that splits a sum keeps the parts in float32, in a workspace."""
@@ -138,6 +144,7 @@ def _function(name: str) -> Any:
     return bound
 
 
+@cache
 def address(name: str) -> int:
     return ctypes.cast(_library()[f"cublasLt{name}"], c_void_p).value or 0
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from pycudnn._families import depthwise, matmul, reshaped, unfused
 from pycudnn._families.candidate import Candidate
-from pycudnn._families.cudnn import fixed, graph
+from pycudnn._families.cudnn import fixed, fused, graph
 from pycudnn._families.depthwise import AnySize
 from pycudnn._runtime.device import Device
 from pycudnn._task import Task
@@ -26,7 +26,10 @@ _LIBRARIES: tuple[tuple[str, reshaped.Proposer], ...] = (
     ("graph", partial(reshaped.in_other_layout, graph.propose)),
 )
 _AFTER_OUR_FAST_KERNELS: tuple[tuple[str, reshaped.Proposer], ...] = (
+    ("matmul", matmul.propose_fused),
+    ("graph", fused.propose_first),
     *((name, partial(unfused.propose, proposer)) for name, proposer in _LIBRARIES),
+    ("graph", fused.propose_rest),
     ("depthwise", depthwise.propose_general),
 )
 

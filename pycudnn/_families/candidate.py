@@ -8,6 +8,9 @@ from typing import NamedTuple, NoReturn
 from pycudnn._launch.program import Program
 from pycudnn.errors import NotSupportedError
 
+# Follows the family in the name of a library's candidate that was made for one bias, residual and activation.
+FUSED = ":fused,"
+
 
 class Reason(Enum):
     """Why a candidate cannot be used."""

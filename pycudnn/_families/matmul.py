@@ -1,17 +1,18 @@
 """The `matmul` family: a pointwise convolution as a matrix product, by cuBLASLt.
 
 cuDNN hands such layers to cuBLASLt too, but lets it add the parts of a split sum in 16 bits, and cannot have it add
-the bias.
+the bias or a residual.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from pycudnn._cublas import Matrix, Product
-from pycudnn._families import rewrites
-from pycudnn._families.candidate import Candidate
+from pycudnn._dtypes import ITEMSIZE
+from pycudnn._families import reshaped, rewrites, unfused
+from pycudnn._families.candidate import FUSED, Candidate
 from pycudnn._launch.program import WORKSPACE, Program
 from pycudnn._launch.reduction import PARTIALS, folded
 from pycudnn._launch.routines import MatmulCall
@@ -34,26 +35,45 @@ class _Factors(NamedTuple):
 
 
 def propose(task: Task, device: Device, splits: Sequence[bool] = (True, False)) -> Iterator[Candidate]:
-    """`splits` says whether cuBLASLt may split a sum over several blocks, for each ranking that is wanted."""
+    """`splits` says whether cuBLASLt may split a sum over several blocks, for each ranking that is wanted.
+
+    A task with an epilogue must come through `propose_fused`.
+    """
     if not applies(task):
         raise NotSupportedError("it takes only pointwise layers: one group, one tap, no stride or padding; no float64")
     inner = rewrites.for_library(task)
+    # What a plain call computes in one launch.
+    fused = inner if inner.has_epilogue or fuses_bias(inner) else inner.bare
     has_tf32 = inner.dtype == "float32" and device.limits.arch >= 80
     for tf32 in (True, False) if has_tf32 else (False,):
         for may_split in splits:
-            calls = partial(_ranked_calls, inner, device, tf32, may_split)
-            for rank, call in enumerate(calls(fuses_bias(inner))):
+            calls = cache(partial(_ranked_calls, device, tf32, may_split))
+            for rank, call in enumerate(calls(fused)):
                 yield Candidate(
-                    f"matmul:rank{rank}{',split' * may_split}{',tf32' * tf32}",
+                    f"matmul{FUSED if inner.has_epilogue else ':'}rank{rank}{',split' * may_split}{',tf32' * tf32}",
                     partial(_build, call, calls, task, inner, device),
                     # 16-bit values that were widened fit TF32 exactly.
                     needs_tf32="rounds to TF32" if tf32 and task.dtype == "float32" else None,
                 )
 
 
+def propose_fused(task: Task, device: Device) -> Iterator[Candidate]:
+    """Where cuBLASLt's kernel does all that follows the product: an untimed choice should then take it."""
+    has_them = task.activation in (None, "relu") and task.bias_dtype is None
+    can_fuse = has_them and suits(task) and not unfused.may_lose_nan(task, "cuBLASLt")
+    if unfused.can_gain(task) and can_fuse and not reshaped.is_huge(task):
+        yield from propose(task, device)
+
+
 def applies(task: Task) -> bool:
     is_pointwise = all(axis == Axis(axis.x_size, axis.x_size, dilation=axis.dilation) for axis in task.axes)
     return is_pointwise and task.groups == 1 and task.dtype != "float64" and max(task.x.size, task.y.size) < 2**31
+
+
+def suits(task: Task) -> bool:
+    """Whether it is one product whose columns all begin at aligned addresses, as cuBLASLt's fast kernels need."""
+    are_aligned = math.gcd(task.x_channels, task.y_channels) * ITEMSIZE[task.dtype] % MAX_ALIGNMENT == 0
+    return are_aligned and applies(task) and _has_channels_innermost(task)
 
 
 def fuses_bias(task: Task) -> bool:
@@ -88,28 +108,32 @@ def _transposed(matrix: Matrix) -> Matrix:
     return matrix._replace(transposed=True)
 
 
-def _ranked_calls(task: Task, device: Device, tf32: bool, may_split: bool, with_bias: bool) -> list[MatmulCall]:
+def _ranked_calls(device: Device, tf32: bool, may_split: bool, task: Task) -> list[MatmulCall]:
     handle, factors = device.handles.cublas, _factors(task)
-    product = Product(*factors[:3], factors.batch, with_bias, tf32)
+    product = Product(*factors[:3], factors.batch, bias=task.bias, relu=task.activation == "relu", tf32=tf32)
     return [MatmulCall(handle, product, each) for each in product.algorithms(handle, MAX_ALIGNMENT, may_split, _RANKED)]
 
 
 def _build(
-    call: MatmulCall, ranked_calls: Callable[[bool], list[MatmulCall]], outer: Task, inner: Task, device: Device
+    call: MatmulCall, ranked_calls: Callable[[Task], list[MatmulCall]], outer: Task, inner: Task, device: Device
 ) -> Program:
     slots = _factors(inner).slots
 
-    def launching(call: MatmulCall) -> Program:
-        bias = "bias" if call.product.has_bias else 0
-        return Program.of(call, *slots, bias, WORKSPACE, workspace_bytes=call.workspace_bytes)
+    def launching(call: MatmulCall, bias: bool = False, residual: bool = False) -> Program:
+        added = "bias" if bias else 0, "residual" if residual else 0
+        return Program.of(call, *slots, *added, WORKSPACE, workspace_bytes=call.workspace_bytes)
 
     if PARTIALS in slots:
         complete = folded(launching(call), [inner.result], inner.batch, device)
-    elif not call.product.has_bias:
+    elif not (inner.has_epilogue or fuses_bias(inner)):
         complete = rewrites.with_scales(launching(call), inner, device)
-    elif unfused := ranked_calls(False):
+    elif bare := ranked_calls(inner.bare):
         # cuBLASLt neither scales the bias nor takes one that is misaligned, so only a plain call can fuse it.
-        complete = rewrites.with_scales(launching(unfused[0]), inner, device).with_shortcut(launching(call))
+        if inner.has_epilogue:
+            general = unfused.completed(rewrites.with_scales(launching(bare[0]), inner.bare, device), inner, device)
+        else:
+            general = rewrites.with_scales(launching(bare[0]), inner, device)
+        complete = general.with_shortcut(launching(call, inner.bias, inner.residual))
     else:
-        raise NotSupportedError("cuBLASLt has no algorithm for it without the bias")
+        raise NotSupportedError("cuBLASLt has no algorithm for the product alone")
     return rewrites.through_copies(complete, outer, inner, device)

@@ -37,11 +37,15 @@ def _best(candidates: Iterable[Candidate], count: int) -> Iterator[Candidate]:
     return islice((each for each in candidates if not each.objection), count)
 
 
+def is_huge(task: Task) -> bool:
+    return max(task.x.nbytes, task.y.nbytes) >= _CUDNN_LIMIT_BYTES
+
+
 def in_batch_slices(propose: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
     """Equal slices of the batch, one after another, for tensors past cuDNN's limits."""
-    sample_bytes = max(task.x.nbytes, task.y.nbytes) // task.batch
-    if task.batch == 1 or task.batch * sample_bytes < _CUDNN_LIMIT_BYTES:
+    if task.batch == 1 or not is_huge(task):
         return
+    sample_bytes = max(task.x.nbytes, task.y.nbytes) // task.batch
     most = max(_SLICE_BYTES // sample_bytes, 1)
     size = next((n for n in range(most, most // 16, -1) if task.batch % n == 0), None)
     if size is None:

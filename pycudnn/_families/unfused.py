@@ -9,15 +9,29 @@ from pycudnn._launch.program import Program
 from pycudnn._runtime.device import Device
 from pycudnn._task import Task
 
+# Our ReLU and ReLU6 pass a NaN on, which one that is written with fmax does not. A library's takes the place of ours
+# only where a GPU has shown that it does the same; tests/gpu/test_fused_graphs.py checks each entry.
+RELU_PASSES_NAN = {"precompiled engines": False, "run-time compiled engines": False, "cuBLASLt": False}
+
+
+def may_lose_nan(task: Task, kernels: str) -> bool:
+    """Whether the activation must be left to our pass, and not to those `kernels`."""
+    return task.activation in ("relu", "relu6") and not RELU_PASSES_NAN[kernels]
+
+
+def can_gain(task: Task) -> bool:
+    """Whether fusing would spare a pass. Only plain calls fuse, and a task that accumulates or scales expects none."""
+    return (task.bias or task.has_epilogue) and not (task.accumulate or task.scaled)
+
 
 def propose(propose_bare: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
     """The candidates keep their names, so a pin or a stored winner serves a layer with any epilogue."""
     if not task.has_epilogue:
         return propose_bare(task, device)
-    return (each.wrapped(lambda bare: _completed(bare, task, device)) for each in propose_bare(task.bare, device))
+    return (each.wrapped(lambda bare: completed(bare, task, device)) for each in propose_bare(task.bare, device))
 
 
-def _completed(bare: Program, task: Task, device: Device) -> Program:
+def completed(bare: Program, task: Task, device: Device) -> Program:
     """The convolution applies alpha, since a float16 sum could overflow without it."""
     result = task.result
     scaled = "before the epilogue" if task.accumulate else result.name

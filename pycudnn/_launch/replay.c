@@ -83,7 +83,7 @@ typedef struct {
     int (*set)(Object product, int attribute, const void *value, size_t);
     Object cublas, product, forms[3], algorithm;
     Word workspace_bytes;
-    Object matrices[3], bias;
+    Object matrices[3], bias, addend;
     Word workspace;
 } Matmul;
 
@@ -128,13 +128,13 @@ static int convolve(const Fixed *f, Object cudnn) {
 
 static int multiply(const Matmul *m, Object stream) {
     enum { BIAS_POINTER = 8, ALIGNMENT = 256 };
-    static const float one = 1, zero = 0;
+    const float one = 1, beta = m->addend ? 1 : 0;
     const Word workspace = m->workspace_bytes ? (m->workspace + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT : 0;
     const int status = m->bias ? m->set(m->product, BIAS_POINTER, &m->bias, sizeof m->bias) : 0;
     if (status) return status;
-    return m->multiply(m->cublas, m->product, &one, m->matrices[0], m->forms[0], m->matrices[1], m->forms[1], &zero,
-                       m->matrices[2], m->forms[2], m->matrices[2], m->forms[2], m->algorithm, (Object)workspace,
-                       m->workspace_bytes, stream);
+    return m->multiply(m->cublas, m->product, &one, m->matrices[0], m->forms[0], m->matrices[1], m->forms[1], &beta,
+                       m->addend ? m->addend : m->matrices[2], m->forms[2], m->matrices[2], m->forms[2], m->algorithm,
+                       (Object)workspace, m->workspace_bytes, stream);
 }
 
 static int call_library(const Program *program, Word kind, const Launch *launch, Object cudnn, Object stream) {

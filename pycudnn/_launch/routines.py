@@ -167,7 +167,7 @@ class FixedFunctionCall(Routine):
 
 @dataclass(frozen=True, eq=False)
 class MatmulCall(Routine):
-    """Takes the two factors, the result, the bias or 0, and the workspace, of which it skips up to an aligned byte."""
+    """Takes the two factors, the result, the bias or 0, an addend or 0, and the workspace, which it aligns."""
 
     kind = 3
     handle: Resource
@@ -187,14 +187,16 @@ class MatmulCall(Routine):
     @staticmethod
     def call(words: Words, cudnn: int, stream: int) -> int:
         multiply, set_attribute, handle, product, left_form, right_form, result_form, algorithm, nbytes = words[:9]
-        left, right, result, bias, workspace = words[9:]
+        left, right, result, bias, addend, workspace = words[9:]
         attribute = _cublas.Constant.CUBLASLT_MATMUL_DESC_BIAS_POINTER
         if status := bias and call_address(set_attribute, product, attribute, byref(c_void_p(bias)), 8):
             return status
         factors, target = (left, left_form, right, right_form), (result, result_form)
         how = (algorithm, nbytes and round_up(workspace, _cublas.WORKSPACE_ALIGNMENT), nbytes, stream)
-        one, zero = byref(c_float(1)), byref(c_float(0))
-        return call_address(multiply, handle, product, one, *factors, zero, *target, *target, *how)
+        one, beta = byref(c_float(1)), byref(c_float(addend != 0))
+        return call_address(
+            multiply, handle, product, one, *factors, beta, addend or result, result_form, *target, *how
+        )
 
     def failure(self, status: int) -> Error:
         return _cublas.failure("Matmul", status)

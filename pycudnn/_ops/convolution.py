@@ -106,14 +106,14 @@ class Convolution(Operation):
 
     def store_key(self, options: Options) -> dict[str, Any]:
         problem, task = self.problem, self.task
-        # The libraries' candidates all end in the same pass for it.
+        # The unfused candidates all end in the same pass for it, and an entry itself sees to the fused ones.
         task = task.bare if task.has_epilogue and not task.is_depthwise else task
         # Our kernels are tiled in another way for one axis, and to sum db.
         axes = task.axes if task.is_depthwise else task.padded_axes(2)
         if self.has_parts:
             bias = task.bias and task.is_depthwise
         else:
-            # Elsewhere a bias costs every candidate alike, or adds to the lead of our kernels.
+            # Elsewhere a bias costs every unfused candidate alike, or adds to the lead of our kernels.
             bias = task.direction == "forward" and matmul.fuses_bias(task)
         task = replace(task, axes=axes, bias=bias, w_channels_last=task.channels_last, db_dtype=task.dtype)
         rules = [rule[1:4] for direction in self._passes for rule in errata_file.rules_in_force(direction)]

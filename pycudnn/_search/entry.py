@@ -9,6 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pycudnn._families.candidate import FUSED
 from pycudnn._search.result import STATUSES, SearchResult, within_limit
 from pycudnn._search.store_key import Subject
 from pycudnn.options import Options
@@ -19,6 +20,7 @@ MOST_BYTES = 4 << 20
 ENTRY_NAME = re.compile(r"((?:v2-)?[0-9a-f]{32})\.(0|[1-9][0-9]*)\.json")
 _PREFIXES = {1: "", 2: "v2-"}
 _OWN_FAMILIES = ("depthwise",)
+_EPILOGUE = ("bias", "bias_dtype", "residual", "activation")
 
 _RESULT_TYPES: dict[str, tuple[type, ...]] = {
     "name": (str,),
@@ -62,6 +64,18 @@ class Entry(NamedTuple):
         ahead = takewhile(lambda each: each.status == "ok" and not _is_ours(each), self.results)
         unusable = (each for each in self.results if each.status != "ok" and not _is_ours(each))
         return self._replace(results=(*ahead, *unusable))
+
+    def with_epilogue_of(self, description: dict[str, Any]) -> "Entry":
+        """Layers that differ in what follows the convolution share an entry, but not its fused results."""
+        unfused = tuple(each for each in self.results if FUSED not in each.name)
+        if unfused == self.results or _epilogue(description) == _epilogue(self.description):
+            return self
+        return self._replace(results=unfused)
+
+
+def _epilogue(description: dict[str, Any]) -> list[Any]:
+    problem = description.get("problem")
+    return [problem.get(name) for name in _EPILOGUE] if isinstance(problem, dict) else []
 
 
 def _is_ours(result: SearchResult) -> bool:

@@ -90,7 +90,8 @@ class Entries:
             text = read_text(path)
             if self._bad.get(path) == text:
                 return None
-            return parse_entry(path, text).with_kernels(self._subject.description.get("kernels"))
+            description = self._subject.description
+            return parse_entry(path, text).with_kernels(description.get("kernels")).with_epilogue_of(description)
         except FileNotFoundError:
             return None
         except (OSError, ValueError) as error:

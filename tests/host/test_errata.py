@@ -99,8 +99,8 @@ def test_neither_a_store_nor_a_fixed_function_call_gets_around_a_rule(named, gpu
     assert picked(search="exhaustive", store="tuning") == first
     named({"operation": "ConvFwd", "engine": graph.engine_of(first)[0]})
     assert picked(store="tuning") != first
-    assert errata.users_objection_to_fixed_function("forward")
-    assert not errata.users_objection_to_fixed_function("backward_data")
+    assert errata.users_objection_to_unseen_engine("forward")
+    assert not errata.users_objection_to_unseen_engine("backward_data")
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"rules": [{"engine": 1}]}', '{"rules": [{"operation": "ConvFwd"}]}'])

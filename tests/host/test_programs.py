@@ -99,7 +99,8 @@ def _library_program(made_up):
         [
             Program.of(graph, "x", Slot("w", 32), "b", "y", WORKSPACE),
             *(Program.of(each, "x", "w", "y", WORKSPACE, ALPHA, BETA) for each in fixed),
-            *(Program.of(each, "w", "x", "y", bias, WORKSPACE) for each, bias in zip(matmuls, (0, "b"), strict=True)),
+            Program.of(matmuls[0], "w", "x", "y", 0, Slot("b", 64), WORKSPACE),
+            Program.of(matmuls[1], "w", "x", "y", "b", 0, WORKSPACE),
         ]
     )
 
@@ -129,7 +130,8 @@ def test_both_replays_make_the_same_library_calls(sanitized):
     x, w, bias, y, workspace = (*(index << 40 for index in range(1, 5)), (5 << 40) + 16)
     assert [call[-1] for call in calls if call[0] == "set"] == [(1, 2, 3, 4), (x, w + 32, bias, y), (workspace,)]
     assert [call[2] for call in calls if call[0] == "fixed"] == [pytest.approx(0.1, rel=1e-7), 0.1]
-    assert calls[-2:] == [
+    assert calls[-3:] == [
+        ("matmul", 31, 32, 1.0, w, 33, x, 34, 1.0, bias + 64, 35, y, 35, 36, 0, 0, 99),
         ("set bias", 32, 8, bias, 8),
         ("matmul", 31, 32, 1.0, w, 33, x, 34, 0.0, y, 35, y, 35, 36, workspace + 240, 512, 99),
     ]

@@ -24,6 +24,7 @@ class Erratum(NamedTuple):
     reason: str
     arch: int | None = None
     affects: Callable[[Task], bool] = lambda task: True
+    is_in_cublas: bool = False
 
 
 def _is_3d(task: Task) -> bool:
@@ -44,8 +45,8 @@ ERRATA = (
     Erratum(23, ("forward",), (9, 8), (9, 15), "wrong 3-D results (pytorch#163539)", affects=_is_3d),
     Erratum(23, ("backward_data",), (8,), _FOREVER, "on PyTorch's block list for 3-D", affects=_is_3d),
     Erratum(5, ("forward",), (9, 23, 1), (9, 24), "on PyTorch's block list (pytorch#188288)"),
-    Erratum(58, ("forward",), (9, 23), _FOREVER, _NEEDS_NEWER_CUBLAS, arch=120),
-    Erratum(63, _PASSES[1:], (9, 23), _FOREVER, _NEEDS_NEWER_CUBLAS, arch=120),
+    Erratum(58, ("forward",), (9, 23), _FOREVER, _NEEDS_NEWER_CUBLAS, arch=120, is_in_cublas=True),
+    Erratum(63, _PASSES[1:], (9, 23), _FOREVER, _NEEDS_NEWER_CUBLAS, arch=120, is_in_cublas=True),
     Erratum(
         None,
         _PASSES,
@@ -61,7 +62,7 @@ ERRATA = (
 )
 
 
-def objection(culprit: int | str, task: Task, version: tuple[int, ...], arch: int) -> Objection | None:
+def objection(culprit: int | str | None, task: Task, version: tuple[int, ...], arch: int) -> Objection | None:
     for erratum in ERRATA:
         if (
             erratum.culprit in (None, culprit)
@@ -75,6 +76,13 @@ def objection(culprit: int | str, task: Task, version: tuple[int, ...], arch: in
     return None
 
 
+def objection_to_fused(task: Task, version: tuple[int, ...], arch: int, calls_cublas: bool) -> Objection | None:
+    """A fused graph numbers its engines in another way, so any of them may be one that is blocked for this pass."""
+    culprits = (each.culprit for each in ERRATA if calls_cublas or not each.is_in_cublas)
+    known = (objection(culprit, task, version, arch) for culprit in culprits if not isinstance(culprit, str))
+    return next(filter(None, known), None) or users_objection_to_unseen_engine(task.direction)
+
+
 def users_objection_to_engine(direction: str, engine: int, knobs: errata_file.Knobs) -> Objection | None:
     for rule in errata_file.rules_in_force(direction):
         if rule.matches(direction, engine, knobs):
@@ -82,7 +90,7 @@ def users_objection_to_engine(direction: str, engine: int, knobs: errata_file.Kn
     return None
 
 
-def users_objection_to_fixed_function(direction: str) -> Objection | None:
+def users_objection_to_unseen_engine(direction: str) -> Objection | None:
     if cudnn.version() < (8,) or not errata_file.rules_in_force(direction):
         return None
     return Objection(Reason.BLOCKED, f"cuDNN might run an engine behind it that ${errata_file.VARIABLE} blocks")

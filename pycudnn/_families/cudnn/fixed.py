@@ -78,7 +78,7 @@ class _Described:
                     needs_tf32=precision.needs_tf32(method, self._outer, inner),
                     launches=self._count,
                     objection=errata.objection(algorithm.name, self._outer, version(), arch)
-                    or errata.users_objection_to_fixed_function(inner.direction)
+                    or errata.users_objection_to_unseen_engine(inner.direction)
                     or precision.objection(method, inner),
                 )
 

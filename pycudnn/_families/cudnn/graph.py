@@ -1,7 +1,7 @@
 """The `graph` family: cuDNN's backend API, one candidate per engine and choice of knobs."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -76,23 +76,18 @@ def _workspace_bytes(engine: cudnn.Engine, graph: TaskGraph) -> int:
 
 def unlisted(name: str, task: Task, device: Device) -> Iterator[Candidate]:
     """The engine and knobs that a name spells, as from another program's log."""
-
-    def candidate_of(index: int, knobs: dict[int, int]) -> Candidate:
-        graph = TaskGraph(inner_task(task), device)
-        return _candidate(graph.engine(index, knobs), task, graph)
-
-    if engine := engine_of(name):
-        yield spelled_out(name, partial(candidate_of, engine[0], dict(engine[1])))
-
-
-def spelled_out(name: str, make: Callable[[], Candidate]) -> Candidate:
-    """No heuristic vouches for it, and cuDNN may refuse it."""
+    if not (engine := engine_of(name)):
+        return
     try:
-        return replace(make(), name=name, suspect=True)
+        graph = TaskGraph(inner_task(task), device)
+        candidate = _candidate(graph.engine(engine[0], dict(engine[1])), task, graph)
     except OutOfMemoryError:
         raise
     except Error as error:
-        return Candidate.refused(name, str(error))
+        yield Candidate.refused(name, str(error))
+    else:
+        # No heuristic vouches for it.
+        yield replace(candidate, name=name, suspect=True)
 
 
 def _candidate(engine: cudnn.Engine, outer: Task, graph: TaskGraph) -> Candidate:
