@@ -84,7 +84,7 @@ class KernelCall(Routine):
 
 @dataclass(frozen=True, eq=False)
 class SequenceKernelCall(KernelCall):
-    """With other constants, the same launch is right for another batch, and other lengths of the input and the output."""
+    """With other constants, the same launch is right for another batch, and other lengths of x and y."""
 
     # None for sizes that need another kernel.
     constants_for: Callable[[int, int, int], bytes | None]
