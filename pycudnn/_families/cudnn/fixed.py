@@ -12,7 +12,7 @@ from pycudnn._families.cudnn.group_loop import GroupLoop
 from pycudnn._launch.program import ALPHA, BETA, WORKSPACE, Program
 from pycudnn._launch.routines import FixedFunctionCall
 from pycudnn._runtime.device import Device
-from pycudnn._task import INPUTS, Task
+from pycudnn._task import Task
 from pycudnn.cudnn import Algorithm, ConvolutionDescriptor, FilterDescriptor, TensorDescriptor, version
 from pycudnn.errors import NotSupportedError
 
@@ -95,7 +95,7 @@ class _Described:
 
     def _build(self, algorithm: Algorithm, conv: ConvolutionDescriptor) -> Program:
         call = FixedFunctionCall.of(algorithm, self._descriptors, conv)
-        tensors = *INPUTS[self._inner.direction], self._inner.result.name
+        tensors = (self._inner.operand_for("xwy"[position]) for position in call.described.order)
         share = Program.of(call, *tensors, WORKSPACE, ALPHA, BETA, workspace_bytes=algorithm.workspace_bytes)
         looped = self._loop.program(share, self._device)
         complete = rewrites.with_bias(looped, self._inner, self._device)
