@@ -1,11 +1,11 @@
 """The families of algorithms. Each proposes candidates for a task, its best guess first."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from pycudnn._families import depthwise, matmul, reshaped, unfused
 from pycudnn._families.candidate import Candidate
-from pycudnn._families.cudnn import fixed, fused, graph
+from pycudnn._families.cudnn import errata_file, fixed, fused, graph
 from pycudnn._families.depthwise import AnySize
 from pycudnn._runtime.device import Device
 from pycudnn._task import Task
@@ -25,7 +25,9 @@ _LIBRARIES: tuple[tuple[str, reshaped.Proposer], ...] = (
     ("loop", fixed.propose_loop),
     ("graph", partial(reshaped.in_other_layout, graph.propose)),
 )
-_AFTER_OUR_FAST_KERNELS: tuple[tuple[str, reshaped.Proposer], ...] = (
+# Only the first has kernels that make two gradients at once.
+_HEURISTIC_ORDER: tuple[tuple[str, Callable[..., Iterator[Candidate]]], ...] = (
+    ("depthwise", depthwise.propose_fast),
     ("matmul", matmul.propose_fused),
     ("graph", fused.propose_first),
     *((name, partial(unfused.propose, proposer)) for name, proposer in _LIBRARIES),
@@ -38,15 +40,16 @@ def propose(
     task: Task, device: Device, family: str | None = None, any_size: AnySize = AnySize.LAST
 ) -> Iterator[Candidate]:
     """Candidates of one family or of all, in the heuristic order. cuDNN is not loaded until it is reached."""
-    # No other family makes two gradients at once.
-    others = () if task.direction == "backward" else _AFTER_OUR_FAST_KERNELS
-    ours: reshaped.Proposer = partial(depthwise.propose_fast, place=any_size)
+    order = _HEURISTIC_ORDER[:1] if task.direction == "backward" else _HEURISTIC_ORDER
+    # A faulty file is the caller's error, which below would pass for a family's refusal.
+    errata_file.named_rules()
     seen: set[object] = set()
-    for name, proposer in (("depthwise", ours), *others):
+    for name, proposer in order:
         if not _is_asked(name, family, task):
             continue
+        place = {"place": any_size} if proposer is depthwise.propose_fast else {}
         try:
-            for candidate in proposer(task, device):
+            for candidate in proposer(task, device, **place):
                 # A family may propose another's candidate early, in the place of one of its own.
                 if candidate.name not in seen and family in (None, candidate.family):
                     seen.add(candidate.name)
