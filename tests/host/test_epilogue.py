@@ -102,11 +102,13 @@ def test_a_problem_is_written_down_as_before_unless_it_has_an_epilogue():
 
 def test_a_stored_search_serves_any_epilogue_of_a_dense_layer_but_not_of_a_depthwise_one(tmp_path):
     dense = layer("graph", None, False, "float16", "channels_last")
+    options = Options(search="exhaustive", store=tmp_path)
     with simulated_gpu():
-        timed = pycudnn.Plan(dense, Options(search="exhaustive", store=tmp_path), device=0)
+        pycudnn.Plan(dense, options, device=0)
         stored = pycudnn.Plan(
             replace(dense, activation="silu", residual=True), Options(search="stored", store=tmp_path), device=0
         )
-    assert stored.algorithm == timed.algorithm
+        unfused = [each.name for each in pycudnn.search(dense, options, device=0) if ":fused," not in each.name]
+    assert stored.algorithm == unfused[0]
     depthwise = [layer("depthwise", each, False, "float16", "channels_last") for each in (None, "relu", "gelu")]
     assert len({repr(Convolution(each).store_key(Options())) for each in depthwise}) == 3

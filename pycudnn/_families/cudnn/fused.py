@@ -5,7 +5,6 @@ Such a graph has no alpha and needs an aligned bias, so it is a program's shortc
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from itertools import islice, takewhile
 
 from pycudnn import cudnn
 from pycudnn._families import matmul, reshaped, rewrites, unfused
@@ -19,8 +18,6 @@ from pycudnn._runtime.device import Device
 from pycudnn._task import Task
 from pycudnn.errors import NotSupportedError
 
-# Reading an engine takes time, and options that rule out the first few, as for TF32, tend to rule out all.
-_MOST_FIRST = 3
 # cuDNN has no hardswish.
 _ACTIVATIONS = {
     "relu": Step("relu"),
@@ -56,16 +53,18 @@ def _applies(task: Task) -> bool:
 
 
 def _likely_fastest(task: Task, device: Device) -> Iterator[Candidate]:
-    """The fused twins of the engines that the convolution would run on alone."""
+    """The fused twin of the engine that the convolution would run on alone."""
     is_precompiled = task.activation in (None, "relu") and task.bias_dtype is None
     # Alone, groups may have kernels of their own, and a pointwise layer has cuBLAS, which changes no layout.
     has_twins = task.groups == 1 and (matmul.suits(task) or not matmul.applies(task))
     if not (is_precompiled and has_twins) or unfused.may_lose_nan(task, "precompiled engines"):
         return
     fused = _Fused(task, device)
-    engines = takewhile(lambda each: "tensor_core" in each.notes, fused.graph.engines(fallbacks=False))
+    # Only the first: each takes time to read, and an option that rules it out, as for TF32, tends to rule out all.
+    engine = next(fused.graph.engines(fallbacks=False), None)
     # A suspect would have to be verified first, and may compile.
-    yield from (each for each in map(fused.candidate, islice(engines, _MOST_FIRST)) if not each.suspect)
+    if engine and "tensor_core" in engine.notes and not (candidate := fused.candidate(engine)).suspect:
+        yield candidate
 
 
 class _Fused:

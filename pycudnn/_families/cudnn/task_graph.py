@@ -25,6 +25,8 @@ class Step(NamedTuple):
 
 def inner_task(task: Task) -> Task:
     """The task that cuDNN computes in this one's place."""
+    if cudnn.version() < (8,):
+        raise NotSupportedError(f"the graph API came with cuDNN 8; this is {'.'.join(map(str, cudnn.version()))}")
     # Several gradient engines accept asymmetric padding and then compute something else (cuDNN 9.19: data
     # gradient 50; filter gradient 1, 18 and 20). So no gradient is given any.
     inner = rewrites.for_cudnn(task, symmetric=task.direction != "forward")
