@@ -1,12 +1,12 @@
 """CuPy arrays. Imported only once one has been seen."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import cupy
 
-from pycudnn._arrays.kind import Kind, NewArray
+from pycudnn._arrays.kind import Form, Kind, NewArray
 from pycudnn._arrays.numpy_kind import element_strides, empty_like_numpy
 from pycudnn._checks import OwnedStream
 from pycudnn._dtypes import array_dtype
@@ -27,7 +27,7 @@ class CupyKind(Kind):
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
 
-    def form(self, array: Any) -> Hashable:
+    def form(self, array: Any) -> Form:
         return array.shape, array.strides, array.dtype, array.data.device_id
 
     def describe(self, name: str, array: Any) -> Strided:

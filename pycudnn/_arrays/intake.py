@@ -5,7 +5,7 @@ Arrays of one library that can be read directly need nothing more. Any others, a
 """
 
 import sys
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pycudnn._arrays import dlpack
-from pycudnn._arrays.kind import Kind, NewArray
+from pycudnn._arrays.kind import Form, Kind, NewArray
 from pycudnn._arrays.numpy_kind import NumpyKind, element_strides
 from pycudnn._arrays.raw import Array, JaxKind, RawKind, View
 from pycudnn._dtypes import array_dtype
@@ -75,7 +75,7 @@ class BorrowedKind(Kind):
     def address(self, array: Borrowed) -> int:
         return array.address
 
-    def form(self, array: Borrowed) -> Hashable:
+    def form(self, array: Borrowed) -> Form:
         return array.strided
 
     def describe(self, name: str, array: Borrowed) -> Strided:

@@ -1,7 +1,7 @@
 """`Kind`: what pycudnn needs to know about one array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,8 @@ from pycudnn._runtime.gpu import gpu
 ALIGNMENT_BITS = 15
 NULL = -1
 
+# Begins with the shape and the strides, in whatever unit the library counts them.
+Form = tuple[Any, ...]
 # Given the stream that the caller chose, or None for the library's current one; returns (address, array).
 NewArray = Callable[[int | None], tuple[int, Any]]
 
@@ -28,18 +30,21 @@ class Kind(ABC):
     def address(self, array: Any) -> int: ...
 
     @abstractmethod
-    def form(self, array: Any) -> Hashable:
+    def form(self, array: Any) -> Form:
         """Equal for arrays that differ in nothing but their address."""
 
     def read(self, arrays: list[Any], key: list[Any]) -> list[int] | None:
-        """On every call: returns the addresses and extends `key`, or returns None if an array is not of `types`."""
-        key.append(self)
+        """On every call: returns the addresses, or None if an array is not of `types`.
+
+        It extends `key` by a `Form` for each array, which here tells alignments and kinds apart too.
+        """
         addresses = []
         for array in arrays:
             if array is not None and type(array) not in self.types:
                 return None
             addresses.append(address := 0 if array is None else self.address(array))
-            key += None if array is None else self.form(array), address & ALIGNMENT_BITS if address else NULL
+            bits = address & ALIGNMENT_BITS if address else NULL
+            key.append(None if array is None else (*self.form(array), self, bits))
         return addresses
 
     @abstractmethod

@@ -1,11 +1,10 @@
 """NumPy arrays, and the part of CuPy that is NumPy's interface."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from pycudnn._arrays.kind import Kind, NewArray
+from pycudnn._arrays.kind import Form, Kind, NewArray
 from pycudnn._dtypes import ITEMSIZE, array_dtype
 from pycudnn._operands import Operand, Strided
 from pycudnn._strides import Shape, fastest_first
@@ -18,7 +17,7 @@ class NumpyKind(Kind):
     def address(self, array: Any) -> int:
         return int(array.__array_interface__["data"][0])
 
-    def form(self, array: Any) -> Hashable:
+    def form(self, array: Any) -> Form:
         return array.shape, array.strides, array.dtype, array.flags.writeable, isinstance(array, np.ma.MaskedArray)
 
     def describe(self, name: str, array: Any) -> Strided:

@@ -1,6 +1,6 @@
 """Memory that belongs to no array library: `View` describes the caller's, and `Array` owns ours."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from pycudnn import _checks
 from pycudnn._arrays import dlpack
-from pycudnn._arrays.kind import Kind, NewArray
+from pycudnn._arrays.kind import Form, Kind, NewArray
 from pycudnn._dtypes import ITEMSIZE, array_dtype
 from pycudnn._operands import Operand, Strided
 from pycudnn._runtime.gpu import gpu
@@ -124,7 +124,7 @@ class RawKind(Kind):
     def address(self, array: Any) -> int:
         return int(array.ptr)
 
-    def form(self, array: Any) -> Hashable:
+    def form(self, array: Any) -> Form:
         return array.shape, array.strides, array.dtype, array.device
 
     def describe(self, name: str, array: Any) -> Strided:

@@ -1,6 +1,6 @@
 """torch tensors. Imported only once one has been seen."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from torch.autograd.graph import increment_version
 
 from pycudnn import _torch_private as private
-from pycudnn._arrays.kind import ALIGNMENT_BITS, NULL, Kind, NewArray
+from pycudnn._arrays.kind import ALIGNMENT_BITS, NULL, Form, Kind, NewArray
 from pycudnn._dtypes import array_dtype
 from pycudnn._operands import Operand, Strided
 from pycudnn._strides import Shape
@@ -22,7 +22,7 @@ class TorchKind(Kind):
     def address(self, array: Any) -> int:
         return int(array.data_ptr())
 
-    def form(self, array: Any) -> Hashable:
+    def form(self, array: Any) -> Form:
         return array.shape, array.stride(), array.dtype, array.get_device(), array.is_neg()
 
     def read(self, arrays: list[Any], key: list[Any]) -> list[int] | None:
@@ -40,7 +40,8 @@ class TorchKind(Kind):
                 else:
                     return None
         except RuntimeError:
-            key.append(object())  # It is sparse or has no memory. Missing the cache lets `describe` say so.
+            # It is sparse or has no memory. Missing the cache lets `describe` say so.
+            key.append(((), (), object()))
         return addresses
 
     def describe(self, name: str, array: Any) -> Strided:

@@ -4,11 +4,11 @@ import sys
 import traceback
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import takewhile
 from typing import Any
 
-from pycudnn._arrays.kind import Kind
+from pycudnn._arrays.kind import Form, Kind
 from pycudnn._arrays.scratch import scratch_address
 from pycudnn._calls.arguments import Arguments
 from pycudnn._calls.overlap import OverlapGuard
@@ -25,6 +25,10 @@ from pycudnn.options import Options
 _captured: set[Replay] = set()
 
 
+# Takes the forms of the arrays by their names, and the rest of the call.
+Resize = Callable[[Mapping[str, Form | None], Arguments], "Call | None"]
+
+
 class ScratchShortage(OutOfMemoryError):
     """Raised before anything is allocated or written, so the call can be tried again with another algorithm."""
 
@@ -35,7 +39,7 @@ class Call(ABC):
     # For its specialised kernels, while it runs those for any size.
     demand: Demand | None = None
     # Gives the call for arrays that differ from its own only in batch and length, or None if it cannot.
-    resize: "Callable[[Arguments], Call | None] | None" = None
+    resize: "Resize | None" = None
 
     def __init__(self, arguments: Arguments, results: Operands) -> None:
         self._kind, names = arguments.kind, list(arguments.arrays)
@@ -78,6 +82,19 @@ class GpuCall(Call):
         alignments = {name: form.alignment for name, form in arguments.given.items()}
         plain = is_plain(operation.operands, alignments, arguments.alpha, arguments.beta)
         return cls(arguments, results, gpu, Replay(program, tuple(arguments.arrays), gpu, plain))
+
+    def resized(self, arguments: Arguments, results: Operands, replay: Replay) -> "GpuCall":
+        """For arrays that differ from its own only in their sizes."""
+        twin = object.__new__(GpuCall)
+        vars(twin).update(vars(self), results=results, replay=replay)
+        allocated = (operand for name, operand in results.items() if arguments.arrays[name] is None)
+        twin._to_allocate = tuple(
+            (at, self._kind.allocator(operand, self.gpu.index))
+            for (at, _), operand in zip(self._to_allocate, allocated, strict=True)
+        )
+        if self._given:
+            twin._guard = OverlapGuard(arguments, self._given)
+        return twin
 
     def is_captured(self, stream: int | None) -> bool:
         stream = self._current_stream() if stream is None else stream

@@ -5,7 +5,6 @@ import operator
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, SupportsIndex
 
 from pycudnn import _checks
@@ -86,8 +85,9 @@ class Function:
         return call
 
     def _bound(self, key: tuple[Any, ...], arguments: Arguments) -> Call:
-        bind = partial(resized_or_bound, self._bind, (self, key[:4])) if self._resizes else self._bind
-        return self._calls.get_or_build(key, partial(bind, arguments))
+        if self._resizes:
+            return self._calls.get_or_build(key, lambda: resized_or_bound(self._bind, key[:4], key[4:], arguments))
+        return self._calls.get_or_build(key, lambda: self._bind(arguments))
 
     def _rebound(self, key: tuple[Any, ...], arguments: Arguments, stand_in: Call) -> Call:
         """With the specialised kernels."""

@@ -3,27 +3,24 @@
 That skips the operation, the search and the program, which are nine tenths of the cost of a first call.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from copy import copy
 from typing import NamedTuple
 
+from pycudnn._arrays.kind import Form
 from pycudnn._cache import Cache
 from pycudnn._calls.arguments import Arguments
-from pycudnn._calls.call import Call, GpuCall
+from pycudnn._calls.call import Call, GpuCall, Resize
 from pycudnn._launch.program import Program, Slot
-from pycudnn._launch.replay import Replay
 from pycudnn._launch.routines import SequenceKernelCall
 from pycudnn._operands import Operands
 from pycudnn._ops.convolution import Convolution
 from pycudnn._ops.operation import Operation
-from pycudnn._runtime.gpu import Gpu
-from pycudnn._search import Demand
 from pycudnn._task import Axis
-from pycudnn.errors import Error
-
-Resize = Callable[[Arguments], Call | None]
 
 # The operands that have the length of x, and those that have the length of y.
 _LIKE_X, _LIKE_Y = ("x", "dx"), ("y", "dy", "residual")
+_SIZED = frozenset(_LIKE_X + _LIKE_Y)
 # Far enough below the kernels' limits that no check of those is needed.
 _MOST_ELEMENTS = 2**28
 # Lengths share a call only if they leave one remainder by the stride, and suit one vector of the bias gradient.
@@ -32,13 +29,16 @@ _MOST_CALLS = 16
 _layers = Cache[tuple[Resize, ...]](1024, "sequence layers")
 
 
-def resized_or_bound(bind: Callable[[Arguments], Call], settings: Hashable, arguments: Arguments) -> Call:
-    """`settings` stands for the function and all that it is given but arrays."""
-    if (key := _layer_key(settings, arguments)) is None:
+def resized_or_bound(
+    bind: Callable[[Arguments], Call], settings: Hashable, forms: Sequence[Form | None], arguments: Arguments
+) -> Call:
+    """`settings` and `forms` are the key of the call. Going by them spares describing and checking the arrays."""
+    named = dict(zip(arguments.arrays, forms, strict=False))
+    if (key := _layer_key(settings, named)) is None:
         return bind(arguments)
     known = _layers.get(key) or ()
     for resize in known:
-        if call := resize(arguments):
+        if call := resize(named, arguments):
             return call
     call = bind(arguments)
     if call.resize:
@@ -46,18 +46,14 @@ def resized_or_bound(bind: Callable[[Arguments], Call], settings: Hashable, argu
     return call
 
 
-def _layer_key(settings: Hashable, arguments: Arguments) -> Hashable | None:
+def _layer_key(settings: Hashable, forms: Mapping[str, Form | None]) -> Hashable | None:
     """Sizes count by their power of two, so that the grid, which is kept, suits them."""
-    key: list[Hashable] = [settings, arguments.kind]
-    try:
-        given = arguments.given
-    except Error:
-        return None  # Each function has its own way to refuse.
-    for name, form in given.items():
-        if name not in _LIKE_X + _LIKE_Y:
+    key: list[Hashable] = [settings]
+    for name, form in forms.items():
+        if form is None or name not in _SIZED:
             key += name, form
-        elif len(form.shape) == 3:
-            batch, channels, length = form.shape
+        elif len(form[0]) == 3:
+            batch, channels, length = form[0]
             key += name, batch.bit_length(), channels, length.bit_length(), form[2:]
         else:
             return None
@@ -76,44 +72,44 @@ def resizer_of(call: GpuCall, operation: Operation, program: Program, arguments:
         is_sized = any(isinstance(each, Slot) and each.name in batched for each in given)
         if is_sized and not isinstance(routine, SequenceKernelCall):
             return None
-    axis = operation.task.axes[0]
-    resizer = _Resizer(batched, axis, call.results, call.gpu, call.replay, call.demand, call.fallback_limit)
-    return resizer.resized if operation.has_rivals(options) and resizer.sizes_of(arguments) else None
+    x = arguments.arrays.get("x")
+    if x is None or not operation.has_rivals(options) or any(each.shape[2] < 2 for each in batched.values()):
+        return None
+    stride_unit = arguments.kind.form(x)[1][2] // batched["x"].strides[2]
+    resizer = _Resizer(copy(call), batched, operation.task.axes[0], stride_unit)
+    forms = {name: arguments.kind.form(array) for name, array in arguments.arrays.items() if array is not None}
+    return resizer.resized if resizer.sizes_of(forms) else None
 
 
 class _Resizer(NamedTuple):
+    # A copy, so that the call which holds this is freed without the garbage collector.
+    call: GpuCall
     batched: Operands
     axis: Axis
-    results: Operands
-    gpu: Gpu
-    replay: Replay
-    demand: Demand | None
-    fallback_limit: int | None
+    # What the arrays' library counts for a stride of one element.
+    stride_unit: int
 
-    def resized(self, arguments: Arguments) -> Call | None:
-        if (self.demand and self.demand.is_met) or not (sizes := self.sizes_of(arguments)):
+    def resized(self, forms: Mapping[str, Form | None], arguments: Arguments) -> Call | None:
+        call = self.call
+        if (call.demand and call.demand.is_met) or not (sizes := self.sizes_of(forms)):
             return None
-        if (replay := self.replay.resized(*sizes)) is None:
+        if (replay := call.replay.resized(*sizes)) is None or call.is_captured(arguments.stream):
             return None
         batch, x_length, y_length = sizes
-        results = Operands(self.results)
-        for name, operand in self.results.items():
-            if name in self.batched:
-                results[name] = operand._replace(
-                    shape=(batch, operand.shape[1], x_length if name in _LIKE_X else y_length)
-                )
-        call = GpuCall(arguments, results, self.gpu, replay)
-        call.demand, call.fallback_limit = self.demand, self.fallback_limit
-        return None if call.is_captured(arguments.stream) else call
+        results = Operands(call.results)
+        for name, operand in call.results.items():
+            if name in _SIZED:
+                length = x_length if name in _LIKE_X else y_length
+                results[name] = operand._replace(shape=(batch, operand.shape[1], length))
+        return call.resized(arguments, results, replay)
 
-    def sizes_of(self, arguments: Arguments) -> tuple[int, int, int] | None:
+    def sizes_of(self, forms: Mapping[str, Form | None]) -> tuple[int, int, int] | None:
         """The batch and the two lengths, if every array is packed as the operands are and has the shape it must."""
-        if "x" not in arguments.given:
-            return None
-        batch, _, x_length = arguments.given["x"].shape
+        assert forms["x"] is not None
+        batch, _, x_length = forms["x"][0]
         # With the same remainder, the padding is the same, and so is what the last output reaches.
         steps, remainder = divmod(x_length - self.axis.x_size, self.axis.stride)
-        y_length = self.axis.y_size + steps
+        y_length, unit = self.axis.y_size + steps, self.stride_unit
         # A length of 1 would leave the layout open.
         if remainder or not batch or min(x_length, y_length) < 2:
             return None
@@ -121,9 +117,10 @@ class _Resizer(NamedTuple):
             channels, length = operand.shape[1], x_length if name in _LIKE_X else y_length
             if batch * channels * length >= _MOST_ELEMENTS:
                 return None
-            if form := arguments.given.get(name):
-                within = (1, channels) if operand.channels_last else (length, 1)
-                is_packed = form.strides[1:] == within and (batch == 1 or form.strides[0] == channels * length)
-                if form.shape != (batch, channels, length) or not is_packed:
+            if form := forms.get(name):
+                shape, strides = form[:2]
+                within = (unit, unit * channels) if operand.channels_last else (unit * length, unit)
+                is_packed = strides[1:] == within and (batch == 1 or strides[0] == unit * channels * length)
+                if shape != (batch, channels, length) or not is_packed:
                     return None
         return batch, x_length, y_length
