@@ -59,6 +59,7 @@ def test_they_compile_and_keep_their_tiles_in_registers(dtype, width, arch):
     shapes = {"x": (1, 256, 512), "weight": (256, width), "bias": (256,), "device": device}
     packed = shapes | {"cu_seqlens": (3,), "initial_states": (2, 256, width - 1)}
     found = kernels(CausalForward, dtype, **packed) + kernels(CausalBackward, dtype, **packed, dy=shapes["x"])
+    found += kernels(CausalForward, dtype, last=False, **shapes)
     found += kernels(CausalUpdate, dtype, **shapes, conv_state=(1, 256, width))
     # A few registers may spill for the tiles at the ends of sequences. A tile itself has hundreds of bytes.
     assert {kernel.name: kernel.local_bytes for kernel in found if kernel.local_bytes > 96} == {}

@@ -33,22 +33,24 @@ class Tiling(NamedTuple):
     resident_blocks: int = 1
 
 
-# By whether it is the backward pass, for 16-bit data and the usual width. These were the fastest of several on an H100.
+# By whether it is the backward pass, for 16-bit data and the usual width. These were the fastest of several on Hopper.
 _ACROSS_CHANNELS = {False: Tiling(4, 16, 2, True, 4), True: Tiling(2, 16, 8, True, 4)}
-_ALONG_TOKENS = {False: Tiling(1, 8, 2, False), True: Tiling(1, 16, 8, False)}
+_ALONG_TOKENS = {False: Tiling(1, 8, 4, False, 16), True: Tiling(1, 16, 8, False)}
 
 
 def tiling_of(task: CausalTask) -> Tiling:
     is_backward = "dy" in task.forms
     streamed = [task.forms[name] for name in ("x", "dy") if name in task.forms]
+    # Wider elements and filters need more registers.
+    crowding = ITEMSIZE[task.x.dtype] // 2 * ceil_div(task.width, _USUAL_WIDTH)
     # Tokens that lie side by side fill whole sectors even if each thread reads another channel. Channels do not.
     if task.x.shape[TOKEN] > 1 and not any(is_channels_last(form.shape, form.strides) for form in streamed):
         tiling = _ALONG_TOKENS[is_backward]
         # Where tokens are loaded singly, neighbouring threads must stay close.
-        return tiling._replace(strip=4, tiles=8) if _runs(task, "x", 1, tiling.strip) == (1, 1) else tiling
+        if _runs(task, "x", 1, tiling.strip) == (1, 1):
+            return tiling._replace(strip=4, tiles=8, resident_blocks=1)
+        return tiling if crowding == 1 and "seq_idx" not in task.forms else tiling._replace(resident_blocks=1)
     tiling = _ACROSS_CHANNELS[is_backward]
-    # Wider elements and filters need the registers of several channels.
-    crowding = ITEMSIZE[task.x.dtype] // 2 * ceil_div(task.width, _USUAL_WIDTH)
     lanes = math.gcd(power_of_two_below(max(tiling.lanes // crowding, 1)), task.x.shape[CHANNEL])
     return tiling._replace(lanes=lanes, resident_blocks=tiling.resident_blocks if crowding <= 2 else 1)
 
@@ -66,7 +68,7 @@ def launch(task: CausalTask, tiling: Tiling, device: Device) -> tuple[Program, i
         LANES=tiling.lanes,
         STRIP=tiling.strip,
         THREADS=_THREADS,
-        RESIDENT_BLOCKS=tiling.resident_blocks,
+        RESIDENT_BLOCKS=min(tiling.resident_blocks, device.limits.threads_per_multiprocessor // _THREADS),
         CHANNELS_FIRST_IN_BLOCK=tiling.across_channels,
         PACKED=ids in task.forms,
         ID_T=task.c_type(ids),
