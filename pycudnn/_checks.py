@@ -15,6 +15,9 @@ ADDRESS_MAX = 2**64 - 1
 
 
 def integer(name: str, value: Any, low: int = 0, high: int = INT64_MAX) -> int:
+    # Here and below, the usual case first: a new shape passes through these checks a hundred times.
+    if type(value) is int and low <= value <= high:
+        return value
     if isinstance(value, bool | np.bool_):
         raise ArgumentTypeError(f"{name}={value!r} must be an integer, not a bool")
     try:
@@ -30,7 +33,9 @@ def integer(name: str, value: Any, low: int = 0, high: int = INT64_MAX) -> int:
 
 def is_sequence(value: Any) -> bool:
     """True for lists, tuples, ctypes arrays and arrays with an axis; false for text and scalars."""
-    if isinstance(value, str | bytes | dict):
+    if type(value) is tuple:
+        return True
+    if isinstance(value, int | str | bytes | dict):
         return False
     return hasattr(value, "__len__") and hasattr(value, "__getitem__") and getattr(value, "ndim", 1) > 0
 
@@ -40,6 +45,11 @@ def integers(name: str, values: Any, low: int = 0, high: int = INT64_MAX) -> tup
     if not is_sequence(values):
         raise ArgumentTypeError(f"{name}={values!r} must be a sequence of integers")
     entries = tuple(values)
+    for entry in entries:
+        if type(entry) is not int or not low <= entry <= high:
+            break
+    else:
+        return entries
     try:
         return tuple(integer(f"{name}[{axis}]", entry, low, high) for axis, entry in enumerate(entries))
     except (ArgumentError, ArgumentTypeError) as error:
@@ -65,6 +75,8 @@ def real(name: str, value: Any) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
     if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
         raise ArgumentTypeError(f"{name}={value!r} must be True or False")
     return bool(value)

@@ -83,7 +83,7 @@ class Operands(dict[str, Operand]):
 
     @classmethod
     def of(cls, operands: Iterable[Operand]) -> "Operands":
-        return cls((operand.name, operand) for operand in operands)
+        return cls({operand.name: operand for operand in operands})
 
     @property
     def inputs(self) -> "Operands":

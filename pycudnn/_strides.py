@@ -1,6 +1,7 @@
 """Rules on shapes and strides. Axes are N, C, then spatial; strides count elements."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +21,7 @@ def fastest_first(rank: int, channels_last: bool) -> list[int]:
     return list(range(rank - 1, -1, -1))
 
 
+@lru_cache(1024)
 def packed_strides(shape: Shape, channels_last: bool) -> Shape:
     strides = [0] * len(shape)
     extent = 1

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pycudnn._operands import MAX_ALIGNMENT, Access, Operand, Operands
 from pycudnn._strides import layouts_coincide
@@ -67,6 +67,10 @@ class Task:
     # None is `dtype`.
     bias_dtype: str | None = None
 
+    def altered(self, **changes: Any) -> "Task":
+        """Itself if nothing changes, and with that its operands, which take long to work out."""
+        return self if changes.items() <= vars(self).items() else replace(self, **changes)
+
     @property
     def has_epilogue(self) -> bool:
         """Whether it asks for more than alpha, beta and a bias of its dtype, which every family provides."""
@@ -75,7 +79,7 @@ class Task:
     @property
     def bare(self) -> "Task":
         """The convolution alone, which overwrites its result."""
-        return replace(self, bias=False, accumulate=False, activation=None, residual=False, bias_dtype=None)
+        return self.altered(bias=False, accumulate=False, activation=None, residual=False, bias_dtype=None)
 
     @cached_property
     def operands(self) -> Operands:

@@ -15,7 +15,7 @@ from pycudnn.cudnn import version
 def for_library(task: Task) -> Task:
     """The nearest task that NVIDIA's libraries compute well: aligned, in one layout and in one dtype."""
     # Told of a lesser alignment, cuDNN offers only slow engines, and some of those fault all the same.
-    nearest = replace(task, w_channels_last=task.channels_last, alignment=MAX_ALIGNMENT)
+    nearest = task.altered(w_channels_last=task.channels_last, alignment=MAX_ALIGNMENT)
     # They may round a sum before it is scaled, and then float16 overflows where the result would not.
     may_overflow = task.dtype == "float16" and task.scaled
     return widened(nearest) if may_overflow or task.dw_dtype != task.dtype else nearest
@@ -23,7 +23,7 @@ def for_library(task: Task) -> Task:
 
 def for_cudnn(task: Task, *, symmetric: bool) -> Task:
     """The same, with padding that cuDNN can express and a dtype that it has."""
-    nearest = replace(for_library(task), axes=tuple(_expressible(axis, symmetric) for axis in task.axes))
+    nearest = for_library(task).altered(axes=tuple(_expressible(axis, symmetric) for axis in task.axes))
     return widened(nearest) if task.dtype == "bfloat16" and version() < (8, 1) else nearest
 
 
@@ -47,6 +47,8 @@ def padding_after(axis: Axis) -> int:
 
 def through_copies(program: Program, outer: Task, inner: Task, device: Device) -> Program:
     """Runs `inner` in place of `outer`. Operands whose form or alignment differs pass through the workspace."""
+    if inner is outer:
+        return program
     changes = {
         name: (given.strided, inner.operands[name].strided)
         for name, given in outer.operands.items()

@@ -30,7 +30,7 @@ class Descriptor(Resource):
     def __init__(self, kind: DescriptorType) -> None:
         cudnn = library()
         super().__init__(partial(cudnn.cudnnBackendCreateDescriptor, kind), cudnn.cudnnBackendDestroyDescriptor)
-        self._kept: list[Resource] = []
+        self._kept: tuple[Resource, ...] = ()
 
     def set(self, attribute: Attribute, kind: AttributeType, *values: float) -> None:
         array = (_ELEMENTS.get(kind, ctypes.c_int) * len(values))(*values)
@@ -40,7 +40,7 @@ class Descriptor(Resource):
         self.set(attribute, AttributeType.INT64, *values)
 
     def set_object(self, attribute: Attribute, *values: Resource) -> None:
-        self._kept.extend(values)
+        self._kept += values
         kind = AttributeType.BACKEND_DESCRIPTOR if isinstance(values[0], Descriptor) else AttributeType.HANDLE
         self.set(attribute, kind, *(value._address for value in values))
 
@@ -58,12 +58,10 @@ class Descriptor(Resource):
         return int(array[0])
 
     def get_objects(self, attribute: Attribute, kind: DescriptorType, most: int | None = None) -> list["Descriptor"]:
-        """cuDNN fills descriptors that its caller creates."""
+        """cuDNN fills descriptors that its caller creates. They are copies, which outlive this one."""
         if most is None:
             most = self._read(attribute, AttributeType.BACKEND_DESCRIPTOR, ())
         objects = [Descriptor(kind) for _ in range(most)]
-        for each in objects:
-            each._kept.append(self)
         array = (c_void_p * most)(*(each._address for each in objects))
         return objects[: self._read(attribute, AttributeType.BACKEND_DESCRIPTOR, array)] if most else []
 

@@ -57,6 +57,7 @@ class Library:
         setattr(self, name, function)
         return function  # type: ignore[no-any-return]
 
+    @cache  # noqa: B019 (a library is never unloaded)
     def address(self, name: str) -> int:
         return ctypes.cast(self._unchecked(name), c_void_p).value or 0
 

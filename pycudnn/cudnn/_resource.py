@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-import weakref
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
@@ -16,9 +16,7 @@ class Resource:
         pointer = ctypes.c_void_p()
         create(ctypes.byref(pointer))
         self._address = pointer.value or 0
-        self._finalizer = weakref.finalize(self, _destroy, destroy, self._address, os.getpid())
-        # At exit the driver may be gone already, and the process frees everything anyway.
-        self._finalizer.atexit = False
+        self._destroy, self._process = destroy, os.getpid()
 
     @property
     def _as_parameter_(self) -> int:
@@ -31,8 +29,18 @@ class Resource:
 
     def close(self) -> None:
         """Frees the object now, without waiting for the garbage collector. May be called again."""
-        self._address = 0
-        self._finalizer()
+        # Of several threads, only one gets it.
+        if destroy := vars(self).pop("_destroy", None):
+            address, self._address = self._address, 0
+            # A forked child inherits the Python object but not the CUDA context.
+            if os.getpid() == self._process:
+                destroy(address)
+
+    # Not weakref.finalize: a plan keeps a dozen descriptors, and its four objects for each slow every collection.
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit the driver may be gone already, and the process frees everything anyway.
+        if not is_finalizing():
+            Resource.close(self)
 
     def __enter__(self) -> Self:
         return self
@@ -46,9 +54,3 @@ class Resource:
 
 def address_of(resource: Resource) -> int:
     return resource._address
-
-
-def _destroy(destroy: Callable[[int], object], address: int, owner: int) -> None:
-    # A forked child inherits the Python object but not the CUDA context.
-    if os.getpid() == owner:
-        destroy(address)

@@ -8,6 +8,7 @@ import numpy as np
 
 from pycudnn import _search, reference
 from pycudnn._activations import STEEPEST_SLOPE, activated
+from pycudnn._calls import resizing
 from pycudnn._calls.binding import CALLS
 from pycudnn._dtypes import ROUNDING
 from pycudnn._task import lower, problem_operands
@@ -20,14 +21,16 @@ LIBRARY_FAMILIES = ("graph", "fixed", "loop", "matmul")
 @contextmanager
 def chosen_algorithms():
     """Yields a list, which gains the name of each algorithm that a function runs on a device."""
-    names, choose = [], _search.choose
+    names, choose = [], _search.choose_for_call
 
     def noting(*arguments):
-        names.append((choice := choose(*arguments)).name)
-        return choice
+        choice, demand = choose(*arguments)
+        names.append(choice.name)
+        return choice, demand
 
     CALLS.clear()
-    with mock.patch.object(_search, "choose", noting):
+    resizing._layers.clear()
+    with mock.patch.object(_search, "choose_for_call", noting):
         yield names
 
 

@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
+from typing import Any
 
 from pycudnn._cache import Cache
 from pycudnn._dtypes import ITEMSIZE
@@ -25,8 +27,11 @@ _MOST_IMAGE = 2**30
 
 _TILES = ((7, 7), (4, 7), (2, 7), (1, 7), (1, 4), (1, 1))
 _MOST_PRODUCTS = 1400
+_THREADS = (128, 64, 32, 8, 1)
+_STAGES = 2
+_LARGE = 256
 
-_tilings = Cache[tuple["AnySizeTiling", ...]](1024, "tilings for any size")
+_tiles = Cache[list[list[Any]]](1024, "tiles for any size")
 
 
 class AnySizeTiling(Tiling):
@@ -77,15 +82,23 @@ def tiling_for(task: Task, limits: Limits) -> AnySizeTiling | None:
     if not space.can_be_tiled(task) or max(task.x.size, task.y.size) >= _MOST_IMAGE * task.batch:
         return None
     typical = levelled(task)
-    return next(iter(_tilings.get_or_build((typical, limits), lambda: _first_that_fits(typical, limits))), None)
+    # What a tile costs depends on the sizes where it reaches past them, so it is chosen for a large image.
+    axes = tuple(axis._replace(x_size=_LARGE * axis.stride, y_size=_LARGE) for axis in task.axes)
+    large = replace(typical, batch=1, axes=axes)
+    for spelling in _tiles.get_or_build((large, limits), lambda: _best_tile(large, limits)):
+        return _fitted(space.thread_tile(typical, *spelling), limits)
+    return None
 
 
-def _first_that_fits(task: Task, limits: Limits) -> tuple[AnySizeTiling, ...]:
-    for tile in _thread_tiles(task):
-        for threads, stages in ((128, 2), (64, 2), (64, 1)):
-            if fitting := [each for each in tilings(tile, threads, 1, stages) if space.fits(each, limits)]:
-                return (fitting[0],)
-    return ()
+def _best_tile(task: Task, limits: Limits) -> list[list[Any]]:
+    """The arguments of `space.thread_tile` for one tile, or for none."""
+    fitted = filter(None, (_fitted(tile, limits) for tile in _thread_tiles(task)))
+    return [tiling.spelling[:4] for tiling in islice(fitted, 1)]
+
+
+def _fitted(tile: ThreadTile, limits: Limits) -> AnySizeTiling | None:
+    candidates = (each for threads in _THREADS for each in tilings(tile, threads, 1, _STAGES))
+    return next((each for each in candidates if space.fits(each, limits)), None)
 
 
 def _thread_tiles(task: Task) -> Iterator[ThreadTile]:

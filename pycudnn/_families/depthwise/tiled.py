@@ -18,7 +18,7 @@ def build(task: Task, tiling: Tiling, device: Device, partitions: int | None = N
     if task.direction == "backward" and task.bias and not all(map(is_anchored, task.axes)):
         fused = build(replace(task, bias=False), tiling, device, partitions)
         return fused + channel_sum(task.operands["dy"], task.operands["db"], task.alignment, device)
-    inner = replace(task, w_channels_last=False)
+    inner = task.altered(w_channels_last=False)
     kernel = without_spills(tiling, task.bias, device)
     partitions = partitions or usual_partitions(inner, tiling, kernel, device)
     shape = LaunchShape(partitions * tiling.group_blocks, tiling.threads, tiling.shared_bytes)
