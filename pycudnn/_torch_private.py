@@ -71,7 +71,7 @@ _set_strategy, _strategy, _action = (
 )
 for _path in ("Tensor._base", "Tensor._cdata", "autograd.forward_ad._current_level"):
     _find(_path)
-base_of, impl_address_of = attrgetter("_base"), attrgetter("_cdata")
+base_of, impl_address_of, buffers_of = map(attrgetter, ("_base", "_cdata", "_buffers"))
 
 # Only looked for in traces.
 traceable_assert = _look_up("_assert")

@@ -60,7 +60,7 @@ def propose(task: Task, device: Device, splits: Sequence[bool] = (True, False)) 
 def propose_fused(task: Task, device: Device) -> Iterator[Candidate]:
     """Where cuBLASLt's kernel does all that follows the product: an untimed choice should then take it."""
     has_them = task.activation in (None, "relu") and task.bias_dtype is None
-    can_fuse = has_them and suits(task) and not unfused.may_lose_nan(task, "cuBLASLt")
+    can_fuse = has_them and suits(task) and not unfused.may_lose_nan(task, device)
     if unfused.can_gain(task) and can_fuse and not reshaped.is_huge(task):
         yield from propose(task, device)
 

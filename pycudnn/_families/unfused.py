@@ -10,13 +10,13 @@ from pycudnn._runtime.device import Device
 from pycudnn._task import Task
 
 # Our ReLU and ReLU6 pass a NaN on, which one that is written with fmax does not. A library's takes the place of ours
-# only where a GPU has shown that it does the same; tests/gpu/test_fused_graphs.py checks each entry.
-RELU_PASSES_NAN = {"precompiled engines": False, "run-time compiled engines": False, "cuBLASLt": False}
+# only on the architectures where tests/gpu/test_fused_graphs.py has shown that it does the same.
+_RELU_PASSES_NAN_ON = (90,)
 
 
-def may_lose_nan(task: Task, kernels: str) -> bool:
-    """Whether the activation must be left to our pass, and not to those `kernels`."""
-    return task.activation in ("relu", "relu6") and not RELU_PASSES_NAN[kernels]
+def may_lose_nan(task: Task, device: Device) -> bool:
+    """Whether the activation must be left to our pass."""
+    return task.activation in ("relu", "relu6") and device.limits.arch not in _RELU_PASSES_NAN_ON
 
 
 def can_gain(task: Task) -> bool:

@@ -5,7 +5,7 @@ left to torch too, so that the error is the one that the program expects.
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from pycudnn._dtypes import FLOATS
 from pycudnn._ops.convolution import Convolution
 from pycudnn._strides import packed_strides
 from pycudnn.errors import ArgumentError, ArgumentTypeError, CaptureError, NotSupportedError, OutOfMemoryError
+from pycudnn.options import Options
 from pycudnn.problem import Problem
 from pycudnn.torch._state import STATE, Flags, Settings
 
@@ -64,25 +65,26 @@ def convolution_backward(
     return _counted(_run(_BACKWARD, settings, flags, w, [dy, x, w, None, None, None], *rest))
 
 
-def fused_convolution(
-    settings: Settings, flags: Flags, operands: Sequence[Tensor | None], activation: str | None, geometry: Geometry
-) -> Tensor | None:
-    """`operands` are x, w, the bias and the residual. None leaves it to the caller, to be computed step by step."""
-    outcome = _run(_FUSED, settings, flags, operands[1], [*operands, None], *geometry, activation=activation)
-    return None if outcome.call is None else _counted(outcome).result
+class Fused(NamedTuple):
+    """Runs fused layers under the settings and flags of one moment."""
+
+    settings: Settings
+    options: Options
+
+    @classmethod
+    def now(cls) -> "Fused | None":
+        settings, flags = STATE.settings, Flags.now()
+        return cls(settings, settings.options or flags.options()) if flags.is_cudnn_enabled else None
+
+    def convolve(self, arrays: list[Tensor | None], layer: Hashable) -> Tensor | None:
+        """Takes x, w, the bias, the residual and None, and a `layer_key`. None leaves it to the caller."""
+        if type(_invoke(_FUSED, self.settings, self.options, arrays, layer)) is Outcome:
+            return None
+        STATE.counts["pycudnn"] += 1
+        return arrays[-1]
 
 
-def _counted(outcome: Outcome) -> Outcome:
-    STATE.counts["torch" if outcome.call is None else "pycudnn"] += 1
-    return outcome
-
-
-def _run(
-    function: Function,
-    settings: Settings,
-    flags: Flags,
-    w: Tensor,
-    arrays: list[Any],
+def layer_key(
     stride: Sequence[int],
     padding: Sequence[int],
     dilation: Sequence[int],
@@ -91,17 +93,36 @@ def _run(
     groups: int,
     need: Sequence[bool] = (),
     activation: str | None = None,
-) -> Outcome:
-    """torch's kernel would ignore options given to `enable`, so with those it stands in for no failure."""
+) -> Hashable:
+    return (*stride,), (*padding,), (*dilation,), (*output_padding,), transposed, groups, (*need,), activation
+
+
+def _counted(outcome: Outcome) -> Outcome:
+    STATE.counts["torch" if outcome.call is None else "pycudnn"] += 1
+    return outcome
+
+
+def _run(function: Function, settings: Settings, flags: Flags, w: Tensor, arrays: list[Any], *layer: Any) -> Outcome:
     if w.dtype not in _DTYPES or not flags.is_cudnn_enabled:
         return Outcome()
     # torch turns a complex convolution into real ones, on views of the parts.
     if (whole := private.base_of(w)) is not None and whole.is_complex():
         return Outcome(repeats=False)
-    per_axis = (*stride,), (*padding,), (*dilation,), (*output_padding,)
-    keywords = settings, *per_axis, transposed, groups, (*need,), activation
+    call = _invoke(function, settings, settings.options or flags.options(), arrays, layer_key(*layer))
+    if isinstance(call, Outcome):
+        return call
+    return Outcome(tuple(arrays[3:]) if function is _BACKWARD else arrays[-1], call)
+
+
+def _invoke(
+    function: Function, settings: Settings, options: Options, arrays: list[Any], layer: Hashable
+) -> Call | Outcome:
+    """The call that ran, or else an empty outcome.
+
+    torch's kernel would ignore options given to `enable`, so with those it stands in for no failure.
+    """
     try:
-        call = function.invoke(arrays, keywords, 1.0, 0.0, None, settings.options or flags.options())
+        return function.invoke(arrays, (settings, layer), 1.0, 0.0, None, options)
     except _LeftToTorch:
         return Outcome()
     except (CaptureError, OutOfMemoryError) as error:
@@ -109,7 +130,6 @@ def _run(
             raise
         _log.warning("torch computes this call, since %s", error)
         return Outcome(repeats=False)
-    return Outcome(tuple(arrays[3:]) if need else arrays[-1], call)
 
 
 class _LeftToTorch(Exception):
@@ -127,7 +147,7 @@ class _Refusal(Call):
 
 
 def _bind(arguments: Arguments) -> Call:
-    settings, *per_axis, transposed, groups, need, activation = arguments.keywords
+    settings, (*per_axis, transposed, groups, need, activation) = arguments.keywords
     x, w = arguments.arrays["x"], arguments.arrays["w"]
     if not x.numel():
         return _Refusal("the input is empty")

@@ -17,6 +17,7 @@ from pycudnn._ops.convolution import Convolution
 from pycudnn._runtime.device import described_h100
 from pycudnn._search import choose
 from pycudnn._task import lower
+from tests.host.test_planning import described
 from tests.support.simulated_gpu import simulated_gpu
 
 LAYER = Problem((32, 64, 28, 28), (64, 64, 3, 3), dtype="float16", layout="channels_last", padding=1, bias=True)
@@ -183,3 +184,10 @@ def test_a_product_adds_the_residual_in_a_plain_call_only(products):
 )
 def test_a_product_is_not_fused_where_cublaslt_cannot_or_is_slow(products, change):
     assert not list(matmul.propose_fused(lower(replace(POINTWISE, residual=True, **change)), described_h100()))
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_a_librarys_relu_is_used_only_where_it_is_known_to_pass_a_nan_on(products, arch):
+    for problem in (LAYER, POINTWISE):
+        name = choose(Convolution(replace(problem, activation="relu")), Options(), described(arch), None).name
+        assert (":fused," in name) == (arch == 90)

@@ -57,7 +57,7 @@ def _likely_fastest(task: Task, device: Device) -> Iterator[Candidate]:
     is_precompiled = task.activation in (None, "relu") and task.bias_dtype is None
     # Alone, groups may have kernels of their own, and a pointwise layer has cuBLAS, which changes no layout.
     has_twins = task.groups == 1 and (matmul.suits(task) or not matmul.applies(task))
-    if not (is_precompiled and has_twins) or unfused.may_lose_nan(task, "precompiled engines"):
+    if not (is_precompiled and has_twins) or unfused.may_lose_nan(task, device):
         return
     fused = _Fused(task, device)
     # Only the first: each takes time to read, and an option that rules it out, as for TF32, tends to rule out all.
@@ -86,8 +86,7 @@ class _Fused:
         task, notes, method = self._inner, engine.notes, precision.method_by_notes(engine)
         compiles, calls_cublas = "runtime_compilation" in notes, "cublaslt_dependency" in notes
         needs_tf32 = precision.needs_tf32(method, self._outer, task)
-        kernels = "run-time compiled engines" if compiles else "precompiled engines"
-        may_lose_nan = unfused.may_lose_nan(task, kernels) and "strict_nan_prop" not in notes
+        may_lose_nan = unfused.may_lose_nan(task, self._device) and "strict_nan_prop" not in notes
         return Candidate(
             graph.engine_name(engine.index, engine.knobs.items()).replace(":", FUSED),
             partial(self._build, engine, needs_tf32 is not None),

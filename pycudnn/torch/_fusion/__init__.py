@@ -8,6 +8,7 @@ import torch
 
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.torch._fusion import checking, inputs, patterns, tracing
+from pycudnn.torch._fusion.layer import shortcut_for
 from pycudnn.torch._fusion.patterns import Fusion
 
 
@@ -52,7 +53,7 @@ class FusedModel(torch.nn.Module):  # type: ignore[misc]
                 f"this model was fused for the arguments {self._template}, and cannot take {template}"
                 + "".join(f" and {name}=" for name in keywords)
             )
-        return self.traced(tensors)
+        return self.traced(tensors, shortcut_for(tensors))
 
     def train(self, mode: bool = True) -> Self:
         if mode:

@@ -1,16 +1,17 @@
 """One fused convolution, and the folding of batch normalisation into its weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
-from pycudnn.torch import _functional, _kernels
-from pycudnn.torch._kernels import Geometry, Tensor
+from pycudnn import _torch_private as private
+from pycudnn.torch import _functional
+from pycudnn.torch._kernels import Fused, Geometry, Tensor, layer_key
 from pycudnn.torch._operators import are_plain, are_unobserved
-from pycudnn.torch._state import STATE, Flags
+from pycudnn.torch._state import STATE
 
 _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda y: y,
@@ -47,6 +48,15 @@ def folded(w: Tensor, bias: Tensor | None, geometry: Geometry, norm: BatchNorm) 
     return torch.empty_like(w).copy_(rounded.flatten(0, 1)), new_bias
 
 
+def shortcut_for(inputs: Sequence[Tensor]) -> Fused | None:
+    """If nothing records or casts what a model computes from these, its layers need not each find that out.
+
+    At batch 1 the host bounds a model, and those questions would take as long as all the rest of a layer.
+    """
+    is_bare = are_unobserved(*inputs) and not (torch.is_grad_enabled() or torch.is_autocast_enabled(STATE.device_type))
+    return Fused.now() if is_bare else None
+
+
 class FusedConv(torch.nn.Module):  # type: ignore[misc]
     """activation(conv(x) + bias + residual). Where pycudnn's one call does not serve, it takes the steps one by one."""
 
@@ -57,14 +67,24 @@ class FusedConv(torch.nn.Module):  # type: ignore[misc]
         self.register_buffer("weight", w.detach())
         self.register_buffer("bias", None if bias is None else bias.detach())
         self.geometry, self.activation, self.adds_in_place = geometry, activation, adds_in_place
+        self._key = layer_key(*geometry, activation=activation)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, shortcut: Fused | None, x: Tensor, residual: Tensor | None) -> Tensor:
+        """Module's own call and its look-up of buffers would add a third to the time."""
+        if type(shortcut) is Fused and x.device.type == STATE.device_type:
+            w, bias = private.buffers_of(self).values()
+            is_plain = type(x) is type(w) is torch.Tensor and (residual is None or type(residual) is torch.Tensor)
+            y = shortcut.convolve([x, w, bias, residual, None], self._key) if is_plain else None
+            if y is not None:
+                return y
+        return super().__call__(shortcut, x, residual)
+
+    def forward(self, _shortcut: Fused | None, x: Tensor, residual: Tensor | None) -> Tensor:
         w, bias, geometry = self.weight, self.bias, self.geometry
         rank, added = len(geometry.stride), [] if residual is None else [residual]
         operands = _functional.ordinary_operands(rank, x, w, bias, geometry.groups)
-        if operands and x.dim() == rank + 2 and are_plain(*added) and are_unobserved(*operands, residual):
-            operands.append(residual)
-            y = _kernels.fused_convolution(STATE.settings, Flags.now(), operands, self.activation, geometry)
+        if operands and are_plain(*added) and are_unobserved(*operands, residual) and (fused := Fused.now()):
+            y = fused.convolve([*operands, residual, None], self._key)
             if y is not None:
                 return y
 

@@ -50,7 +50,7 @@ class Fusion(NamedTuple):
 
 
 def rewrite(traced: Any, forms: Mapping[Node, Form]) -> list[Fusion]:
-    """Changes the graph of `traced`, and adds the fused layers to it."""
+    """Adds the fused layers to `traced` and its graph, which then takes their shortcut as a second argument."""
     remove_idle(traced.graph)
     rewriter = _Rewriter(traced, forms)
     fusions = [rewriter.fuse(node) for node in list(traced.graph.nodes) if calls(node, *_CONVOLUTIONS)]
@@ -61,6 +61,8 @@ def rewrite(traced: Any, forms: Mapping[Node, Form]) -> list[Fusion]:
 class _Rewriter:
     def __init__(self, traced: Any, forms: Mapping[Node, Form]) -> None:
         self._traced, self._forms = traced, dict(forms)
+        with traced.graph.inserting_after(*traced.graph.find_nodes(op="placeholder")):
+            self._shortcut = traced.graph.placeholder("shortcut")
         attributes = traced.graph.find_nodes(op="get_attr")
         self._variable = {id(self._attribute(node)) for node in attributes if not all(map(_only_reads, node.users))}
 
@@ -80,13 +82,14 @@ class _Rewriter:
             chain += chain[-1].users
         if activation := _activation(chain[-1]):
             chain += chain[-1].users
-        if len(chain) == 1:
+        # Alone, it gains only where torch adds a bias in a second pass, or from our depthwise kernels.
+        if len(chain) == 1 and bias is None and (geometry.groups == 1 or w.shape[1] > 1):
             return None
 
         fused = FusedConv(w, bias, geometry, activation, any(map(_adds_in_place, chain)))
         self._replace(chain, fused, given["input"], residual)
         layer = given["weight"].target.removeprefix("model.").removesuffix(".weight")
-        return Fusion(layer, has_norm, residual is not None, activation)
+        return Fusion(layer, has_norm, residual is not None, activation) if len(chain) > 1 else None
 
     def _is_ordinary(self, conv: Node, w: Any) -> bool:
         """Without a batch axis, batch normalisation would take another axis for the channels."""
@@ -152,7 +155,7 @@ class _Rewriter:
         graph, name = self._traced.graph, f"fused_{chain[0].name}"
         self._traced.add_module(name, layer)
         with graph.inserting_before(chain[0]):
-            fused = graph.call_module(name, (x,) if residual is None else (x, residual))
+            fused = graph.call_module(name, (self._shortcut, x, residual))
         self._forms[fused] = self._forms[chain[-1]]
         chain[-1].replace_all_uses_with(fused)
         for node in reversed(chain):

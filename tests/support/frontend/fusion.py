@@ -176,8 +176,9 @@ class TestFuse:
         assert torch.equal(torch.get_rng_state(), random_state)
         torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
         assert all(each.requires_grad for each in model.parameters())
+        exact = copy.deepcopy(model).cpu()  # On CUDA, torch's hardswish takes a sixth in float32.
         for x in (4 * images(device), images(device, (3, 8, 5, 7)).contiguous(memory_format=torch.channels_last)):
-            assert_same(fused, model, x)
+            assert_same(fused, lambda x: exact(x.cpu()).to(device), x)
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile, only_pycudnn():
                 y = fused(x)
             assert not {"aten::add", "aten::batch_norm"} & {each.name for each in profile.events()}
@@ -211,6 +212,14 @@ class TestFuse:
         fused = fuse(model, x)
         assert listed(fused) == fusions
         assert_same(fused, model, x)
+
+    @pytest.mark.parametrize(("groups", "bias", "is_ours"), [(1, True, True), (8, False, True), (1, False, False)])
+    def test_a_convolution_alone_is_taken_over_where_that_gains(self, device, groups, bias, is_ours):
+        model, x = prepared(nn.Sequential(nn.Conv2d(8, 8, 3, groups=groups, bias=bias)), device), images(device)
+        fused = fuse(model, x)
+        with counting() as counts:
+            assert_same(fused, model, x)
+        assert (listed(fused), counts) == ([], {"pycudnn": 2 * is_ours, "torch": 0})
 
     def test_a_residual_may_later_broadcast(self, device):
         model, x = prepared(Wired(lambda s, x, other: (s.a(x) + other).relu()), device), images(device)
