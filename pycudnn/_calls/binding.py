@@ -36,7 +36,8 @@ def bind(operation: Operation, arguments: Arguments, results: Operands) -> Call:
     target = gpu(device)
     stream = arguments.kind.current_stream(device) if arguments.stream is None else arguments.stream
     testbed = new_testbed(arguments.kind, options, target, stream)
-    choice, demand = _search.choose_for_call(operation, options, target, testbed, arguments.has_run)
+    is_training = getattr(arguments.arrays.get("x"), "requires_grad", False) and "dy" not in arguments.arrays
+    choice, demand = _search.choose_for_call(operation, options, target, testbed, arguments.has_run, is_training)
     program = choice.program
     changes = {name: (arguments.given.get(name) or results[name].strided, operands[name].strided) for name in faults}
     complete = through_workspace(program, operands, changes, target) if changes else program

@@ -70,9 +70,18 @@ class Convolution(Operation):
             yield from self._pinned(pin, options, device)
 
     def likely_next(self, options: Options, device: Device) -> Iterator[Candidate]:
-        """After a depthwise data gradient, the first kernel for the filter gradient. Nothing follows a forward pass."""
-        if self.problem.direction == "backward_data" and pin_for(options, "backward_filter") in (None, "depthwise"):
+        """The first kernel of the pass that follows a depthwise one.
+
+        After a data gradient, that is the filter gradient. After a forward pass it is only asked for in training.
+        """
+        problem = self.problem
+        if problem.direction == "backward_data" and pin_for(options, "backward_filter") in (None, "depthwise"):
             yield from islice(self._part("backward_filter")._pinned("depthwise", options, device), 1)
+        elif problem.direction == "forward" and options._provisional and not self.task.has_epilogue:
+            backward = Convolution(replace(problem, direction="backward", need=(True, True, problem.bias), bias=False))
+            kernels = [] if problem.transposed else list(islice(backward._pinned("depthwise", options, device), 1))
+            parts = (backward._part(each)._pinned("depthwise", options, device) for each in PASSES[1:])
+            yield from kernels or (each for part in parts for each in islice(part, 1))
 
     def reference(self, output: str, inputs: Mapping[str, Values]) -> Values:
         p = self.problem

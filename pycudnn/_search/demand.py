@@ -1,6 +1,6 @@
 """specialize="auto": a kernel for any size stands in until a shape has kept coming and its own has been built.
 
-There is no thread. A call that runs a stand-in looks at the clock, and twice a second reviews its `Demand`.
+No thread outlives a call. A call that runs a stand-in looks at the clock, and twice a second reviews its `Demand`.
 """
 
 import heapq
@@ -9,8 +9,9 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from ctypes import c_int64
 from dataclasses import replace
 from functools import lru_cache
@@ -18,10 +19,11 @@ from functools import lru_cache
 from pycudnn._checks import INT64_MAX
 from pycudnn._families.candidate import Choice
 from pycudnn._ops.operation import Operation
-from pycudnn._runtime.device import Device
+from pycudnn._runtime.device import CompilingDevice, Device
 from pycudnn._search import on_disk
 from pycudnn._search.builder import Builder, Job
 from pycudnn._search.ranking import choose
+from pycudnn._search.result import attempt
 from pycudnn._search.testbed import Testbed
 from pycudnn.errors import Error
 from pycudnn.options import Options
@@ -31,6 +33,7 @@ _PERIOD_NS = 500_000_000
 _REVIEWS_UNTIL_WANTED = 3
 _MOST_JOBS = 32
 _MOST_THREADS = 16
+_SURELY_COMPILING_S = 0.05
 
 _log = logging.getLogger("pycudnn")
 
@@ -111,7 +114,7 @@ os.register_at_fork(after_in_child=lambda: setattr(_background, "lock", threadin
 
 
 def choose_for_call(
-    operation: Operation, options: Options, device: Device, testbed: Testbed, has_run: bool
+    operation: Operation, options: Options, device: Device, testbed: Testbed, has_run: bool, is_training: bool
 ) -> tuple[Choice, Demand | None]:
     """The demand comes with a stand-in. `has_run` says that such a call has run one already."""
     may_wait = options.specialize == "auto" and options.search == "heuristic" and not options.deterministic
@@ -123,7 +126,8 @@ def choose_for_call(
         return choose(operation, replace(job.options, workspace_limit=options.workspace_limit), device, None), None
     if on_disk.has(key):
         return choose(operation, options, device, testbed), None
-    choice = choose(operation, _provisional(options), device, testbed)
+    with _looking_ahead(operation, _provisional(options), device) if is_training else nullcontext():
+        choice = choose(operation, _provisional(options), device, testbed)
     if not choice.is_for_any_size:
         return choice, None
     demand = _background.demands.get((key, device))
@@ -131,6 +135,24 @@ def choose_for_call(
     if demand is None or demand.is_met:
         demand = _background.demands[key, device] = Demand(key, job, device)
     return choice, demand
+
+
+@contextmanager
+def _looking_ahead(operation: Operation, options: Options, device: Device) -> Iterator[None]:
+    """If the body takes so long that it must be compiling, other cores compile the kernels for the backward pass."""
+
+    def compile_next() -> None:
+        compiler = CompilingDevice(device.limits)
+        with ThreadPoolExecutor() as pool:
+            for candidate in operation.likely_next(options, compiler):
+                pool.submit(attempt, candidate, options, compiler)
+
+    (aside := threading.Timer(_SURELY_COMPILING_S, compile_next)).start()
+    try:
+        yield
+    finally:
+        aside.cancel()
+        aside.join()
 
 
 @lru_cache(16)

@@ -12,6 +12,7 @@ import pytest
 import pycudnn
 from pycudnn import Options, Problem, _families
 from pycudnn._families.cudnn import errata
+from pycudnn._families.depthwise import any_size
 from pycudnn._families.depthwise.banded import ranked_bandings
 from pycudnn._families.depthwise.choice import ranked_tilings
 from pycudnn._families.depthwise.launch import without_spills
@@ -221,3 +222,19 @@ def test_the_error_where_nothing_applies_is_short():
         )
     assert "workspace_limit=0" in str(caught.value)
     assert len(str(caught.value).splitlines()) <= 10
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (5, 2), (7, 1)])
+def test_the_kernel_for_any_size_is_the_same_for_tiny_and_huge_images(taps, stride, layout, direction):
+    def source(batch, channels, *sizes):
+        shapes = (batch, channels, *sizes), (channels, 1, taps, taps)
+        geometry = {"stride": stride, "padding": taps // 2, "groups": channels}
+        task = lower(Problem(*shapes, dtype="bfloat16", layout=layout, direction=direction, **geometry))
+        tiling = any_size.tiling_for(task, limits)
+        return tiling and tiling.source(tiling.resident_blocks(limits), task.bias)
+
+    limits, sizes = described_h100().limits, (2, 5, 12, 89, 800)
+    cases = itertools.product((1, 16), (8, 96, 768), sizes, sizes)
+    assert len({source(*case) for case in cases}) == 1

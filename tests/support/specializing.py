@@ -13,6 +13,7 @@ import torch
 import pycudnn.torch
 from pycudnn import Options
 from pycudnn._calls.binding import CALLS
+from pycudnn._runtime.device import CompilingDevice
 from pycudnn._runtime.gpu import gpu
 from pycudnn._search import builder, demand, ranking
 
@@ -67,6 +68,22 @@ def one_kernel_serves_every_size(device):
             convolve(device, x_shape)
         assert (chosen, load.call_count) == ([ANY_SIZE] * 4, 1)
         assert demand._background._builder is None
+
+
+def in_training_the_backward_kernel_compiles_beside_the_forward_one(device):
+    x, w = whole_numbers(device, 2, 8, 9, 10), whole_numbers(device, 8, 1, 3, 3).requires_grad_()
+    for is_training in (False, True):
+        with (
+            cold(),
+            pycudnn.torch.enable(),
+            mock.patch.object(CompilingDevice, "_load", autospec=True, side_effect=CompilingDevice._load) as ahead,
+            mock.patch.object(gpu(0), "_load", wraps=gpu(0)._load) as load,
+        ):
+            y = torch.nn.functional.conv2d(x.requires_grad_(is_training), w, groups=8)
+            load.reset_mock()
+            torch.autograd.grad(y, (x, w)[not is_training :], y)
+        compiled, needed = ({each.args[-1] for each in calls.call_args_list} for calls in (ahead, load))
+        assert compiled == (needed if is_training else set())
 
 
 def waiting_specialises_what_is_cached_and_the_disk_keeps_it(device):
@@ -153,6 +170,7 @@ def a_sequence_at_a_new_length_is_not_searched_again(device):
 
 CHECKS = (
     one_kernel_serves_every_size,
+    in_training_the_backward_kernel_compiles_beside_the_forward_one,
     waiting_specialises_what_is_cached_and_the_disk_keeps_it,
     what_must_not_change_its_kernel_has_no_stand_in,
     a_shape_that_keeps_coming_is_specialised_in_the_background,
