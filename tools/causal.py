@@ -107,7 +107,16 @@ def decode() -> Iterator[Row]:
         host = {
             f"{name}_host_us": 1e6 * each.seconds for name, each in race(rivals, 21, 0.004, wait_for_gpu=False).items()
         }
-        yield {"batch": batch, "channels": channels, "us": measuring.device_time(step, sets), **host}
+        # The state and the token are each read once and written once.
+        whole = [{"both": torch.cat([each["state"], each["x"]], 2)} for each in sets]
+        copy_us = measuring.device_time(lambda t: t["both"].neg_(), whole)
+        yield {
+            "batch": batch,
+            "channels": channels,
+            "us": measuring.device_time(step, sets),
+            "copy_us": copy_us,
+            **host,
+        }
 
 
 def language_model(name: str, hidden_size: int, **sizes: int) -> Any:

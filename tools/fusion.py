@@ -6,6 +6,7 @@ python tools/fusion.py --depthwise         # layers with a bias and SiLU against
 """
 
 import argparse
+import itertools
 import statistics
 import sys
 from dataclasses import replace
@@ -20,26 +21,36 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import pycudnn.torch
 from tools import layers, measuring, results
 from tools.results import Row
-from tools.rivals import Rival, race
+from tools.rivals import Rival, in_turns, race
 from tools.training import MOST_DIFFERENCE, difference, for_inference, report, report_kernels
 
 MODELS = ("mobilenetv2_100", "efficientnet_b0", "resnet50")
 
 
-def whole_model(name: str, batch: int) -> tuple[Row, dict[str, Rival]]:
+def warmed_up(name: str, batch: int) -> tuple[Row, dict[str, Rival]]:
     import timm
 
     torch.manual_seed(0)
-    torch.compiler.reset()
     images = torch.randn(batch, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
     model, images = for_inference(timm.create_model(name).to("cuda", memory_format=torch.channels_last), images)
     forms = {"eager": model, "fused": pycudnn.torch.fuse(model, images), "compiled": torch.compile(model)}
     rivals = {form: Rival(partial(torch.inference_mode()(each), images)) for form, each in forms.items()}
     row: Row = {"model": name, "batch": batch, "difference": difference(rivals["fused"].once(), rivals["eager"].once())}
+    rivals["compiled"].once()
+    pycudnn.wait_for_builds()
+    torch.cuda.empty_cache()
+    return row, rivals
+
+
+def measure(ready: tuple[Row, dict[str, Rival]], with_profile: bool) -> Row:
+    row, rivals = ready
+    title = f"{row['model']:18} batch {row['batch']:3}"
     for form, timing in race(rivals, 11, 0.06).items():
         row |= {f"{form}_ms": 1000 * timing.seconds, f"{form}_speed_up": timing.speed_up}
-        report(f"{name:18} batch {batch:3} {form:8} {1000 * timing.seconds:7.2f} ms {timing.speed_up:5.2f}x")
-    return row, rivals
+        report(f"{title} {form:8} {1000 * timing.seconds:7.2f} ms {timing.speed_up:5.2f}x")
+    if with_profile:
+        report_kernels(title, rivals)
+    return row
 
 
 def depthwise_layer(layer: pycudnn.Problem) -> Row:
@@ -70,11 +81,8 @@ def main() -> None:
         rows = [depthwise_layer(layer) for layer in distinct if layers.kind_of(layer) == "mainstream"]
         report(f"mean {statistics.geometric_mean(row['us'] / row['bare_us'] for row in rows):.3f}x")
     else:
-        runs = [whole_model(name, batch) for name in arguments.models for batch in arguments.batch]
-        rows = [row for row, _ in runs]
-        # Last of all, since the profiler slows every launch from then on.
-        for row, rivals in runs if arguments.profile else ():
-            report_kernels(f"{row['model']} batch {row['batch']}", rivals)
+        cases = list(itertools.product(arguments.models, arguments.batch))
+        rows = in_turns(cases, warmed_up, partial(measure, with_profile=arguments.profile))
         if wrong := sum(not row["difference"] <= MOST_DIFFERENCE for row in rows):
             sys.exit(f"{wrong} runs differ from PyTorch")
     if arguments.record:

@@ -13,9 +13,7 @@ import itertools
 import statistics
 import sys
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +26,7 @@ import pycudnn.torch
 from pycudnn.problem import LAYOUTS
 from tools import results
 from tools.results import Row
-from tools.rivals import Rival, race
+from tools.rivals import Rival, in_turns, race
 
 
 class Workload(NamedTuple):
@@ -107,25 +105,19 @@ def warmed_up(name: str, layout: str, workloads: list[str]) -> list[tuple[Row, d
     return ready
 
 
-def measure(name: str, layout: str, arguments: argparse.Namespace, all_warm: Any, turn: Any) -> list[Row]:
-    try:
-        ready = warmed_up(name, layout, arguments.workload)
-        report(f"{name} {layout} is warm")
-    finally:
-        if all_warm.wait() == 0:
-            report("timing begins")
-    with turn:
-        for row, rivals in ready:
-            left_before = pycudnn.torch.stats()["torch"]
-            theirs, ours = race(rivals, arguments.rounds, 0.06).values()
-            row |= {"torch_ms": 1000 * theirs.seconds, "ms": 1000 * ours.seconds, "speed_up": ours.speed_up}
-            times = f"torch {row['torch_ms']:7.2f} ms  enable() {row['ms']:7.2f} ms  {ours.speed_up:5.3f}x"
-            notes = "  some calls were left to torch" * (pycudnn.torch.stats()["torch"] > left_before)
-            report(f"{name:18} {layout:13} {row['workload']:11} {times}  differ by {row['difference']:.0e}{notes}")
-            torch.cuda.empty_cache()
-        # Last of all, since the profiler slows every launch from then on.
-        for row, rivals in ready if arguments.profile else ():
-            report_kernels(f"{name} {layout} {row['workload']}", rivals)
+def measure(ready: list[tuple[Row, dict[str, Rival]]], arguments: argparse.Namespace) -> list[Row]:
+    titles = [f"{row['model']:18} {row['layout']:13} {row['workload']:11}" for row, _ in ready]
+    for title, (row, rivals) in zip(titles, ready, strict=True):
+        left_before = pycudnn.torch.stats()["torch"]
+        theirs, ours = race(rivals, arguments.rounds, 0.06).values()
+        row |= {"torch_ms": 1000 * theirs.seconds, "ms": 1000 * ours.seconds, "speed_up": ours.speed_up}
+        times = f"torch {row['torch_ms']:7.2f} ms  enable() {row['ms']:7.2f} ms  {ours.speed_up:5.3f}x"
+        notes = "  some calls were left to torch" * (pycudnn.torch.stats()["torch"] > left_before)
+        report(f"{title} {times}  differ by {row['difference']:.0e}{notes}")
+        torch.cuda.empty_cache()
+    # Last of all, since the profiler slows every launch from then on.
+    for title, (_, rivals) in zip(titles, ready, strict=True) if arguments.profile else ():
+        report_kernels(title, rivals)
     return [row for row, _ in ready]
 
 
@@ -141,10 +133,9 @@ def report_kernels(title: str, rivals: dict[str, Rival]) -> None:
 
 
 def whole_models(arguments: argparse.Namespace) -> list[Row]:
-    cases, context = list(itertools.product(arguments.models, arguments.layout)), get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
-        work = partial(measure, arguments=arguments, all_warm=manager.Barrier(len(cases)), turn=manager.Lock())
-        rows = [row for of_case in pool.map(work, *zip(*cases, strict=True)) for row in of_case]
+    cases = list(itertools.product(arguments.models, arguments.layout))
+    steps = partial(warmed_up, workloads=arguments.workload), partial(measure, arguments=arguments)
+    rows = [row for of_case in in_turns(cases, *steps) for row in of_case]
     speed_ups = [row["speed_up"] for row in rows]
     report(f"{len(rows)} runs: mean {statistics.geometric_mean(speed_ups):.3f}x, least {min(speed_ups):.3f}x")
     return rows
