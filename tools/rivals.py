@@ -14,7 +14,8 @@ import torch
 import pycudnn
 from pycudnn.torch import _override
 
-Ready, Result = TypeVar("Ready"), TypeVar("Result")
+Ready = TypeVar("Ready")
+Result = TypeVar("Result")
 
 
 @contextmanager
