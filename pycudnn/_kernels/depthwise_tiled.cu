@@ -251,16 +251,19 @@ KERNEL(THREADS, RESIDENT_BLOCKS) depthwise_tiled(const Arguments args) {
     if (REDUCES) admit_next_kernel();  // the fold
     const Block block = {args};
     if (WRITES) block.fetch_weights();
+    // Asked for ahead of the boxes, or it would arrive behind all of them.
+    BIAS_T bias[TILE_CHANNELS] = {};
+#pragma unroll
+    for (int c = 0; c < TILE_CHANNELS; ++c)
+        if (ADDS_BIAS && block.active) bias[c] = args.bias[block.group * TILE_PER_GROUP + c];
 #pragma unroll 1
     for (int stage = 0; stage < STAGES; ++stage) block.fetch(block.partition + stage * args.partitions, stage);
 
     // Weights that stay in registers take alpha with them, which saves a product per output.
     Carried carried = {};
-    if (ADDS_BIAS && block.active) {
 #pragma unroll
-        for (int c = 0; c < TILE_CHANNELS; ++c)
-            carried.bias[c] = (SLABS == 1 ? Sum(args.alpha) : 1) * widen(args.bias[block.group * TILE_PER_GROUP + c]);
-    }
+    for (int c = 0; c < ADDS_BIAS * TILE_CHANNELS; ++c)
+        carried.bias[c] = (SLABS == 1 ? Sum(args.alpha) : 1) * widen(bias[c]);
     if (WRITES && SLABS == 1) {
         wait_for_copies<STAGES>();
         __syncthreads();

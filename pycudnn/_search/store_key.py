@@ -18,8 +18,8 @@ from pycudnn.problem import Problem
 
 # The part of a description that is in the key as it stands.
 _SETTING = ("deterministic", "NVIDIA_TF32_OVERRIDE", "gpu", "cudnn", "nvrtc")
-# Sources that compile to the same code as earlier ones, for every problem that those took, go by the earlier hash.
-_SAME_KERNELS = {"775330e42d41a1de": "528cc52236af75b5"}
+# Sources whose kernels keep their names and their ranking go by the earlier hash, so stored winners keep serving.
+_SAME_KERNELS = {"6e0fb4e539cdc6cb": "528cc52236af75b5"}
 
 
 class Subject(NamedTuple):

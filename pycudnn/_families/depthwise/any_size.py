@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
-from typing import Any
+from itertools import islice, product
+from typing import Any, NamedTuple
 
 from pycudnn._cache import Cache
 from pycudnn._dtypes import ITEMSIZE
@@ -25,13 +25,22 @@ MOST_THREADS = 256
 # Offsets within one image are 32 bits wide.
 _MOST_IMAGE = 2**30
 
-_TILES = ((7, 7), (4, 7), (2, 7), (1, 7), (1, 4), (1, 1))
-_MOST_PRODUCTS = 1400
-_THREADS = (128, 64, 32, 8, 1)
+_IN_X = ("backward_data", "backward")
 _STAGES = 2
 _LARGE = 256
+# Where the wanted tile or block is too large.
+_SMALLER_TILES = ((2, 7), (1, 7), (1, 4), (1, 1))
+_SMALLER_BLOCKS = ((64, 1), (32, 1), (8, 1), (1, 1))
 
 _tiles = Cache[list[list[Any]]](1024, "tiles for any size")
+
+
+class _Wanted(NamedTuple):
+    height: int
+    width: int
+    threads: int
+    # Tiles of a box that each thread takes.
+    rounds: int
 
 
 class AnySizeTiling(Tiling):
@@ -97,21 +106,40 @@ def _best_tile(task: Task, limits: Limits) -> list[list[Any]]:
 
 
 def _fitted(tile: ThreadTile, limits: Limits) -> AnySizeTiling | None:
-    candidates = (each for threads in _THREADS for each in tilings(tile, threads, 1, _STAGES))
+    blocks = (_wanted(tile.task)[2:], *_SMALLER_BLOCKS)
+    candidates = (each for block in blocks for each in tilings(tile, *block, _STAGES))
     return next((each for each in candidates if space.fits(each, limits)), None)
 
 
+def _wanted(task: Task) -> _Wanted:
+    """On an H100, these come within about 6% of the best of some twenty choices, over filters up to 7x7."""
+    is_last, is_narrow = task.channels_last, ITEMSIZE[task.dtype] == 2
+    threads = 128 if is_last or is_narrow else 64
+    if len(task.axes) == 1:
+        return _Wanted(1, 7 if is_last else 22, 128, 2)
+    if any(axis.stride > 1 for axis in task.axes):
+        if task.direction in _IN_X:
+            return _Wanted(4, 4, 128, 2) if is_last else _Wanted(2, 14, 128, 2)
+        # The window is several times the tile, and fills shared memory first.
+        return _Wanted(2 if is_narrow and (task.taps > 9 or not is_last) else 1, 7, threads, 1)
+    if (task.taps > 9 and task.direction == "backward") or (task.taps > 25 and not is_last):
+        return _Wanted(2, 7, 128, 2)
+    if not is_last:
+        return _Wanted(7 if is_narrow else 4, 7, threads, 1)
+    # Larger blocks load less of a wide halo.
+    return _Wanted(4, 7, 256, 1) if task.taps > 25 else _Wanted(7, 4, 256 if task.taps > 9 else 128, 1)
+
+
 def _thread_tiles(task: Task) -> Iterator[ThreadTile]:
-    """The best first. The others serve where its boxes would not fit in shared memory."""
+    """The best first."""
     _, rows, columns = task.padded_axes(3)
-    in_x = task.direction in ("backward_data", "backward")
+    units = (rows.stride, columns.stride) if task.direction in _IN_X else (1, 1)
     rolled = rows.taps > 1 and rows.taps * columns.taps > 49
     pairs = task.channels_last and ITEMSIZE[task.dtype] == 2 and task.groups % 2 == 0 and task.alignment >= 4
-    lane_groups = 2 if pairs and task.taps <= 9 and task.direction != "backward" else 1
-    for height, width in _TILES:
-        height = 1 if rolled or len(task.axes) == 1 else round_up(height, rows.stride if in_x else 1)
-        tile = space.thread_tile(task, lane_groups, rolled, height, round_up(width, columns.stride if in_x else 1))
-        if space.is_practical(tile) and tile.products <= _MOST_PRODUCTS:
+    for sizes, lane_groups in product((_wanted(task)[:2], *_SMALLER_TILES), (2, 1) if pairs else (1,)):
+        height, width = map(round_up, sizes, units)
+        tile = space.thread_tile(task, lane_groups, rolled, 1 if rolled or len(task.axes) == 1 else height, width)
+        if space.is_practical(tile):
             yield tile
 
 

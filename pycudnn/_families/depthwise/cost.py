@@ -159,11 +159,15 @@ def best_grid(tiling: Tiling, task: Task, limits: Limits, resident: int) -> tupl
     out the differences between multiprocessors.
     """
     items = tiling.items(task)
-    once = resident * limits.multiprocessors / tiling.group_blocks
-    counts = {min(max(int(once * waves), 1), items) for waves in _WAVES}
-    even = {ceil_div(items, ceil_div(items, count)) for count in counts}
+    even = {in_waves(waves, tiling, items, limits, resident) for waves in _WAVES}
     work = _work(tiling, task, limits)
     return min((cycles(work, _schedule(tiling, items, limits, resident, count)), count) for count in even)
+
+
+def in_waves(waves: float, tiling: Tiling, items: int, limits: Limits, resident: int) -> int:
+    """The partitions of a grid that fills the device about so often, with as many items in each."""
+    once = resident * limits.multiprocessors / tiling.group_blocks
+    return ceil_div(items, ceil_div(items, min(max(int(once * waves), 1), items)))
 
 
 def demand(tiling: Tiling, task: Task, limits: Limits, resident: int, partitions: int) -> tuple[Work, Schedule]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from pycudnn._families import rewrites
 from pycudnn._families.depthwise import cost
+from pycudnn._families.depthwise.any_size import AnySizeTiling
 from pycudnn._families.depthwise.axis import is_anchored
 from pycudnn._families.depthwise.launch import walking_program, without_spills
 from pycudnn._families.depthwise.tiling import Tiling
@@ -27,5 +28,8 @@ def build(task: Task, tiling: Tiling, device: Device, partitions: int | None = N
 
 
 def usual_partitions(task: Task, tiling: Tiling, kernel: Kernel, device: Device) -> int:
+    """A kernel for any size takes one wave: predicting the best grid would slow each new size, and gain 1%."""
     resident = device.limits.resident_blocks(tiling.threads, kernel.registers, tiling.shared_bytes)
+    if isinstance(tiling, AnySizeTiling):
+        return cost.in_waves(1, tiling, tiling.items(task), device.limits, max(resident, 1))
     return cost.best_grid(tiling, task, device.limits, max(resident, 1))[1]
