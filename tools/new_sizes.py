@@ -105,6 +105,7 @@ def _memory_growth(name: str, layout: str) -> Row:
         if index % 250 == 0:
             pages = int(Path("/proc/self/statm").read_text().split()[1])
             row[f"mib_after_{index}"] = pages * os.sysconf("SC_PAGESIZE") / 2**20
+            print(name, layout, f"holds {row[f'mib_after_{index}']:.0f} MiB after {index} sizes", flush=True)
     return row
 
 
@@ -132,7 +133,7 @@ def _side_by_side(work: Callable[[], Any], folder: str, rivals: tuple[str, ...] 
 def measure(kind: str, name: str, layout: str, folder: str) -> Row:
     if kind == "steps":
         # PyTorch can take seconds for each size. Both means are over the sizes that it reached.
-        theirs, ours = (each[1:] for each in _side_by_side(partial(_step_times, name, layout, 51, 25), folder))
+        theirs, ours = (each[1:] for each in _side_by_side(partial(_step_times, name, layout, 51, 18), folder))
         shared = min(len(theirs), len(ours))
         torch_ms, ms = (1000 * statistics.mean(each[:shared]) for each in (theirs, ours))
         return {"sizes": shared, "torch_ms": torch_ms, "ms": ms, "all_sizes_ms": 1000 * statistics.mean(ours)}

@@ -88,7 +88,7 @@ def assert_exact(torch, actual, problem, x, w, bias, residual, alpha=1.0, old=0.
 @pytest.mark.parametrize("taps", [1, 3])
 def test_a_nan_passes_through_every_engine(gpu, torch, taps, dtype, activation):
     problem = replace(layer(taps, dtype, "bias,residual,relu"), activation=activation)
-    x, w, bias, residual = operands = whole_numbers(torch, problem)
+    x, _, bias, residual = operands = whole_numbers(torch, problem)
     x[0, 5, 4, 4] = bias[7] = residual[2, 9, 0, 0] = math.nan
     y = Plan(problem, WITH_TF32)(*operands)
     assert_exact(torch, y, problem, *operands)
