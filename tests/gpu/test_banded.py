@@ -8,7 +8,8 @@ import pycudnn
 from pycudnn import Options, Plan, Problem
 from pycudnn.problem import LAYOUTS, PASSES
 
-CUDA_CORES = Options(algorithm="depthwise", allow_banded=False)
+SPECIALISED = Options(specialize="now")
+CUDA_CORES = Options(algorithm="depthwise", allow_banded=False, specialize="now")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -22,7 +23,7 @@ def test_it_is_the_default_and_as_precise_as_the_cuda_cores(torch, dtype, size, 
     operands = operand_sets(problem)[0]
     name = list(operands)[-1]
     expected, errors = in_float64(problem, name, operands), {}
-    for options in (Options(), CUDA_CORES):
+    for options in (SPECIALISED, CUDA_CORES):
         operands[name].fill_(math.nan)
         pycudnn_call(problem, options)(operands)
         errors[Plan(problem, options).algorithm] = (operands[name] - expected).square().mean().sqrt().item()
@@ -41,6 +42,6 @@ def test_a_nan_stays_in_the_rows_that_it_reaches_or_on_request_in_its_window(tor
     window = torch.zeros_like(x, dtype=torch.bool)
     window[5, 9, 7:14, 9:16] = True
     assert torch.equal(pycudnn.conv(x, w, padding=3, groups=256, options=CUDA_CORES).isnan(), window)
-    spread = pycudnn.conv(x, w, padding=3, groups=256).isnan()
+    spread = pycudnn.conv(x, w, padding=3, groups=256, options=SPECIALISED).isnan()
     assert spread[window].all()
     assert torch.equal(spread.any(3), window.any(3))

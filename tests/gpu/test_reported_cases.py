@@ -27,7 +27,8 @@ def faults_of_families(fault, families=FAMILIES, **options):
     faults = {}
     for family in families:
         try:
-            faults[family] = fault(Options(algorithm=family, **options))
+            # The default runs the depthwise kernels for any size, so their family runs the specialised ones.
+            faults[family] = fault(Options(algorithm=family, specialize="now" if family else "auto", **options))
         except pycudnn.NotSupportedError as error:
             print(f"{family}: refused: {str(error).splitlines()[-1].strip()}")
             faults[family] = "" if family else str(error)

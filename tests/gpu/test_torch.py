@@ -147,6 +147,7 @@ def test_scratch_comes_from_the_allocator(torch):
     assert requests == [(True, 0, side.cuda_stream)]
 
 
+@pytest.mark.parametrize("specialize", ["now", "never"])
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize(
     ("shape", "pad"),
@@ -156,7 +157,7 @@ def test_scratch_comes_from_the_allocator(torch):
         *((shape, 3) for shape in ((70000, 32, 8, 8), (16, 70000, 8, 8), (3, 128, 2400, 2400))),
     ],
 )
-def test_sizes_past_32_bits_and_past_a_grid_axis(torch, shape, pad, layout, request):
+def test_sizes_past_32_bits_and_past_a_grid_axis(torch, shape, pad, layout, specialize, request):
     if math.prod(shape) > 2**30:
         request.getfixturevalue("most_of_the_gpu")
     memory_format = torch.channels_last if layout == "channels_last" else torch.contiguous_format
@@ -164,13 +165,14 @@ def test_sizes_past_32_bits_and_past_a_grid_axis(torch, shape, pad, layout, requ
     # Only the corner tap is set, so y is x moved by the padding, and every sum is a count.
     w = torch.zeros(shape[1], 1, 2 * pad + 1, 2 * pad + 1, dtype=torch.bfloat16, device="cuda")
     w[..., 0, 0] = 1
-    y = pycudnn.conv(x, w, padding=pad, groups=shape[1])
+    shared = {"padding": pad, "groups": shape[1], "options": Options(specialize=specialize)}
+    y = pycudnn.conv(x, w, **shared)
     assert torch.equal(y[..., pad:, pad:], x[..., :-pad, :-pad])
     assert not y[..., 0, :].any()
     dw, db = torch.empty_like(w, dtype=torch.float32), torch.empty(shape[1], device="cuda")
-    dx = pycudnn.conv_backward(y, x, w, padding=pad, groups=shape[1], out=(None, dw, db)).dx
+    dx = pycudnn.conv_backward(y, x, w, out=(None, dw, db), **shared).dx
     assert torch.equal(dx[..., :-pad, :-pad], x[..., :-pad, :-pad])
     counts = y.sum(3, dtype=torch.float32).sum((0, 2), dtype=torch.float64).float()
-    alone = pycudnn.conv_backward_filter(x, y, w.shape, padding=pad, groups=shape[1], out=torch.empty_like(dw))
+    alone = pycudnn.conv_backward_filter(x, y, w.shape, out=torch.empty_like(dw), **shared)
     for total in (dw[:, 0, 0, 0], alone[:, 0, 0, 0], db):
         torch.testing.assert_close(total, counts, rtol=1e-6, atol=0)

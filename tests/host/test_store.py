@@ -281,7 +281,7 @@ def test_an_entry_in_format_1_opens_whole():
 
 
 def test_entries_that_the_first_releases_kernels_won_are_not_outdated():
-    """An edit to a kernel fails this. Renew `_SAME_KERNELS` if stored winners stay among the fastest, or delete both."""
+    """A kernel edit fails this. Renew `_SAME_KERNELS` if stored winners stay among the fastest, or delete both."""
     assert store_key.versions()["kernels"] == json.loads(FORMAT_1.read_text())["key"]["kernels"]
 
 

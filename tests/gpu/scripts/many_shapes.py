@@ -26,7 +26,8 @@ def usage():
 
 reports = []
 for length in range(1, 10_001):
-    groups = 1 if length % 2 else 8
+    # Depthwise lengths share their plans, so the dense ones must fill that cache by the first report.
+    groups = 1 if length % 8 else 8
     shape = (1, 8, length)
     operands = pycudnn.View(x.ptr, shape, "float16"), pycudnn.View(w.ptr, (8, 8 // groups, 3), "float16")
     pycudnn.conv(*operands, padding=1, groups=groups, out=pycudnn.View(y.ptr, shape, "float16"))
