@@ -98,8 +98,9 @@ def decode() -> Iterator[Row]:
     def step(t: Operands) -> Any:
         return pycudnn.torch.causal_conv1d_update(t["x"], t["state"], weight, bias, "silu")
 
-    for batch in (1, 128):
-        sets = [{"x": _random(batch, channels, 1), "state": _random(batch, channels, WIDTH)} for _ in range(16)]
+    # transformers keeps a column more than the step needs.
+    for batch, columns in ((1, WIDTH), (128, WIDTH), (128, WIDTH - 1)):
+        sets = [{"x": _random(batch, channels, 1), "state": _random(batch, channels, columns)} for _ in range(16)]
         rivals = {
             "torch": Rival(partial(torch.nn.functional.conv2d, image, filters)),
             "step": Rival(partial(step, sets[0])),
@@ -113,6 +114,7 @@ def decode() -> Iterator[Row]:
         yield {
             "batch": batch,
             "channels": channels,
+            "columns": columns,
             "us": measuring.device_time(step, sets),
             "copy_us": copy_us,
             **host,
