@@ -12,6 +12,7 @@ once, on 16 cores at best: the work is bound by the host, and a shared host's sp
 
 import argparse
 import itertools
+import math
 import os
 import random
 import statistics
@@ -98,15 +99,16 @@ def _call_times(layer: str, layout: str) -> list[float]:
     return times[1:]
 
 
-def _memory_growth(name: str, layout: str) -> Row:
-    step_at, row = _trainer(name, layout, batch=2), {}
-    for index, size in enumerate(_sizes(1000), 1):
+def _memory_growth(name: str, layout: str, most_seconds: float) -> Row:
+    deadline, step_at, mib = time.monotonic() + most_seconds, _trainer(name, layout, batch=2), []
+    for size in _sizes(1000):
         step_at(*size)()
-        if index % 250 == 0:
-            pages = int(Path("/proc/self/statm").read_text().split()[1])
-            row[f"mib_after_{index}"] = pages * os.sysconf("SC_PAGESIZE") / 2**20
-            print(name, layout, f"holds {row[f'mib_after_{index}']:.0f} MiB after {index} sizes", flush=True)
-    return row
+        mib.append(int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20)
+        if len(mib) % 100 == 0:
+            print(name, layout, f"holds {mib[-1]:.0f} MiB after {len(mib)} sizes", flush=True)
+        if time.monotonic() > deadline:
+            break
+    return {"sizes": len(mib), "first_mib": mib[0], "halfway_mib": mib[len(mib) // 2], "last_mib": mib[-1]}
 
 
 def _settling(name: str, layout: str) -> Row:
@@ -130,7 +132,7 @@ def _side_by_side(work: Callable[[], Any], folder: str, rivals: tuple[str, ...] 
         return list(pool.map(partial(_as_rival, folder=folder, work=work), rivals))
 
 
-def measure(kind: str, name: str, layout: str, folder: str) -> Row:
+def measure(kind: str, name: str, layout: str, folder: str, most_seconds: float) -> Row:
     if kind == "steps":
         # PyTorch can take seconds for each size. Both means are over the sizes that it reached.
         theirs, ours = (each[1:] for each in _side_by_side(partial(_step_times, name, layout, 51, 18), folder))
@@ -145,13 +147,13 @@ def measure(kind: str, name: str, layout: str, folder: str) -> Row:
             1e6 * statistics.median(each) for each in _side_by_side(partial(_call_times, name, layout), folder)
         )
         return {"torch_us": torch_us, "us": us}
-    work = partial(_memory_growth if kind == "memory" else _settling, name, layout)
+    work = partial(_memory_growth, name, layout, most_seconds) if kind == "memory" else partial(_settling, name, layout)
     return dict(_side_by_side(work, folder, ("pycudnn",))[0])
 
 
-def row_of(kind: str, name: str, layout: str) -> Row:
+def row_of(kind: str, most_seconds: float, name: str, layout: str) -> Row:
     with tempfile.TemporaryDirectory() as folder:
-        return {"name": name, "layout": layout} | measure(kind, name, layout, folder)
+        return {"name": name, "layout": layout} | measure(kind, name, layout, folder, most_seconds)
 
 
 def main() -> None:
@@ -159,6 +161,7 @@ def main() -> None:
     parser.add_argument("kind", choices=("steps", "first", "calls", "memory", "settling"))
     parser.add_argument("models", nargs="*", help="timm's names")
     parser.add_argument("--layout", nargs="+", choices=LAYOUTS, default=LAYOUTS)
+    parser.add_argument("--seconds", type=float, default=math.inf, help="memory stops after so many")
     results.add_flag(parser)
     arguments = parser.parse_args()
     if arguments.kind == "calls" and arguments.models:
@@ -169,7 +172,7 @@ def main() -> None:
     # PyTorch has no channels-last format for sequences.
     cases = [(name, each) for name in names for each in arguments.layout if "1-D" not in name or each == "contiguous"]
     with ThreadPoolExecutor(len(cases)) as pool:
-        rows = results.printed(pool.map(partial(row_of, arguments.kind), *zip(*cases, strict=True)))
+        rows = results.printed(pool.map(partial(row_of, arguments.kind, arguments.seconds), *zip(*cases, strict=True)))
     if arguments.record:
         results.record(f"new sizes: {arguments.kind}", rows)
 
