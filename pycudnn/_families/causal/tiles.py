@@ -15,7 +15,7 @@ from pycudnn._runtime.source import Source
 from pycudnn._strides import ceil_div, is_channels_last, power_of_two_below
 
 _THREADS = 128
-# Each leaves partial sums to be folded. Along tokens, blocks are so short that starting them counts too.
+# Each leaves partial sums to be folded.
 _MOST_WAVES = 8
 _USUAL_WIDTH = 4
 
@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
 
 # By whether it is the backward pass, for 16-bit data and the usual width. These were the fastest of several on Hopper.
 _ACROSS_CHANNELS = {False: Tiling(4, 16, 1, True, 4), True: Tiling(2, 16, 8, True, 4)}
-_ALONG_TOKENS = {False: Tiling(1, 8, 2, False, 16), True: Tiling(1, 16, 8, False)}
+_ALONG_TOKENS = {False: Tiling(1, 8, 3, False, 16), True: Tiling(1, 16, 8, False)}
 
 
 def tiling_of(task: CausalTask) -> Tiling:
@@ -94,7 +94,7 @@ def launch(task: CausalTask, tiling: Tiling, device: Device) -> tuple[Program, i
     limits, steps = device.limits, ceil_div(tiles, depth)
     wave = limits.multiprocessors * max(limits.resident_blocks(_THREADS, kernel.registers, shared_bytes), 1)
     waves = max(steps * columns // (wave * tiling.tiles), 1)
-    if is_backward or not tiling.across_channels:
+    if is_backward:
         waves = min(waves, _MOST_WAVES)
     partitions = max(min(waves * wave // columns, steps), 1)
 
