@@ -4,13 +4,13 @@
     python tools/tables.py --chart    # also draws docs/depthwise.svg; needs Matplotlib
     python tools/tables.py --check    # fails if a table is out of date
 
-`--record` makes benchmark.py, training.py and causal.py keep their results in that file.
+`--record` makes the measuring tools keep their results in that file.
 """
 
 import argparse
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -39,6 +39,12 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], sources: Sequenc
     lines = [f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows)]
     captions = dict.fromkeys(f"- `{run['command']}`: {run['setting']}" for run in sources)
     return "\n".join([*lines, *[""] * bool(captions), *captions])
+
+
+def row_by_row(run: Any, columns: Mapping[str, str]) -> str:
+    """`columns` has a format string for each title."""
+    rows = ([spelled(text.format_map(row)) for text in columns.values()] for row in run["rows"])
+    return table(list(columns), rows, [run])
 
 
 def times(ratio: float) -> str:
@@ -124,52 +130,124 @@ def models(runs: Runs) -> str:
 
 
 def penalty(runs: Runs) -> str:
-    cells = (
-        [
-            "x".join(map(str, row["x_shape"])),
-            f"{row['taps']}x{row['taps']}",
-            f"{row['torch_ms']:.1f} ms",
-            *(times(row[f"{route}_speed_up"]) for route in ("enable", "conv2d")),
-        ]
-        for row in runs["penalty"]["rows"]
-    )
-    header = ["Input", "Filter", "PyTorch", "Speed-up under `enable()`", "Through `pycudnn.torch.conv2d`"]
-    return table(header, cells, [runs["penalty"]])
+    columns = {
+        "Input": "{x_shape[0]}x{x_shape[1]}x{x_shape[2]}x{x_shape[3]}",
+        "Filter": "{taps}x{taps}",
+        "PyTorch": "{torch_ms:.1f} ms",
+        "Speed-up under `enable()`": "{enable_speed_up:.1f}x",
+        "Through `pycudnn.torch.conv2d`": "{conv2d_speed_up:.1f}x",
+    }
+    return row_by_row(runs["penalty"], columns)
 
 
 def host(runs: Runs) -> str:
     routes = {"torch": "`F.conv2d`", "enable": "Under `enable()`", "conv": "`pycudnn.conv`", "plan": "A `Plan`"}
+    columns = {title: f"{{{route}:.1f}}" for route, title in routes.items()}
+    return row_by_row(runs["host"], {"Layer": "{layer}", "Format": "{format}", **columns})
+
+
+def _new_sizes(runs: Runs, kind: str, columns: Mapping[str, str], subject: str = "Model") -> str:
+    return row_by_row(runs[f"new sizes: {kind}"], {subject: "{name}", "Layout": "{layout}", **columns})
+
+
+def new_steps(runs: Runs) -> str:
+    columns = {"Sizes": "{sizes}", "PyTorch": "{torch_ms:.0f} ms", "Under `enable()`": "{ms:.0f} ms"}
+    return _new_sizes(runs, "steps", columns)
+
+
+def new_calls(runs: Runs) -> str:
+    return _new_sizes(runs, "calls", {"PyTorch": "{torch_us:.0f}", "Under `enable()`": "{us:.0f}"}, "Layer")
+
+
+def memory(runs: Runs) -> str:
+    columns = {"After the first": "{first_mib:.0f}", "Halfway": "{halfway_mib:.0f}", "At the end": "{last_mib:.0f}"}
+    return _new_sizes(runs, "memory", {"Sizes": "{sizes}", **columns})
+
+
+def settling(runs: Runs) -> str:
+    columns = {"First step": "{first_s:.1f} s", "Until every kernel is specialised": "{settled_s:.0f} s"}
+    return _new_sizes(runs, "settling", columns)
+
+
+def any_size(runs: Runs) -> str:
+    specialised = {(row["layer"], row["format"], row["direction"]): row["us"] for row in mainstream(runs)}
+
+    def against_specialised(rows: Sequence[Row]) -> str:
+        ratios = (row["us"] / specialised[row["layer"], row["format"], row["direction"]] for row in rows)
+        return times(geometric_mean(ratios))
+
+    measures = {
+        "Mean time, over that of the specialised kernels": against_specialised,
+        "Mean speed-up": mean_speed_up,
+        "Least speed-up of a pass": least_pass,
+    }
+    run = runs["depthwise, any size"]
+    return by_format([(title, run["rows"], measure) for title, measure in measures.items()], [run])
+
+
+def fused_in_short(runs: Runs) -> str:
+    rows = runs["fused_models"]["rows"]
+    names, batches = (dict.fromkeys(row[key] for row in rows) for key in ("model", "batch"))
     cells = (
-        [row["layer"].capitalize(), spelled(row["format"]), *(f"{row[route]:.1f}" for route in routes)]
-        for row in runs["host"]["rows"]
+        [f"Batch {batch}", *(times(row["fused_speed_up"]) for row in rows if row["batch"] == batch)]
+        for batch in batches
     )
-    return table(["Layer", "Format", *routes.values()], cells, [runs["host"]])
+    return table(["", *names], cells)
+
+
+def fused_models(runs: Runs) -> str:
+    columns = {
+        "Model": "{model}",
+        "Batch": "{batch}",
+        "Eager PyTorch": "{eager_ms:.1f} ms",
+        "Speed-up of `fuse`": "{fused_speed_up:.2f}x",
+        "Speed-up of `torch.compile`": "{compiled_speed_up:.2f}x",
+    }
+    return row_by_row(runs["fused_models"], columns)
+
+
+def fused_depthwise(runs: Runs) -> str:
+    ratios = [row["us"] / row["bare_us"] for row in runs["fused_depthwise"]["rows"]]
+    cells = [times(pick(ratios)) for pick in (geometric_mean, min, max)]
+    return table(["Mean", "Least", "Most"], [cells], [runs["fused_depthwise"]])
 
 
 def causal_passes(runs: Runs) -> str:
-    cells = (
-        [
-            "x".join(map(str, row["shape"])),
-            row["case"],
-            row["library"],
-            f"{row['forward']:.2f}",
-            f"{row['backward']:.2f}",
-        ]
-        for row in runs["causal passes"]["rows"]
-    )
-    return table(["Batch, tokens, channels", "Case", "Library", "Forward", "Backward"], cells, [runs["causal passes"]])
+    columns = {
+        "Batch, tokens, channels": "{shape[0]}x{shape[1]}x{shape[2]}",
+        "Case": "{case}",
+        "Library": "{library}",
+        "Forward": "{forward:.2f}",
+        "Backward": "{backward:.2f}",
+    }
+    return row_by_row(runs["causal passes"], columns)
 
 
 def causal_decode(runs: Runs) -> str:
-    cells = (
-        [f"{row['batch']}x{row['channels']}", *(f"{row[key]:.1f}" for key in ("us", "step_host_us", "torch_host_us"))]
-        for row in runs["causal decode"]["rows"]
+    columns = {
+        "State": "{batch}x{channels}x{columns}",
+        "GPU": "{us:.1f}",
+        "GPU, for a copy of its bytes": "{copy_us:.1f}",
+        "Host": "{step_host_us:.1f}",
+        "Host, for a tiny `F.conv2d`": "{torch_host_us:.1f}",
+    }
+    return row_by_row(runs["causal decode"], columns)
+
+
+def causal_models(runs: Runs) -> str:
+    columns = {"Model": "{model}", "With transformers' fallback": "{torch_ms:.1f} ms", "Speed-up": "{speed_up:.2f}x"}
+    return row_by_row(runs["causal models"], columns)
+
+
+TABLES = {
+    each.__name__: each
+    for each in (
+        *(layers_in_short, depthwise, dense, models_in_short, models, penalty, host),
+        *(new_steps, new_calls, memory, settling, any_size),
+        *(fused_in_short, fused_models, fused_depthwise),
+        *(causal_passes, causal_decode, causal_models),
     )
-    return table(["Batch, channels", "GPU", "Host", "Host, for a tiny `F.conv2d`"], cells, [runs["causal decode"]])
-
-
-_OF_CONVOLUTIONS = (layers_in_short, depthwise, dense, models_in_short, models, penalty, host)
-TABLES = {each.__name__: each for each in (*_OF_CONVOLUTIONS, causal_passes, causal_decode)}
+}
 
 
 def filled(text: str, runs: Runs) -> str:
