@@ -22,6 +22,8 @@ from pycudnn._search import demand
 SHIM = Path(__file__).parent / "shim"
 KERNELS = Path(pycudnn.__file__).parent / "_kernels"
 SANITIZE = ["-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
+# The process has the other libraries loaded, and reading them is most of the linker's work.
+LINK = ["-nodefaultlibs", "-lubsan", "-lgcc"]
 
 
 class HostKernel(Kernel):
@@ -30,8 +32,9 @@ class HostKernel(Kernel):
         with tempfile.TemporaryDirectory() as folder:
             target = Path(folder, "kernel.so")
             flags = ["-std=c++17", "-Og", "-fno-strict-aliasing", "-shared", "-fPIC", "-fvisibility-inlines-hidden"]
-            command = ["g++", *flags, *SANITIZE, f"-I{SHIM}", f"-I{KERNELS}", "-xc++", "-", "-o", target]
-            subprocess.run(command, input=text.encode(), check=True)
+            command = ["g++", *flags, *SANITIZE, f"-I{SHIM}", f"-I{KERNELS}", "-xc++", "-", *LINK, "-o", target]
+            # Under this process's sanitizer, g++ would take twice as long.
+            subprocess.run(command, input=text.encode(), check=True, env=os.environ | {"LD_PRELOAD": ""})
             library = ctypes.CDLL(str(target))
         super().__init__(source.name, 64, 0, launcher=ctypes.cast(library.launch, ctypes.c_void_p).value)
         self.argument_bytes = ctypes.c_size_t.in_dll(library, "argument_bytes").value

@@ -9,16 +9,20 @@
 
 struct Copy { void* to; const void* from; int group; };
 
+// Where a coroutine goes on. swapcontext would do, but makes a system call each time.
+using Place = void* [5];
+
 struct Thread {
-    ucontext_t context;
-    bool finished, waits_for_warp;
+    ucontext_t start;
+    Place place;
+    bool started, finished, waits_for_warp;
     int groups, pending;
     Copy* copies;
 };
 
 static const int STACK_BYTES = 64 << 10, MOST_THREADS = 1024, MOST_COPIES = 16 << 10;
 static Thread threads[MOST_THREADS];
-static ucontext_t scheduler;
+static Place scheduler;
 static unsigned char* shared;
 static Arguments arguments;
 
@@ -26,8 +30,19 @@ static void require(bool condition, const char* message) {
     if (!condition) fprintf(stderr, "%s\n", message), abort();
 }
 
+__attribute__((noipa, no_sanitize("address"))) static void resume(Place place) { __builtin_longjmp(place, 1); }
+
+__attribute__((noipa)) static void run_until_it_waits(Thread& thread) {
+    if (__builtin_setjmp(scheduler)) return;
+    if (thread.started) resume(thread.place);
+    thread.started = true;
+    setcontext(&thread.start);
+}
+
 static unsigned char* shared_memory() { return shared; }
-static void __syncthreads() { swapcontext(&threads[threadIdx.x].context, &scheduler); }
+__attribute__((noipa)) static void __syncthreads() {
+    if (!__builtin_setjmp(threads[threadIdx.x].place)) resume(scheduler);
+}
 static void wait_for_warp() {
     threads[threadIdx.x].waits_for_warp = true;
     __syncthreads();
@@ -59,6 +74,7 @@ static void run_thread() {
     ENTRY(arguments);
     require(threads[threadIdx.x].pending == 0, "a thread ended with copies pending");
     threads[threadIdx.x].finished = true;
+    resume(scheduler);
 }
 
 // Runs a warp up to the block's next barrier, through any of its own.
@@ -68,7 +84,7 @@ static void run_warp(unsigned first, bool backwards) {
         waiting = 0;
         for (unsigned lane = 0; lane < lanes; ++lane) {
             threadIdx.x = first + (backwards ? lanes - 1 - lane : lane);
-            swapcontext(&scheduler, &threads[threadIdx.x].context);
+            run_until_it_waits(threads[threadIdx.x]);
             waiting += threads[threadIdx.x].waits_for_warp;
         }
         require(waiting == 0 || waiting == 32, "only some lanes reached an operation of their warp");
@@ -78,11 +94,10 @@ static void run_warp(unsigned first, bool backwards) {
 static void run_block(char* stacks) {
     for (unsigned t = 0; t < blockDim.x; ++t) {
         Thread& thread = threads[t];
-        getcontext(&thread.context);
-        thread.context.uc_stack = {stacks + t * STACK_BYTES, 0, STACK_BYTES};
-        thread.context.uc_link = &scheduler;
-        makecontext(&thread.context, run_thread, 0);
-        thread.finished = false;
+        getcontext(&thread.start);
+        thread.start.uc_stack = {stacks + t * STACK_BYTES, 0, STACK_BYTES};
+        makecontext(&thread.start, run_thread, 0);
+        thread.started = thread.finished = false;
         thread.groups = 0;
     }
     for (unsigned finished = 0; finished == 0;) {
