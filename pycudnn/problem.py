@@ -221,6 +221,13 @@ def arguments_of(problem: Problem) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value or name not in _EPILOGUE}
 
 
+def variant_of(problem: Problem, **changes: Any) -> Problem:
+    """`dataclasses.replace` without the checks, which take long. For valid values that bear on no shape."""
+    variant, values = object.__new__(Problem), vars(problem) | changes
+    vars(variant).update(values, _w_channels_last=(values["w_layout"] or values["layout"]) == "channels_last")
+    return variant
+
+
 def _checked_shapes(x_shape: Any, w_shape: Any) -> tuple[Shape, Shape]:
     x, w = _checks.integers("x_shape", x_shape), _checks.integers("w_shape", w_shape)
     if not 3 <= len(x) <= 5:
@@ -237,7 +244,7 @@ def _checked_shapes(x_shape: Any, w_shape: Any) -> tuple[Shape, Shape]:
 
 
 def _check_addressable(name: str, shape: Shape) -> None:
-    if math.prod(max(size, 1) for size in shape) * max(ITEMSIZE.values()) > _checks.INT64_MAX:
+    if math.prod(filter(None, shape)) * max(ITEMSIZE.values()) > _checks.INT64_MAX:
         raise ArgumentError(f"{name}={shape} has more elements than 64-bit offsets can address")
 
 

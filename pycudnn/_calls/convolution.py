@@ -14,7 +14,7 @@ from pycudnn._ops.operation import Operation
 from pycudnn._strides import is_channels_last
 from pycudnn._task import lower
 from pycudnn.errors import ArgumentError
-from pycudnn.problem import LAYOUTS, Problem
+from pycudnn.problem import LAYOUTS, Problem, variant_of
 
 Made = TypeVar("Made", bound=Operation)
 
@@ -110,11 +110,11 @@ def laid_out(
         # `out` may be in the other layout, or the input ambiguous.
         last = min((last, not last), key=lambda each: sum(not used[n].is_packed(each) for n in used.keys() & batched))
     w_last = _filter_layout(used, dw_last, last)
-    problem = replace(problem, layout=LAYOUTS[last], w_layout=LAYOUTS[w_last])
+    problem = variant_of(problem, layout=LAYOUTS[last], w_layout=LAYOUTS[w_last])
     # Our kernels take any alignment. For cuDNN, an operand that is misaligned is repacked, and only that one.
     if lower(problem).is_depthwise or problem.need == (False, False, True):
         in_place = (form for name, form in used.items() if form.is_packed(last if name in batched else w_last))
-        problem = replace(problem, alignment=min((form.alignment for form in in_place), default=MAX_ALIGNMENT))
+        problem = variant_of(problem, alignment=min((form.alignment for form in in_place), default=MAX_ALIGNMENT))
     return operation_of(problem), results
 
 

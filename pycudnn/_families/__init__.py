@@ -70,5 +70,7 @@ def unlisted(name: str, task: Task, device: Device) -> Iterator[Candidate]:
 def _is_asked(name: str, family: str | None, task: Task) -> bool:
     if family is not None:
         return name == family
+    if name == "matmul":
+        return matmul.applies(task)
     # With one group, the loop is the fixed family again.
-    return {"loop": task.groups > 1, "matmul": matmul.applies(task)}.get(name, True)
+    return name != "loop" or task.groups > 1

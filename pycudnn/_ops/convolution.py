@@ -22,7 +22,7 @@ from pycudnn._runtime.device import Device
 from pycudnn._task import TRANSPOSED_NAMES, Task, lower, problem_operands
 from pycudnn.errors import NotSupportedError
 from pycudnn.options import Options, pin_for
-from pycudnn.problem import LAYOUTS, PASSES, Problem, arguments_of
+from pycudnn.problem import LAYOUTS, PASSES, Problem, arguments_of, variant_of
 
 # Those whose pins bear on direction="backward".
 JOINT_DIRECTIONS = (*PASSES[1:], "backward")
@@ -46,6 +46,10 @@ class Convolution(Operation):
     @property
     def alignment(self) -> int:
         return min(self.problem.alignment, MAX_ALIGNMENT)
+
+    @property
+    def layer(self) -> Hashable:
+        return tuple(value for name, value in vars(self.problem).items() if name not in ("x_shape", "y_shape"))
 
     @property
     def has_parts(self) -> bool:
@@ -191,7 +195,8 @@ class Convolution(Operation):
             if joint and ":" in joint:
                 return
 
-        pinned = replace(options, algorithm={direction: pin for direction, pin in pins.items() if pin} or None)
+        algorithm = {direction: pin for direction, pin in pins.items() if pin} or None
+        pinned = options if algorithm == options.algorithm else replace(options, algorithm=algorithm)
         try:
             parts = [choose(self._part(direction), pinned) for direction in pins]
         except NotSupportedError as error:
@@ -210,7 +215,7 @@ class Convolution(Operation):
         """As the pass's own function would ask for it, so that the two share one choice."""
         dw_dtype = self.problem.dw_dtype if direction == "backward_filter" else None
         alone: dict[str, Any] = {"need": (True, True, True), "bias": False, "dw_dtype": dw_dtype, "db_dtype": None}
-        return Convolution(replace(self.problem, direction=direction, **alone))
+        return Convolution(variant_of(self.problem, direction=direction, **alone))
 
     def _one_after_another(self, parts: list[Choice], device: Device) -> Program:
         programs = [part.program for part in parts]

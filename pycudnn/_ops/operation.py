@@ -106,6 +106,11 @@ class Operation(ABC):
         """Whether a candidate is made of other operations, whose stored results will do in the place of its own."""
         return False
 
+    @property
+    def layer(self) -> Hashable:
+        """Equal for operations that differ only in their batch and spatial sizes."""
+        return self
+
     def likely_next(self, options: Options, device: Device) -> Iterator[Candidate]:
         """What is worth compiling on another core meanwhile."""
         return iter(())

@@ -16,6 +16,7 @@ from ctypes import c_int64
 from dataclasses import replace
 from functools import lru_cache
 
+from pycudnn._cache import Cache
 from pycudnn._checks import INT64_MAX
 from pycudnn._families.candidate import Choice
 from pycudnn._ops.operation import Operation
@@ -36,6 +37,7 @@ _MOST_THREADS = 16
 _SURELY_COMPILING_S = 0.05
 
 _log = logging.getLogger("pycudnn")
+_trained = Cache[bool](1024, "layers seen in training")
 
 
 class Demand:
@@ -126,7 +128,8 @@ def choose_for_call(
         return choose(operation, replace(job.options, workspace_limit=options.workspace_limit), device, None), None
     if on_disk.has(key):
         return choose(operation, options, device, testbed), None
-    with _looking_ahead(operation, _provisional(options), device) if is_training else nullcontext():
+    looks_ahead = is_training and _is_first_size(operation, device)
+    with _looking_ahead(operation, _provisional(options), device) if looks_ahead else nullcontext():
         choice = choose(operation, _provisional(options), device, testbed)
     if not choice.is_for_any_size:
         return choice, None
@@ -135,6 +138,13 @@ def choose_for_call(
     if demand is None or demand.is_met:
         demand = _background.demands[key, device] = Demand(key, job, device)
     return choice, demand
+
+
+def _is_first_size(operation: Operation, device: Device) -> bool:
+    """Later sizes of a layer compile nothing, and starting a thread would be a large part of their cost."""
+    is_first = _trained.get(layer := (operation.layer, device)) is None
+    _trained.put(layer, True)
+    return is_first
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import pytest
 
 import pycudnn
 from pycudnn import Options, Problem
+from pycudnn.problem import variant_of
 
 
 def problem(x_shape=(2, 4, 9, 9), w_shape=(6, 4, 3, 3), **keywords):
@@ -29,6 +30,17 @@ def test_replace_validates_again_and_carries_the_filter_layout_along():
     assert replace(problem(), stride=2).y_shape == (2, 6, 4, 4)
     with pytest.raises(ValueError, match="groups=3"):
         replace(problem(), groups=3)
+
+
+@pytest.mark.parametrize("w_layout", [None, "contiguous", "channels_last"])
+@pytest.mark.parametrize(
+    "changes",
+    [{"layout": "channels_last"}, {"w_layout": "channels_last"}, {"alignment": 4}, {"direction": "backward_data"}],
+)
+def test_a_variant_is_what_replace_gives(w_layout, changes):
+    original = problem(w_layout=w_layout)
+    assert vars(variant_of(original, **changes)) == vars(replace(original, **changes))
+    assert vars(original) == vars(problem(w_layout=w_layout))
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,16 @@ def in_training_the_backward_kernel_compiles_beside_the_forward_one(device):
         assert compiled == (needed if is_training else set())
 
 
+def only_the_first_size_of_a_layer_starts_a_thread(device):
+    w, threads = whole_numbers(device, 8, 1, 3, 3), []
+    with cold(), pycudnn.torch.enable(), mock.patch.object(demand, "_looking_ahead") as looking_ahead:
+        for batch, side, stride in ((2, 9, 1), (2, 12, 1), (5, 7, 1), (2, 9, 2), (2, 12, 2)):
+            x = whole_numbers(device, batch, 8, side, side).requires_grad_()
+            torch.nn.functional.conv2d(x, w, stride=stride, groups=8)
+            threads.append(looking_ahead.call_count)
+    assert threads == [1, 1, 1, 2, 2]
+
+
 def waiting_specialises_what_is_cached_and_the_disk_keeps_it(device):
     with cold() as chosen:
         convolve(device)
@@ -171,6 +181,7 @@ def a_sequence_at_a_new_length_is_not_searched_again(device):
 CHECKS = (
     one_kernel_serves_every_size,
     in_training_the_backward_kernel_compiles_beside_the_forward_one,
+    only_the_first_size_of_a_layer_starts_a_thread,
     waiting_specialises_what_is_cached_and_the_disk_keeps_it,
     what_must_not_change_its_kernel_has_no_stand_in,
     a_shape_that_keeps_coming_is_specialised_in_the_background,
