@@ -1,6 +1,6 @@
 """specialize="auto": a kernel for any size stands in until a shape has kept coming and its own has been built.
 
-No thread outlives a call. A call that runs a stand-in looks at the clock, and twice a second reviews its `Demand`.
+It needs no thread: a call that runs a stand-in looks at the clock, and twice a second reviews its `Demand`.
 """
 
 import heapq
@@ -9,22 +9,19 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from ctypes import c_int64
 from dataclasses import replace
 from functools import lru_cache
 
-from pycudnn._cache import Cache
 from pycudnn._checks import INT64_MAX
 from pycudnn._families.candidate import Choice
 from pycudnn._ops.operation import Operation
-from pycudnn._runtime.device import CompilingDevice, Device
-from pycudnn._search import on_disk
+from pycudnn._runtime.device import Device
+from pycudnn._search import lookahead, on_disk
 from pycudnn._search.builder import Builder, Job
 from pycudnn._search.ranking import choose
-from pycudnn._search.result import attempt
 from pycudnn._search.testbed import Testbed
 from pycudnn.errors import Error
 from pycudnn.options import Options
@@ -34,10 +31,8 @@ _PERIOD_NS = 500_000_000
 _REVIEWS_UNTIL_WANTED = 3
 _MOST_JOBS = 32
 _MOST_THREADS = 16
-_SURELY_COMPILING_S = 0.05
 
 _log = logging.getLogger("pycudnn")
-_trained = Cache[bool](1024, "layers seen in training")
 
 
 class Demand:
@@ -128,8 +123,10 @@ def choose_for_call(
         return choose(operation, replace(job.options, workspace_limit=options.workspace_limit), device, None), None
     if on_disk.has(key):
         return choose(operation, options, device, testbed), None
-    looks_ahead = is_training and _is_first_size(operation, device)
-    with _looking_ahead(operation, _provisional(options), device) if looks_ahead else nullcontext():
+    if "dy" in operation.operands:
+        lookahead.wait()  # Its kernel may be half compiled.
+    looks_ahead = is_training and lookahead.is_first_size(operation, device)
+    with lookahead.beside(operation, _provisional(options), device) if looks_ahead else nullcontext():
         choice = choose(operation, _provisional(options), device, testbed)
     if not choice.is_for_any_size:
         return choice, None
@@ -138,31 +135,6 @@ def choose_for_call(
     if demand is None or demand.is_met:
         demand = _background.demands[key, device] = Demand(key, job, device)
     return choice, demand
-
-
-def _is_first_size(operation: Operation, device: Device) -> bool:
-    """Later sizes of a layer compile nothing, and starting a thread would be a large part of their cost."""
-    is_first = _trained.get(layer := (operation.layer, device)) is None
-    _trained.put(layer, True)
-    return is_first
-
-
-@contextmanager
-def _looking_ahead(operation: Operation, options: Options, device: Device) -> Iterator[None]:
-    """If the body takes so long that it must be compiling, other cores compile the kernels for the backward pass."""
-
-    def compile_next() -> None:
-        compiler = CompilingDevice(device.limits)
-        with ThreadPoolExecutor() as pool:
-            for candidate in operation.likely_next(options, compiler):
-                pool.submit(attempt, candidate, options, compiler)
-
-    (aside := threading.Timer(_SURELY_COMPILING_S, compile_next)).start()
-    try:
-        yield
-    finally:
-        aside.cancel()
-        aside.join()
 
 
 @lru_cache(16)

@@ -27,6 +27,20 @@ print(started._process.pid, started.has_ended(), flush=True)
 input()
 """
 
+_LOOKS_AHEAD = """
+import os, sys, time
+import pycudnn
+from pycudnn._ops.convolution import Convolution
+from pycudnn._runtime import disk_cache
+from pycudnn._runtime.device import described_h100
+from pycudnn._search import lookahead
+layer = Convolution(pycudnn.Problem((2, 8, 9, 10), (8, 1, 3, 3), dtype="float32", groups=8))
+with lookahead.beside(layer, pycudnn.Options(_provisional=True), described_h100()):
+    time.sleep(0.2)
+if sys.argv[1] == "fork" and os.fork() == 0:
+    print(len(list(disk_cache.folder().glob("*.kernel"))))
+"""
+
 
 def _on_the_host(check):
     with on_the_host_device():
@@ -41,6 +55,14 @@ def test_specialize(sanitized, check):
 def test_specialize_takes_three_values():
     with pytest.raises(ValueError, match="specialize='later'"):
         pycudnn.Options(specialize="later")
+
+
+@pytest.mark.parametrize(("ending", "printed"), [("exit", ""), ("fork", "2\n")])
+def test_a_fork_or_an_exit_lets_a_backward_kernel_finish_compiling(tmp_path, ending, printed):
+    environment = os.environ | {"PYCUDNN_CACHE_DIR": str(tmp_path)}
+    run = subprocess.run([sys.executable, "-c", _LOOKS_AHEAD, ending], env=environment, capture_output=True, text=True)
+    assert (run.returncode, run.stdout, run.stderr) == (0, printed, "")
+    assert len(list(tmp_path.glob("kernels/*.kernel"))) == 2  # With its fold.
 
 
 @pytest.mark.parametrize("ending", ["return", "Ctrl-C"])

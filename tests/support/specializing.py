@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import threading
 import time
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +16,7 @@ from pycudnn import Options
 from pycudnn._calls.binding import CALLS
 from pycudnn._runtime.device import CompilingDevice
 from pycudnn._runtime.gpu import gpu
-from pycudnn._search import builder, demand, ranking
+from pycudnn._search import builder, demand, lookahead, ranking
 
 ANY_SIZE, SPECIALISED = "any_size", "tiled"
 
@@ -40,6 +41,7 @@ def cold(period_ns=10**14):
     ):
         yield chosen
         demand._background.cancel()
+        lookahead.wait()
     pycudnn.clear_caches()
 
 
@@ -86,9 +88,28 @@ def in_training_the_backward_kernel_compiles_beside_the_forward_one(device):
         assert compiled == (needed if is_training else set())
 
 
+def the_backward_pass_waits_for_its_kernel_but_the_forward_pass_does_not(device):
+    x, w = (whole_numbers(device, *shape).requires_grad_() for shape in ((2, 8, 9, 10), (8, 1, 3, 3)))
+    go_on, order, compile_only, load = threading.Event(), [], CompilingDevice._load, gpu(0)._load
+
+    def held_back(compiler, source):
+        go_on.wait(60)
+        kernel = compile_only(compiler, source)
+        order.append("compiled")
+        return kernel
+
+    with cold(), pycudnn.torch.enable(), mock.patch.object(CompilingDevice, "_load", held_back):
+        y = torch.nn.functional.conv2d(x, w, groups=8)
+        assert order == []
+        threading.Timer(0.2, go_on.set).start()
+        with mock.patch.object(gpu(0), "_load", lambda source: order.append("loaded") or load(source)):
+            torch.autograd.grad(y, (x, w), y)
+    assert order == ["compiled", "compiled", "loaded", "loaded"]  # The kernel and its fold.
+
+
 def only_the_first_size_of_a_layer_starts_a_thread(device):
     w, threads = whole_numbers(device, 8, 1, 3, 3), []
-    with cold(), pycudnn.torch.enable(), mock.patch.object(demand, "_looking_ahead") as looking_ahead:
+    with cold(), pycudnn.torch.enable(), mock.patch.object(lookahead, "beside") as looking_ahead:
         for batch, side, stride in ((2, 9, 1), (2, 12, 1), (5, 7, 1), (2, 9, 2), (2, 12, 2)):
             x = whole_numbers(device, batch, 8, side, side).requires_grad_()
             torch.nn.functional.conv2d(x, w, stride=stride, groups=8)
@@ -181,6 +202,7 @@ def a_sequence_at_a_new_length_is_not_searched_again(device):
 CHECKS = (
     one_kernel_serves_every_size,
     in_training_the_backward_kernel_compiles_beside_the_forward_one,
+    the_backward_pass_waits_for_its_kernel_but_the_forward_pass_does_not,
     only_the_first_size_of_a_layer_starts_a_thread,
     waiting_specialises_what_is_cached_and_the_disk_keeps_it,
     what_must_not_change_its_kernel_has_no_stand_in,
