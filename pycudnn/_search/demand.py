@@ -126,7 +126,7 @@ def choose_for_call(
     if "dy" in operation.operands:
         lookahead.wait()  # Its kernel may be half compiled.
     looks_ahead = is_training and lookahead.is_first_size(operation, device)
-    with lookahead.beside(operation, _provisional(options), device) if looks_ahead else nullcontext():
+    with lookahead.compiling_backward(operation, _provisional(options), device) if looks_ahead else nullcontext():
         choice = choose(operation, _provisional(options), device, testbed)
     if not choice.is_for_any_size:
         return choice, None

@@ -21,15 +21,16 @@ class _Compiler(threading.Thread):
 
 
 def is_first_size(operation: Operation, device: Device) -> bool:
-    """Later sizes of a layer compile nothing, and starting a thread would be a large part of their cost."""
-    is_first = _layers.get(layer := (operation.layer, device)) is None
+    """True once for each layer. Later sizes reuse its kernels, and a thread would be a large part of their cost."""
+    if _layers.get(layer := (operation.layer, device)):
+        return False
     _layers.put(layer, True)
-    return is_first
+    return True
 
 
 @contextmanager
-def beside(operation: Operation, options: Options, device: Device) -> Iterator[None]:
-    """Starts if the body takes so long that it must be compiling. Backward kernels take longer, so it goes on after."""
+def compiling_backward(operation: Operation, options: Options, device: Device) -> Iterator[None]:
+    """Starts the threads if the body takes so long that it must be compiling. They may outlast it; see `wait`."""
 
     def start() -> None:
         compiler = CompilingDevice(device.limits)

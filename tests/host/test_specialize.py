@@ -35,7 +35,7 @@ from pycudnn._runtime import disk_cache
 from pycudnn._runtime.device import described_h100
 from pycudnn._search import lookahead
 layer = Convolution(pycudnn.Problem((2, 8, 9, 10), (8, 1, 3, 3), dtype="float32", groups=8))
-with lookahead.beside(layer, pycudnn.Options(_provisional=True), described_h100()):
+with lookahead.compiling_backward(layer, pycudnn.Options(_provisional=True), described_h100()):
     time.sleep(0.2)
 if sys.argv[1] == "fork" and os.fork() == 0:
     print(len(list(disk_cache.folder().glob("*.kernel"))))

@@ -109,7 +109,7 @@ def the_backward_pass_waits_for_its_kernel_but_the_forward_pass_does_not(device)
 
 def only_the_first_size_of_a_layer_starts_a_thread(device):
     w, threads = whole_numbers(device, 8, 1, 3, 3), []
-    with cold(), pycudnn.torch.enable(), mock.patch.object(lookahead, "beside") as looking_ahead:
+    with cold(), pycudnn.torch.enable(), mock.patch.object(lookahead, "compiling_backward") as looking_ahead:
         for batch, side, stride in ((2, 9, 1), (2, 12, 1), (5, 7, 1), (2, 9, 2), (2, 12, 2)):
             x = whole_numbers(device, batch, 8, side, side).requires_grad_()
             torch.nn.functional.conv2d(x, w, stride=stride, groups=8)

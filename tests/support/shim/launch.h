@@ -9,12 +9,12 @@
 
 struct Copy { void* to; const void* from; int group; };
 
-// Where a coroutine goes on. swapcontext would do, but makes a system call each time.
-using Place = void* [5];
+// Where a coroutine resumes. swapcontext would do, but makes a system call each time.
+using JumpBuffer = void* [5];
 
 struct Thread {
     ucontext_t start;
-    Place place;
+    JumpBuffer saved;
     bool started, finished, waits_for_warp;
     int groups, pending;
     Copy* copies;
@@ -22,7 +22,7 @@ struct Thread {
 
 static const int STACK_BYTES = 64 << 10, MOST_THREADS = 1024, MOST_COPIES = 16 << 10;
 static Thread threads[MOST_THREADS];
-static Place scheduler;
+static JumpBuffer scheduler;
 static unsigned char* shared;
 static Arguments arguments;
 
@@ -30,18 +30,18 @@ static void require(bool condition, const char* message) {
     if (!condition) fprintf(stderr, "%s\n", message), abort();
 }
 
-__attribute__((noipa, no_sanitize("address"))) static void resume(Place place) { __builtin_longjmp(place, 1); }
+__attribute__((noipa, no_sanitize("address"))) static void resume(JumpBuffer to) { __builtin_longjmp(to, 1); }
 
 __attribute__((noipa)) static void run_until_it_waits(Thread& thread) {
     if (__builtin_setjmp(scheduler)) return;
-    if (thread.started) resume(thread.place);
+    if (thread.started) resume(thread.saved);
     thread.started = true;
     setcontext(&thread.start);
 }
 
 static unsigned char* shared_memory() { return shared; }
 __attribute__((noipa)) static void __syncthreads() {
-    if (!__builtin_setjmp(threads[threadIdx.x].place)) resume(scheduler);
+    if (!__builtin_setjmp(threads[threadIdx.x].saved)) resume(scheduler);
 }
 static void wait_for_warp() {
     threads[threadIdx.x].waits_for_warp = true;
