@@ -146,27 +146,16 @@ def host(runs: Runs) -> str:
     return row_by_row(runs["host"], {"Layer": "{layer}", "Format": "{format}", **columns})
 
 
-def _new_sizes(runs: Runs, kind: str, columns: Mapping[str, str], subject: str = "Model") -> str:
-    return row_by_row(runs[f"new sizes: {kind}"], {subject: "{name}", "Layout": "{layout}", **columns})
-
-
-def new_steps(runs: Runs) -> str:
-    columns = {"Sizes": "{sizes}", "PyTorch": "{torch_ms:.0f} ms", "Under `enable()`": "{ms:.0f} ms"}
-    return _new_sizes(runs, "steps", columns)
-
-
-def new_calls(runs: Runs) -> str:
-    return _new_sizes(runs, "calls", {"PyTorch": "{torch_us:.0f}", "Under `enable()`": "{us:.0f}"}, "Layer")
-
-
 def memory(runs: Runs) -> str:
-    columns = {"After the first": "{first_mib:.0f}", "Halfway": "{halfway_mib:.0f}", "At the end": "{last_mib:.0f}"}
-    return _new_sizes(runs, "memory", {"Sizes": "{sizes}", **columns})
-
-
-def settling(runs: Runs) -> str:
-    columns = {"First step": "{first_s:.1f} s", "Until every kernel is specialised": "{settled_s:.0f} s"}
-    return _new_sizes(runs, "settling", columns)
+    columns = {
+        "Model": "{name}",
+        "Layout": "{layout}",
+        "Sizes": "{sizes}",
+        "After the first": "{first_mib:.0f}",
+        "Halfway": "{halfway_mib:.0f}",
+        "At the end": "{last_mib:.0f}",
+    }
+    return row_by_row(runs["new sizes: memory"], columns)
 
 
 def any_size(runs: Runs) -> str:
@@ -243,7 +232,7 @@ TABLES = {
     each.__name__: each
     for each in (
         *(layers_in_short, depthwise, dense, models_in_short, models, penalty, host),
-        *(new_steps, new_calls, memory, settling, any_size),
+        *(memory, any_size),
         *(fused_in_short, fused_models, fused_depthwise),
         *(causal_passes, causal_decode, causal_models),
     )
