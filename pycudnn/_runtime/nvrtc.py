@@ -2,7 +2,10 @@
 
 import hashlib
 import logging
+import os
 import re
+import threading
+import weakref
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,13 +18,18 @@ from pycudnn.errors import CudaError, NotSupportedError, UnavailableError
 _TEGRAS = (53, 62, 72, 87, 101)
 _MOST_LOG_LINES = 6
 
+_compiling = weakref.WeakValueDictionary[str, threading.RLock]()
+os.register_at_fork(after_in_child=_compiling.clear)
+
 
 def compile_kernel(source: Source, arch: int) -> Binary:
     options = [f"--gpu-architecture=sm_{target(arch)}", "--std=c++17", "--device-as-default-execution-space"]
     key = hashlib.sha256(repr((toolchain(), options, source.text, source.files())).encode()).hexdigest()
-    if (binary := disk_cache.read(key)) is None:
-        binary = _compile(source, options)
-        disk_cache.write(key, binary)
+    # A thread that wants what another is compiling waits for that.
+    with _compiling.setdefault(key, threading.RLock()):
+        if (binary := disk_cache.read(key)) is None:
+            binary = _compile(source, options)
+            disk_cache.write(key, binary)
     return binary
 
 

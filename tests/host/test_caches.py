@@ -30,6 +30,11 @@ def test_a_kernel_is_compiled_once(compilations):
     assert len(compilations) == len(list(disk_cache.folder().iterdir())) == 1
 
 
+def test_threads_that_want_one_kernel_compile_it_once(compilations):
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(nvrtc.compile_kernel, [SOURCE] * 4, [90] * 4))) == len(compilations) == 1
+
+
 def test_the_key_holds_everything_that_changes_the_code(compilations, monkeypatch):
     nvrtc.compile_kernel(SOURCE, 90)
     nvrtc.compile_kernel(SOURCE, 80)
