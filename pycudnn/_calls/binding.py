@@ -8,7 +8,7 @@ from pycudnn._calls.arguments import Arguments
 from pycudnn._calls.call import Call, GpuCall, new_testbed
 from pycudnn._calls.host import HostCall
 from pycudnn._calls.resizing import resizer_of
-from pycudnn._launch.elementwise import through_workspace
+from pycudnn._launch.copying import through_workspace
 from pycudnn._operands import Operands
 from pycudnn._ops.operation import Operation
 from pycudnn._runtime.gpu import gpu

@@ -9,7 +9,8 @@ from itertools import islice
 from pycudnn._dtypes import ITEMSIZE
 from pycudnn._families import rewrites
 from pycudnn._families.candidate import Candidate
-from pycudnn._launch.elementwise import copy, scaled_zero
+from pycudnn._launch.copying import copy
+from pycudnn._launch.elementwise import scaled_zero
 from pycudnn._launch.program import Program, Slot
 from pycudnn._operands import MAX_ALIGNMENT, Operand, Strided
 from pycudnn._runtime.device import Device
@@ -28,7 +29,9 @@ _LEAST_SHARE_SPARED = 0.25
 _LEAST_PRODUCTS_SPARED = 2**29
 
 
-def _wrapped(candidates: Iterable[Candidate], suffix: str, wrap: Callable[[Program], Program]) -> Iterator[Candidate]:
+def with_suffix(
+    candidates: Iterable[Candidate], suffix: str, wrap: Callable[[Program], Program]
+) -> Iterator[Candidate]:
     return (replace(each.wrapped(wrap), name=f"{each.name},{suffix}") for each in candidates)
 
 
@@ -65,7 +68,7 @@ def in_batch_slices(propose: Proposer, task: Task, device: Device) -> Iterator[C
         )
         return rewrites.through_copies(Program.joined([first, *rest]), task, whole, device)
 
-    yield from _wrapped(propose(part, device), f"batch={size}", wrap)
+    yield from with_suffix(propose(part, device), f"batch={size}", wrap)
 
 
 def in_other_layout(propose: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
@@ -73,7 +76,7 @@ def in_other_layout(propose: Proposer, task: Task, device: Device) -> Iterator[C
         return
     other = replace(task, channels_last=not task.channels_last, w_channels_last=not task.channels_last)
     wrap = partial(rewrites.through_copies, outer=task, inner=other, device=device)
-    yield from _wrapped(
+    yield from with_suffix(
         _best(propose(other, device), 2), "channels_last" if other.channels_last else "contiguous", wrap
     )
 
@@ -111,7 +114,7 @@ def space_to_depth(propose: Proposer, task: Task, device: Device) -> Iterator[Ca
         )
         return program.allocating(deep_x=inner.x.nbytes, deep_w=inner.w.nbytes, padded=padded.nbytes)
 
-    yield from _wrapped(_best(propose(inner, device), 8), "space_to_depth", wrap)
+    yield from with_suffix(_best(propose(inner, device), 8), "space_to_depth", wrap)
 
 
 def _with_phases_as_channels(task: Task) -> Task | None:

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from pycudnn._dtypes import accumulator
-from pycudnn._launch.elementwise import epilogue, through_workspace
+from pycudnn._launch.copying import through_workspace
+from pycudnn._launch.elementwise import epilogue
 from pycudnn._launch.program import Program
 from pycudnn._operands import MAX_ALIGNMENT, Operand
 from pycudnn._runtime.device import Device

@@ -1,35 +1,29 @@
-"""Copies, and the epilogue that follows a convolution."""
+"""Elementwise kernels: the epilogue that follows a convolution, and random operands."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable
 from struct import pack
-from typing import NamedTuple
 
 from pycudnn._dtypes import ITEMSIZE
 from pycudnn._launch.program import ALPHA, BETA, Argument, Program
 from pycudnn._launch.routines import KernelCall
-from pycudnn._operands import MAX_ALIGNMENT, Operand, Operands, Strided
+from pycudnn._operands import MAX_ALIGNMENT, Operand
 from pycudnn._runtime.device import Device, LaunchShape
 from pycudnn._runtime.source import C_TYPES, Constant, Source
-from pycudnn._strides import byte_span, ceil_div
+from pycudnn._strides import ceil_div
 
 THREADS = 256
-
-
-class _CopyAxis(NamedTuple):
-    size: int = 1
-    stride: int = 0
-    source_size: int = 1
-    source_stride: int = 0
-
-    def packed(self) -> bytes:
-        return pack("4q3I0q", *self, *divisor(min(self.size, 2**31)))
 
 
 def divisor(value: int) -> tuple[int, int, int]:
     """The fields of numeric.cuh's Divisor."""
     shift = 31 + (value - 1).bit_length()
     return value, ceil_div(1 << shift, value), shift
+
+
+def divisors(values: Iterable[int]) -> list[int]:
+    """The fields of several, one after another."""
+    return [field for value in values for field in divisor(value)]
 
 
 def grid_for(work_items: int, device: Device) -> LaunchShape:
@@ -40,46 +34,6 @@ def grid_for(work_items: int, device: Device) -> LaunchShape:
 def index_type(count: int) -> str:
     """64-bit division costs several times as much, so it is kept for the tensors that need it."""
     return "unsigned" if count < 2**31 else "Offset"
-
-
-def copy(source: Strided, target: Strided, device: Device) -> Program:
-    """From the slot "source" to "target". Where the shapes differ, an axis is cut off or filled up with zeros."""
-    count = math.prod(target.shape)
-    axes = _merged_axes(source, target) or [_CopyAxis()]
-    small = all(max(map(abs, byte_span(*form[:2], 1))) < 2**31 for form in (source, target))
-    types = {"FROM": C_TYPES[source.dtype], "TO": C_TYPES[target.dtype]}
-    kernel = device.kernel(Source.of("copy", **types, RANK=len(axes), SMALL=small))
-    constants = pack("q", count) + b"".join(axis.packed() for axis in axes)
-    return Program.of(KernelCall(kernel, grid_for(count, device), constants), "source", "target")
-
-
-def through_workspace(
-    program: Program, operands: Operands, changes: Mapping[str, tuple[Strided, Strided]], device: Device
-) -> Program:
-    """Gives a program copies of some operands. `changes` has, by name, how each lies and how its copy is to."""
-    copies = {name: f"copy of {name}" for name in changes}
-    before, after = [], []
-    for name, (given, wanted) in changes.items():
-        if operands[name].is_read:
-            before.append(copy(given, wanted, device).bound(source=name, target=copies[name]))
-        if operands[name].is_written:
-            after.append(copy(wanted, given, device).bound(source=copies[name], target=name))
-    sizes = {copies[name]: wanted.span[1] for name, (_, wanted) in changes.items()}
-    return Program.joined([*before, program.bound(**copies), *after]).allocating(**sizes)
-
-
-def _merged_axes(source: Strided, target: Strided) -> list[_CopyAxis]:
-    """In the target's memory order, with axes that continue one another on both sides joined."""
-    axes = map(_CopyAxis, target.shape, target.strides, source.shape, source.strides)
-    merged: list[_CopyAxis] = []
-    for axis in sorted((axis for axis in axes if axis.size > 1), key=lambda axis: abs(axis.stride)):
-        last = merged[-1] if merged else _CopyAxis()
-        continues = (axis.stride, axis.source_stride) == (last.size * last.stride, last.size * last.source_stride)
-        if merged and continues and last.size == last.source_size:
-            merged[-1] = last._replace(size=last.size * axis.size, source_size=last.size * axis.source_size)
-        else:
-            merged.append(axis)
-    return merged
 
 
 def epilogue(

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import pycudnn
-from pycudnn._launch.elementwise import copy
+from pycudnn._launch.copying import copy
 from pycudnn._launch.program import Program
 from pycudnn._operands import Strided
 from pycudnn._ops.convolution import Convolution
 from pycudnn._search import Testbed
 from tests.support.checks import check_family, check_random_banding, check_random_tiling
+from tests.support.copies import LARGE_COPIES, check_large_copy
 from tests.support.harness import check_program, oracle_for
 from tests.support.host_device import host_device
 from tests.support.problems import random_problem
@@ -104,6 +105,15 @@ def _check_copies():
 
 def test_copies_follow_any_strides_and_pad_with_zeros(sanitized):
     sanitized(_check_copies)
+
+
+def _check_large_copy(case):
+    check_large_copy(*case, host_device(), host_device())
+
+
+@pytest.mark.parametrize("case", LARGE_COPIES)
+def test_large_copies_go_by_tiles_or_vectors(sanitized, case):
+    sanitized(_check_large_copy, case)
 
 
 def _check_faulty(fault):

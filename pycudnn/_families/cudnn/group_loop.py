@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pycudnn._dtypes import ITEMSIZE
-from pycudnn._launch.elementwise import through_workspace
+from pycudnn._launch.copying import through_workspace
 from pycudnn._launch.program import Program, Slot
 from pycudnn._operands import MAX_ALIGNMENT, Operand, Strided
 from pycudnn._runtime.device import Device

@@ -1,0 +1,29 @@
+"""Copies that are large enough to go by tiles or by vectors."""
+
+import numpy as np
+
+from pycudnn._launch.copying import copy
+from pycudnn._operands import Strided
+from pycudnn._search import Testbed
+from pycudnn._strides import packed_strides
+
+# A packed array, the order that its axes are to have, and the kernel that it takes.
+LARGE_COPIES = [
+    ((4, 70, 21, 14), (0, 2, 3, 1), "float16", "transpose"),
+    ((4, 21, 14, 70), (0, 3, 1, 2), "float64", "transpose"),
+    ((8, 100, 7, 2, 7, 2), (0, 2, 4, 1, 3, 5), "float16", "transpose"),
+    ((2, 3, 5, 16, 4, 16), (0, 2, 4, 1, 3, 5), "float16", "copy"),
+]
+
+
+def check_large_copy(shape, order, dtype, kernel, device, memory):
+    stored = np.random.default_rng(0).standard_normal(shape).astype(dtype)
+    expected = stored.transpose(order)
+    source = Strided(expected.shape, tuple(stride // stored.itemsize for stride in expected.strides), dtype)
+    with device.current():
+        program = copy(source, Strided(expected.shape, packed_strides(expected.shape, False), dtype), device, 16)
+        given, _owner = memory.upload(stored.reshape(-1).view(np.uint8))
+        target, result = memory.upload(np.full(stored.nbytes, 0xFF, np.uint8))
+        Testbed(device, 0, None).run(program, source=given, target=target)
+    assert program.launches[0].routine.kernel.name == kernel
+    np.testing.assert_array_equal(memory.download(result).view(dtype), expected.reshape(-1))
