@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from pycudnn._families import depthwise, matmul, reshaped, unfused
+from pycudnn._families import depthwise, matmul, patches, reshaped, unfused
 from pycudnn._families.candidate import Candidate
 from pycudnn._families.cudnn import errata_file, fixed, fused, graph
 from pycudnn._families.depthwise import AnySize
@@ -18,6 +18,7 @@ _LIBRARIES: tuple[tuple[str, reshaped.Proposer], ...] = (
     ("graph", partial(reshaped.space_to_depth_if_it_pays, graph.propose)),
     ("graph", partial(graph.propose, with_matmul=True)),
     ("graph", partial(reshaped.space_to_depth, graph.propose)),
+    ("matmul", partial(patches.as_pointwise, matmul.propose)),
     ("matmul", matmul.propose),
     ("fixed", partial(reshaped.in_batch_slices, fixed.propose_fixed)),
     ("fixed", fixed.propose_fixed),
@@ -28,6 +29,7 @@ _LIBRARIES: tuple[tuple[str, reshaped.Proposer], ...] = (
 # Only the first has kernels that make two gradients at once.
 _HEURISTIC_ORDER: tuple[tuple[str, Callable[..., Iterator[Candidate]]], ...] = (
     ("depthwise", depthwise.propose_fast),
+    ("matmul", partial(unfused.propose, partial(patches.as_pointwise_if_it_pays, matmul.propose))),
     ("matmul", matmul.propose_fused),
     ("graph", fused.propose_first),
     *((name, partial(unfused.propose, proposer)) for name, proposer in _LIBRARIES),
@@ -71,6 +73,6 @@ def _is_asked(name: str, family: str | None, task: Task) -> bool:
     if family is not None:
         return name == family
     if name == "matmul":
-        return matmul.applies(task)
+        return matmul.applies(task) or patches.applies(task)
     # With one group, the loop is the fixed family again.
     return name != "loop" or task.groups > 1

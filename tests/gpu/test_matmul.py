@@ -8,6 +8,7 @@ import pycudnn
 from pycudnn import Options, Plan, Problem
 from pycudnn.problem import LAYOUTS, PASSES
 from tests.support.checks import check_family
+from tests.support.problems import patchify_problem
 from tests.support.storage import check_any_strides
 
 
@@ -34,6 +35,25 @@ def pointwise_problem(seed):
 @pytest.mark.seeds(72)
 def test_every_candidate_is_right(gpu, memory, seed):
     check_family(pointwise_problem(seed), seed // 18, "matmul", gpu, memory)
+
+
+@pytest.mark.seeds(72)
+def test_patchify_layers_are_right(gpu, memory, seed):
+    names = check_family(patchify_problem(seed), seed // 18, "matmul", gpu, memory)
+    assert all(name.endswith(",patches") for name in names)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("direction", PASSES)
+def test_large_patchify_layers_are_right(gpu, memory, direction, layout):
+    shapes = (9, 40, 30, 28), (136, 40, 2, 2)
+    problem = Problem(*shapes, dtype="bfloat16", layout=layout, direction=direction, stride=2)
+    check_family(problem, 0, "matmul", gpu, memory, most=1)
+
+
+def test_a_patch_embedding_with_a_bias_is_a_matrix_product_unasked():
+    problem = Problem((8, 3, 96, 96), (192, 3, 12, 12), dtype="float16", layout="channels_last", stride=12, bias=True)
+    assert Plan(problem).algorithm.endswith(",patches")
 
 
 @pytest.mark.seeds(18)

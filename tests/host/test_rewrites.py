@@ -8,20 +8,22 @@ import pytest
 
 import pycudnn
 from pycudnn import Options, Problem, View, _families
-from pycudnn._families import depthwise, reshaped
+from pycudnn._families import depthwise, patches, reshaped
 from pycudnn._families.candidate import Candidate
 from pycudnn._families.cudnn import fixed
 from pycudnn._launch.program import Program
-from pycudnn._task import lower
+from pycudnn._task import TRANSPOSED_NAMES, lower
 from pycudnn.problem import PASSES
 from tests.support.harness import check_program, oracle_for
 from tests.support.host_device import host_device
+from tests.support.problems import patchify_problem
 
 
 def _check(rewrite, propose, problem, seed):
     with mock.patch.multiple(reshaped, _CUDNN_LIMIT_BYTES=0, _SLICE_BYTES=1):
         candidate = next(rewrite(propose, lower(problem), host_device()))
-    check_program(candidate.build(), candidate.name, oracle_for(problem, seed), host_device())
+    program = candidate.build().bound(**TRANSPOSED_NAMES if problem.transposed else {})
+    check_program(program, candidate.name, oracle_for(problem, seed), host_device())
     return candidate.name
 
 
@@ -54,6 +56,13 @@ def test_the_other_layout(sanitized, direction, layout, other):
 def test_space_to_depth(sanitized, x_shape, w_shape, stride, padding, layout):
     problem = Problem(x_shape, w_shape, dtype="bfloat16", layout=layout, stride=stride, padding=padding, bias=True)
     assert sanitized(_check, reshaped.space_to_depth, fixed.propose_fixed, problem, 1).endswith(",space_to_depth")
+
+
+@pytest.mark.seeds(18)
+def test_patches(sanitized, seed):
+    """cuBLASLt does not run on the host, so cuDNN's stand-in multiplies."""
+    name = sanitized(_check, patches.as_pointwise, fixed.propose_fixed, patchify_problem(seed), seed // 6)
+    assert name.endswith(",patches")
 
 
 def test_huge_batches_are_sliced_and_stems_folded_unasked():

@@ -114,6 +114,32 @@ def large_filter_problem(seed):
         return large_filter_problem(seed + 12_000)  # The filter is larger than the input.
 
 
+def patchify_problem(seed):
+    """Its stride equals its filter. The seed's remainders go through directions, layouts and dtypes in turn."""
+    rng = random.Random(seed)
+    taps, transposed = rng.choice(((4,), (2, 2), (3, 5), (7, 7), (8, 8), (2, 6, 6))), rng.random() < 0.25
+    patches, spare = [rng.choice((1, 1, 3, 4)) for _ in taps], [rng.choice((0, 0, each - 1)) for each in taps]
+    channels, filters = rng.choice((1, 3, 3, 8)), rng.choice((5, 8, 24))
+    sizes = (
+        patches if transposed else [count * each + more for count, each, more in zip(patches, taps, spare, strict=True)]
+    )
+    return pycudnn.Problem(
+        (rng.randint(1, 3), filters if transposed else channels, *sizes),
+        (filters, channels, *taps),
+        dtype=("bfloat16", "float16", "float32")[seed // 6 % 3],
+        layout=LAYOUTS[seed // 3 % 2],
+        w_layout=rng.choice((None, None, *LAYOUTS)),
+        direction=PASSES[seed % 3],
+        stride=taps,
+        transposed=transposed,
+        output_padding=spare if transposed else 0,
+        bias=rng.random() < 0.6,
+        accumulate=rng.random() < 0.3,
+        alignment=rng.choice((16, 16, 16, 4)),
+        dw_dtype=rng.choice((None, None, "float32")),
+    )
+
+
 def with_random_epilogue(problem, seed):
     """Its forward pass. The seed's remainders go through the activations, without and with a residual, in turn."""
     rest, activation = divmod(seed, len(ACTIVATIONS) + 1)
