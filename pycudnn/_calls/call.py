@@ -36,7 +36,7 @@ class ScratchShortage(OutOfMemoryError):
 class Call(ABC):
     # The workspace limit to try next if scratch memory runs out, where another algorithm may take this one's place.
     fallback_limit: int | None = None
-    # For its specialised kernels, while it runs those for any size.
+    # For its better choice, while it runs a stand-in.
     demand: Demand | None = None
     # Gives the call for arrays that differ from its own only in batch and length, or None if it cannot.
     resize: "Resize | None" = None

@@ -94,7 +94,7 @@ class Function:
         try:
             self._calls.put(key, call := self._bind(arguments))
         except Error as error:
-            _log.warning("the kernel for any size stays in place, since %s", error)
+            _log.warning("the stand-in stays in place, since %s", error)
             call, stand_in.demand = stand_in, None
         return call
 

@@ -54,8 +54,8 @@ class Candidate:
     verifiable: bool = True
     # Whether it is a kernel of ours, which a cost model has ranked.
     is_own_kernel: bool = False
-    # Whether it, or a part of it, is a kernel that a specialised one would beat.
-    is_for_any_size: bool = False
+    # Whether it, or a part of it, serves only until a better choice is ready.
+    is_stand_in: bool = False
     # Whether it is written for few input channels, so that no rewrite need make more of them.
     is_for_stems: bool = False
     # Whether building it has cuDNN compile, which takes about a second.
@@ -86,4 +86,4 @@ class Choice(NamedTuple):
     deterministic: bool
     # Whether it is only as precise as TF32.
     is_coarse: bool
-    is_for_any_size: bool
+    is_stand_in: bool

@@ -206,7 +206,7 @@ class Convolution(Operation):
             "+".join(part.name for part in parts) or "depthwise:channel_sum",
             partial(self._one_after_another, parts, device),
             is_joined=True,
-            is_for_any_size=any(part.is_for_any_size for part in parts),
+            is_stand_in=any(part.is_stand_in for part in parts),
             deterministic=all(part.deterministic for part in parts),
             needs_tf32="a part rounds to TF32" if any(part.is_coarse for part in parts) else None,
         )

@@ -63,8 +63,8 @@ class DoubleBackward(Operation):
     def candidates(self, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
         parts = [choose(each.convolution, options) for each in self._passes]
         name = "+".join(part.name for part in parts) or "depthwise:empty"
-        build, is_for_any_size = partial(self._one_after_another, parts, device), any(p.is_for_any_size for p in parts)
-        yield Candidate(name, build, is_joined=True, verifiable=False, is_for_any_size=is_for_any_size)
+        build, is_stand_in = partial(self._one_after_another, parts, device), any(p.is_stand_in for p in parts)
+        yield Candidate(name, build, is_joined=True, verifiable=False, is_stand_in=is_stand_in)
 
     def specialization(self, options: Options) -> Hashable | None:
         of_passes = tuple(each.convolution.specialization(options) for each in self._passes)

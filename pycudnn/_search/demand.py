@@ -128,7 +128,7 @@ def choose_for_call(
     looks_ahead = is_training and lookahead.is_first_size(operation, device)
     with lookahead.compiling_backward(operation, _provisional(options), device) if looks_ahead else nullcontext():
         choice = choose(operation, _provisional(options), device, testbed)
-    if not choice.is_for_any_size:
+    if not choice.is_stand_in:
         return choice, None
     demand = _background.demands.get((key, device))
     # One that is met has lost its kernels since, to someone who emptied the cache.
@@ -150,7 +150,7 @@ def wait_for_builds() -> None:
 
     def build(demand: Demand) -> None:
         with suppress(Error):
-            if not choose(demand.job.operation, demand.job.options, demand.device, None).is_for_any_size:
+            if not choose(demand.job.operation, demand.job.options, demand.device, None).is_stand_in:
                 on_disk.note(demand.key)
         demand.settle()
 

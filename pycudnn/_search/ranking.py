@@ -51,7 +51,7 @@ def choose(operation: Operation, options: Options, device: Device, testbed: Test
     def on_miss() -> Choice:
         with device.current():
             choice = _Search(operation, options, device, testbed).choice()
-        if not (choice.is_for_any_size or options.specialize == "never"):
+        if not (choice.is_stand_in or options.specialize == "never"):
             on_disk.note(on_disk.key_of(operation, options, device.limits))
         return choice
 
@@ -144,9 +144,7 @@ class _Search:
         else:
             _log.info("chose %s: %s; for %s%s", result.name, why, self._operation, self._counted(was_stored))
         _log.debug("its program:\n%s", trial.program)
-        return Choice(
-            result.name, trial.program, result.deterministic, trial.is_coarse, trial.candidate.is_for_any_size
-        )
+        return Choice(result.name, trial.program, result.deterministic, trial.is_coarse, trial.candidate.is_stand_in)
 
     def _counted(self, was_stored: bool) -> str:
         if self._entries is None:

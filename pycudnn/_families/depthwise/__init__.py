@@ -41,7 +41,7 @@ def specialization(task: Task) -> tuple[str, Task] | None:
 
 def _for_any_size(task: Task, device: Device) -> Iterator[Candidate]:
     if tiling := any_size.tiling_for(task, device.limits):
-        yield Candidate(ANY_SIZE, partial(tiled.build, task, tiling, device), is_own_kernel=True, is_for_any_size=True)
+        yield Candidate(ANY_SIZE, partial(tiled.build, task, tiling, device), is_own_kernel=True, is_stand_in=True)
 
 
 def _specialised(task: Task, device: Device) -> Iterator[Candidate]:
