@@ -1,4 +1,4 @@
-// Moves a box of a packed tensor between global and shared memory, in 16-byte chunks, in either layout.
+// Moves a box of a tensor between global and shared memory, in 16-byte chunks, in either layout.
 //
 // A box falls into *runs*, the longest stretches that are contiguous in the tensor: whole planes, bands of
 // rows, or the channels of one pixel. Its pitches in shared memory equal the tensor's strides modulo 16
@@ -39,20 +39,31 @@ struct BoxLayout {
     int sizes[AXES], extents[AXES], pitches[AXES];
     // By level: how many elements of a run one step makes at the run's outermost level, and 0 at the others.
     int run_weights[AXES];
-    int chunks;
-    Divisor chunks_per_run;
-    // For the second and third level: the extent if it is outside the run, else 1.
-    Divisor runs_along[2];
+    int chunks_per_run;
+    // A thread sweeps along one level outside the run, or along the run's chunks, which count as the last level.
+    // `swept` is 1 there. So many teams of threads take turns.
+    int swept[AXES], teams;
+    // Where threads start: how many places there are in all, and along each level but the first.
+    int starts;
+    Divisor starts_along[AXES - 1];
+};
+
+// A *slice* is a tensor with gaps, but none along its innermost axis. These fields come with each launch, since they
+// vary with the batch and a sequence's length.
+struct Slice {
+    Offset image, channel;  // strides
+    Offset begin, end;      // of the memory that it spans, from its first element
 };
 
 // SIZES are the tensor's, EXTENTS the most that a box holds and PITCHES its strides in shared memory, each
 // in the order of the enum above. The axes from RUN_LEVEL inward, counted in memory order, make one run.
 // ALIGNED promises that every run begins and ends on a chunk. With a negative RUN_LEVEL, that and every constant
-// of 0 come from a BoxLayout.
+// of 0 come from a BoxLayout. For a slice, which can only be fetched, its own strides follow, and may be 0 or
+// negative. Its runs need only begin on a chunk to be ALIGNED.
 template <class Element, bool CHANNELS_LAST_, int THREADS_, int RUN_LEVEL, bool ALIGNED, int... SIZES_EXTENTS_PITCHES>
 struct Box {
     static constexpr int N = CHUNK<Element>;
-    static constexpr bool IS_FIXED = RUN_LEVEL >= 0;
+    static constexpr bool IS_FIXED = RUN_LEVEL >= 0, IS_SLICE = sizeof...(SIZES_EXTENTS_PITCHES) > 3 * AXES;
     // The host keeps a kernel for any size to images whose offsets fit an int.
     using Stride = typename Select<IS_FIXED, Offset, int>::Type;
 
@@ -78,6 +89,7 @@ struct Box {
     int batch;
     int width;  // stands in for the columns' size of 0
     const BoxLayout* layout;
+    const Slice* slice;
 
     INLINE int size(int axis) const {
         return constant(axis) ? constant(axis) : axis == COLUMN ? width : layout->sizes[axis];
@@ -85,20 +97,26 @@ struct Box {
     INLINE int extent(int axis) const { return fixed_extent(axis) ? fixed_extent(axis) : layout->extents[axis]; }
 
     // The size that the box was laid out for: 0 if it was for any.
-    INLINE int planned_size(int axis) const { return IS_FIXED || constant(axis) ? constant(axis) : layout->sizes[axis]; }
-
-    INLINE Stride stride(int axis) const {
-        const Stride pixel = CHANNELS_LAST_ ? size(CHANNEL) : 1, row = pixel * size(COLUMN), slice = row * size(ROW);
-        if (axis == CHANNEL) return CHANNELS_LAST_ ? 1 : slice * size(DEPTH);
-        return axis == COLUMN ? pixel : axis == ROW ? row : slice;
+    INLINE int planned_size(int axis) const {
+        return IS_FIXED || constant(axis) ? constant(axis) : layout->sizes[axis];
     }
 
-    INLINE Offset image() const { return Stride(size(CHANNEL)) * size(DEPTH) * size(ROW) * size(COLUMN); }
+    INLINE Stride stride(int axis) const {
+        if constexpr (IS_SLICE)
+            return axis == CHANNEL && !CHANNELS_LAST_ && !constant(COLUMN) ? slice->channel : constant(3 * AXES + axis);
+        const Stride pixel = CHANNELS_LAST_ ? size(CHANNEL) : 1, row = pixel * size(COLUMN), plane = row * size(ROW);
+        if (axis == CHANNEL) return CHANNELS_LAST_ ? 1 : plane * size(DEPTH);
+        return axis == COLUMN ? pixel : axis == ROW ? row : plane;
+    }
+
+    INLINE Offset image() const {
+        return IS_SLICE ? slice->image : Stride(size(CHANNEL)) * size(DEPTH) * size(ROW) * size(COLUMN);
+    }
 
     INLINE int pitch(int axis) const {
         const int least = constant(2 * AXES + axis) ? constant(2 * AXES + axis) : layout->pitches[axis];
         const bool follows_width = axis == CHANNEL && !CHANNELS_LAST_ && planned_size(COLUMN) == 0;
-        return follows_width ? least + ((width - least) & (N - 1)) : least;
+        return follows_width ? least + (((IS_SLICE ? int(slice->channel) : width) - least) & (N - 1)) : least;
     }
 
     // An axis that fits whole is always taken whole, which leaves the compiler nothing to check.
@@ -132,8 +150,11 @@ struct Box {
     }
 
     // Shares the region's chunks among the block: visit(run in shared memory, run in the tensor, at, length).
-    template <int UNROLL, class E, class Visit>
-    INLINE void for_each_chunk(Element* buffer, E* tensor, int n, const Region& region, Visit visit) const {
+    // A chunk that needs no checks may go to move(chunk in shared memory, chunk in the tensor) instead. If it
+    // `may_overhang`, that includes one that sticks out of its run.
+    template <int UNROLL, class E, class Visit, class Move>
+    INLINE void for_each_chunk(Element* buffer, E* tensor, int n, const Region& region, bool may_overhang, Visit visit,
+                               Move move) const {
         E* const first = corner(tensor, n, region);
         Element* const first_shared = corner_in(buffer, tensor, n, region);
         const int length = run_length(region);
@@ -142,7 +163,7 @@ struct Box {
             if (at < length && (ALIGNED || length > 0)) visit(shared, run, at, length);
         };
         if constexpr (IS_FIXED) sweep_chunks<UNROLL>(first_shared, first, region, visit_chunk);
-        else count_chunks(first_shared, first, region, visit_chunk);
+        else sweep_by_layout(first_shared, first, region, may_overhang, visit_chunk, move);
     }
 
     INLINE int run_length(const Region& region) const {
@@ -155,29 +176,6 @@ struct Box {
             for (int level = 0; level < AXES; ++level)
                 length += region.along[axis_at(level)].count * layout->run_weights[level];
             return length;
-        }
-    }
-
-    // Each chunk's number is divided into its coordinates.
-    template <class E, class Visit>
-    INLINE void count_chunks(Element* first_shared, E* first, const Region& region, Visit visit_chunk) const {
-#pragma unroll 1
-        for (unsigned number = threadIdx.x; number < unsigned(layout->chunks); number += blockDim.x) {
-            unsigned rest = number / layout->chunks_per_run;
-            int offset = 0, shared_offset = 0;
-            bool inside = true;
-#pragma unroll
-            for (int level = AXES - 2; level >= 0; --level) {
-                const int axis = axis_at(level);
-                if (constant(axis) == 1) continue;
-                const bool is_outermost = level == 0 || (level == 1 && constant(axis_at(0)) == 1);
-                const int index = is_outermost ? rest : rest % layout->runs_along[level - 1];
-                rest = is_outermost ? 0 : rest / layout->runs_along[level - 1];
-                inside &= index < region.along[axis].count;
-                offset += index * stride(axis);
-                shared_offset += index * pitch(axis);
-            }
-            if (inside) visit_chunk(first_shared + shared_offset, first + offset, number % layout->chunks_per_run);
         }
     }
 
@@ -224,34 +222,104 @@ struct Box {
         }
     }
 
+    // The same, where the host has chosen the level.
+    template <class E, class Visit, class Move>
+    INLINE void sweep_by_layout(Element* first_shared, E* first, const Region& region, bool may_overhang,
+                                Visit visit_chunk, Move move) const {
+        const int teams = layout->teams, chunk_step = layout->swept[AXES - 1] * teams, elements = run_length(region);
+        int length = layout->swept[AXES - 1] * layout->chunks_per_run, step = 0, shared_step = 0;
+#pragma unroll
+        for (int level = 0; level < AXES - 1; ++level) {
+            const int axis = axis_at(level), is_swept = constant(axis) == 1 ? 0 : layout->swept[level];
+            length += is_swept * region.along[axis].count;
+            step += is_swept * teams * stride(axis);
+            shared_step += is_swept * teams * pitch(axis);
+        }
+#pragma unroll 1
+        for (unsigned start = threadIdx.x; start < unsigned(layout->starts); start += blockDim.x) {
+            unsigned rest = start / layout->starts_along[AXES - 2];
+            int chunk = start % layout->starts_along[AXES - 2], along = layout->swept[AXES - 1] * chunk;
+            int offset = 0, shared_offset = 0;
+            bool inside = true;
+#pragma unroll
+            for (int level = AXES - 2; level >= 0; --level) {
+                const int axis = axis_at(level);
+                if (constant(axis) == 1) continue;
+                const bool is_outermost = level == 0 || (level == 1 && constant(axis_at(0)) == 1);
+                const int index = is_outermost ? rest : rest % layout->starts_along[level - 1];
+                rest = is_outermost ? 0 : rest / layout->starts_along[level - 1];
+                inside &= index < region.along[axis].count;
+                along += layout->swept[level] * index;
+                offset += index * stride(axis);
+                shared_offset += index * pitch(axis);
+            }
+            if (!inside || elements == 0) continue;
+            Element* shared = first_shared + shared_offset;
+            const int lead = ALIGNED ? 0 : lead_of(first + offset), at = chunk * N - lead;
+            if (ALIGNED || (step % N == 0 && (may_overhang || (lead | elements % N) == 0))) {
+                // Every chunk of the sweep is whole, and a constant distance from the last.
+                const int end = at >= elements ? 0 : chunk_step ? int(unsigned(lead + elements + N - 1) / N) : length;
+                E* run = first + offset + at;
+                shared += at;
+#pragma unroll 1
+                while (along < end) {
+#pragma unroll
+                    for (int i = 0; i < 4; ++i) {
+                        if (along < end) move(shared, run);
+                        along += teams, run += step + N * chunk_step, shared += shared_step + N * chunk_step;
+                    }
+                }
+            } else {
+#pragma unroll 1
+                for (; along < length; along += teams) {
+                    visit_chunk(shared, first + offset, chunk);
+                    offset += step, shared += shared_step, chunk += chunk_step;
+                }
+            }
+        }
+    }
+
+    // The element of a box that has the lowest address, or the highest.
+    INLINE const Element* outermost(const Element* first, bool highest) const {
+        const auto steps = [&](int axis) { return (IS_SLICE && stride(axis) < 0) != highest ? extent(axis) - 1 : 0; };
+        return in_tensor(first, 0, steps(CHANNEL), steps(DEPTH), steps(ROW), steps(COLUMN));
+    }
+
     // Starts copying the region into `buffer`.
     INLINE void fetch(Element* buffer, const Element* tensor, int n, const Region& region) const {
-        const Element* const end = tensor + batch * image();
+        constexpr bool HAS_WHOLE_CHUNKS = ALIGNED && (!IS_SLICE || extents(RUN_LEVEL, AXES) % N == 0);
+        const Element* const begin = IS_SLICE ? tensor + slice->begin : tensor;
+        const Element* const end = tensor + (IS_SLICE ? slice->end : batch * image());
         const Element* const first = corner(tensor, n, region);
-        const Element* const past =
-            in_tensor(first, 0, extent(CHANNEL) - 1, extent(DEPTH) - 1, extent(ROW) - 1, extent(COLUMN) - 1) + 1;
-        if (ALIGNED || (first - lead_of(first) >= tensor && (lead_of(end) == 0 || past <= end - lead_of(end)))) {
-            for_each_chunk<ALIGNED ? 16 : 4>(
-                buffer, tensor, n, region,
-                [](Element* shared, const Element* run, int at, int) { start_copy(shared + at, run + at); });
-        } else {
-            for_each_chunk<1>(buffer, tensor, n, region, [&](Element* shared, const Element* run, int at, int length) {
-                fetch_chunk(shared, run, at, length, tensor, end);
-            });
-        }
+        const Element* const lowest = outermost(first, false);
+        const Element* const past = outermost(first, true) + 1;
+        const bool is_inside = HAS_WHOLE_CHUNKS ||
+                               (lowest - lead_of(lowest) >= begin && (lead_of(end) == 0 || past <= end - lead_of(end)));
+        const auto move = [](Element* shared, const Element* chunk) { start_copy(shared, chunk); };
+        const auto whole = [&](Element* shared, const Element* run, int at, int) { move(shared + at, run + at); };
+        const auto checked = [&](Element* shared, const Element* run, int at, int length) {
+            if (!IS_FIXED && is_inside) whole(shared, run, at, length);
+            else fetch_chunk(shared, run, at, length, begin, end);
+        };
+        // A kernel for any size makes do with one loop, which compiles sooner.
+        if (IS_FIXED && is_inside) for_each_chunk<ALIGNED ? 16 : 4>(buffer, tensor, n, region, true, whole, move);
+        else for_each_chunk<1>(buffer, tensor, n, region, is_inside, checked, move);
     }
 
     // Copies `buffer` to the region, and touches nothing beside it.
     INLINE void flush(Element* buffer, Element* tensor, int n, const Region& region) const {
-        constexpr int UNROLL = ALIGNED ? 8 : 1;
-        for_each_chunk<UNROLL>(buffer, tensor, n, region, [](Element* shared, Element* run, int at, int length) {
+        const auto move = [](Element* shared, Element* chunk) {
+            *reinterpret_cast<Pack<Element, N>*>(chunk) = *reinterpret_cast<Pack<Element, N>*>(shared);
+        };
+        const auto checked = [&](Element* shared, Element* run, int at, int length) {
             if (ALIGNED || (at >= 0 && at + N <= length)) {
-                *reinterpret_cast<Pack<Element, N>*>(run + at) = *reinterpret_cast<Pack<Element, N>*>(shared + at);
+                move(shared + at, run + at);
             } else {
 #pragma unroll
                 for (int i = 0; i < N; ++i)
                     if (unsigned(at + i) < unsigned(length)) run[at + i] = shared[at + i];
             }
-        });
+        };
+        for_each_chunk<ALIGNED ? 8 : 1>(buffer, tensor, n, region, false, checked, move);
     }
 };

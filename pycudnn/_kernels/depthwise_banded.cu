@@ -20,8 +20,10 @@
 #include <epilogue.cuh>
 #include <planes.cuh>
 
-using Window = Planes<WINDOW_PLANES>;
+using Window = Planes<WINDOW_PLANES, WINDOW_GAPS>;
 using Tile = Planes<TILE_PLANES>;
+// What is read under the tile: dy, the residual or the old output.
+using Given = Planes<TILE_PLANES, GIVEN_GAPS>;
 
 constexpr int TAPS = FILTER_ROWS * FILTER_COLUMNS, STRIPS = Tile::ROWS / STRIP, STEPS = STRIP + FILTER_ROWS - 1;
 constexpr int CHANNEL_BLOCKS = ceil_div(CHANNELS, BLOCK_CHANNELS);
@@ -294,7 +296,7 @@ struct Traffic {
         for (int turn = 0; turn < TURNS; ++turn) {
             if (moment >= 0 && turn * MOMENTS / TURNS != moment) continue;
             if (turn < Window::TURNS) Window::fetch(window, turn, args.window, item.window, item.batch);
-            else Tile::fetch(given, turn - Window::TURNS, tile, item.tile, item.batch);
+            else Given::fetch(given, turn - Window::TURNS, tile, item.tile, item.batch);
         }
     }
 

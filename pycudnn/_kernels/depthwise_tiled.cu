@@ -11,7 +11,8 @@
 //   fused backward   yes        dy      x and dx         yes     yes
 //
 // _families/depthwise/tiling.py defines the macros and lays out shared memory. With ANY_SIZE, only the filter's
-// geometry and a thread's tile are compiled in, and any_size.py passes the rest with each launch.
+// geometry and a thread's tile are compiled in, and any_size.py passes the rest with each launch. With SLICES,
+// one input or both have gaps, and slices.py describes them.
 #include <box.cuh>
 #include <epilogue.cuh>
 
@@ -38,7 +39,9 @@ static_assert(TILE_PER_GROUP == 1 || WINDOW_PER_GROUP == 1, "not a depthwise con
 static_assert(!(WRITES && REDUCES) || SLABS == 1, "the fused pass needs the whole filter in registers");
 
 using WindowBox = Box<T, CHANNELS_LAST, THREADS, WINDOW_BOX>;
+// Both lie under the tiles: the output, and the input that the pass is given there, which may be the residual.
 using TileBox = Box<T, CHANNELS_LAST, THREADS, TILE_BOX>;
+using GivenBox = Box<T, CHANNELS_LAST, THREADS, GIVEN_BOX>;
 
 #include <tile.cuh>
 
@@ -87,7 +90,14 @@ struct Operands : Residual<T> {
     int batch, partitions, tile_width, window_width;
 };
 
-struct Arguments : Operands, Cut {};
+struct Arguments : Operands, Cut {
+#if SLICES
+    Slice slices[2];
+    INLINE const Slice* slice(bool of_given) const { return slices + of_given; }
+#else
+    static INLINE const Slice* slice(bool) { return nullptr; }
+#endif
+};
 
 struct Item {
     int n, depth, row, column;  // where the box begins
@@ -100,8 +110,9 @@ struct Block {
     const int groups =
         Cut::HAS_WHOLE_BLOCKS ? args.block_groups : smaller<int>(args.block_groups, args.groups - first_group);
     const int partition = blockIdx.x / args.group_blocks;
-    const WindowBox window_box = {args.batch, args.window_width, args.layout(false)};
-    const TileBox tile_box = {args.batch, args.tile_width, args.layout(true)};
+    const WindowBox window_box = {args.batch, args.window_width, args.layout(false), args.slice(false)};
+    const TileBox tile_box = {args.batch, args.tile_width, args.layout(true), nullptr};
+    const GivenBox given_box = {args.batch, args.tile_width, args.layout(true), args.slice(true)};
 
     // Neighbouring threads take what is neighbouring in memory: channels, or else tiles.
     const unsigned lane = CHANNELS_LAST ? threadIdx.x % args.lanes : threadIdx.x / args.slots / SLAB_THREADS;
@@ -145,7 +156,7 @@ struct Block {
         if (index < items) {
             const Item item = locate(index);
             window_box.fetch(window_buffer(stage), args.window, item.n, item.windows);
-            if (REDUCES) tile_box.fetch(given_buffer(stage), args.given, item.n, item.tiles);
+            if (REDUCES) given_box.fetch(given_buffer(stage), args.given, item.n, item.tiles);
         }
         commit_copies();
     }
@@ -186,12 +197,16 @@ struct Block {
         Tile tile = {
             h, w, tile_box.size(ROW), tile_box.size(COLUMN), window_box.size(ROW), window_box.size(COLUMN),
             SLABS == 1 ? 1 : Sum(args.alpha), Sum(args.beta),
-            view(tile_box, given_buffer(stage), args.given, item.n, item.tiles, c, d, h, w),
+            view(given_box, given_buffer(stage), args.given, item.n, item.tiles, c, d, h, w),
             view(tile_box, output_buffer(), args.output, item.n, item.tiles, c, d, h, w),
             {tile_box.in_tensor(args.output, item.n, c, d, h, w),
              tile_box.stride(CHANNEL), tile_box.stride(ROW), tile_box.stride(COLUMN)},
         };
-        const T* const residual = RESIDUAL ? tile_box.in_tensor(args.residual(), item.n, c, d, h, w) : nullptr;
+        const T* const first_added = RESIDUAL ? given_box.in_tensor(args.residual(), item.n, c, d, h, w) : nullptr;
+        // A packed residual lies as the output does.
+        ResidualView residual = {first_added, tile.output.channel, tile.output.row, tile.output.column};
+        if (GivenBox::IS_SLICE)
+            residual = {first_added, given_box.stride(CHANNEL), given_box.stride(ROW), given_box.stride(COLUMN)};
         tile.begin(carried);
 #pragma unroll 1
         for (unsigned step = 0; step < SLABS / SLAB_THREADS; ++step) {

@@ -17,8 +17,10 @@ struct Corner {
 };
 
 // HEIGHT and WIDTH are the tensor's. One access to it takes VECTOR channels if it is channels-last, else columns.
-// PITCH is the rows from one octet to the next, and AT where the planes begin in shared memory.
-template <int HEIGHT_, int WIDTH, int ROWS_, int OCTETS_, int VECTOR, int PITCH, int AT>
+// PITCH is the rows from one octet to the next, and AT where the planes begin in shared memory. The GAPs say
+// by how much the tensor's strides exceed those of a packed one.
+template <int HEIGHT_, int WIDTH, int ROWS_, int OCTETS_, int VECTOR, int PITCH, int AT, Offset IMAGE_GAP = 0,
+          Offset CHANNEL_GAP = 0, Offset ROW_GAP = 0, Offset COLUMN_GAP = 0>
 struct Planes {
     static constexpr int HEIGHT = HEIGHT_, ROWS = ROWS_, OCTETS = OCTETS_;
     static constexpr int OCTET_BYTES = 16 * PITCH, PLANE_BYTES = OCTETS * OCTET_BYTES;
@@ -34,7 +36,7 @@ struct Planes {
         CHANNELS_LAST ? ceil_div(STACKED, TURN_ROWS) * OCTET_TURNS : ceil_div(VECTORS * STACKED, THREADS);
     static constexpr int ACCESSES = CHANNELS_LAST ? 2 : BLOCK_CHANNELS;
     static constexpr typename Select<CHANNELS_LAST, int, Offset>::Type ACCESS_STRIDE =
-        CHANNELS_LAST ? CHANNELS : HEIGHT * WIDTH;
+        CHANNELS_LAST ? CHANNELS + COLUMN_GAP : HEIGHT * WIDTH + CHANNEL_GAP;
 
     using Vector = Pack<T, VECTOR>;
     using InFlight = Vector[TURNS][ACCESSES];
@@ -71,8 +73,9 @@ struct Planes {
         const int channel = CHANNELS_LAST ? vector * VECTOR : 0;
         const int image = IMAGES > 1 ? unsigned(stacked) / ROWS : 0, row = stacked - image * ROWS;
         const bool exists = stacked < STACKED && octet < OCTETS;
-        return {CHANNELS_LAST ? ((image * HEIGHT + row) * WIDTH + column) * CHANNELS + channel
-                              : (image * CHANNELS * HEIGHT + row) * WIDTH + column,
+        const int packed = CHANNELS_LAST ? ((image * HEIGHT + row) * WIDTH + column) * CHANNELS + channel
+                                         : (image * CHANNELS * HEIGHT + row) * WIDTH + column;
+        return {packed + int(gaps({image, channel, row, column})),
                 plane(channel) + octet * OCTET_BYTES + row_offset(stacked) + 2 * in_octet,
                 exists,
                 exists && corner.image + image < batch && corner.row + row < HEIGHT,
@@ -80,9 +83,15 @@ struct Planes {
                 corner.column + column};
     }
 
+    static INLINE Offset gaps(Corner at) {
+        return at.image * IMAGE_GAP + at.channel * CHANNEL_GAP + at.row * ROW_GAP + at.column * COLUMN_GAP;
+    }
+
     static INLINE Offset origin(Corner at) {
-        return CHANNELS_LAST ? ((Offset(at.image) * HEIGHT + at.row) * WIDTH + at.column) * CHANNELS + at.channel
-                             : ((Offset(at.image) * CHANNELS + at.channel) * HEIGHT + at.row) * WIDTH + at.column;
+        const Offset packed =
+            CHANNELS_LAST ? ((Offset(at.image) * HEIGHT + at.row) * WIDTH + at.column) * CHANNELS + at.channel
+                          : ((Offset(at.image) * CHANNELS + at.channel) * HEIGHT + at.row) * WIDTH + at.column;
+        return packed + gaps(at);
     }
 
     // From the tensor to registers, without waiting for the data. What the tensor lacks becomes zero.

@@ -22,6 +22,7 @@ struct View {
 };
 using SharedView = View<T, int>;
 using GlobalView = View<T, TileBox::Stride>;
+using ResidualView = View<const T, GivenBox::Stride>;
 
 // Elements per access: neighbouring channels in channels-last, else SPREAD neighbouring columns.
 constexpr int channels_per_access(int channels) {
@@ -85,15 +86,13 @@ struct Tile {
             load_columns<TILE_CHANNELS, TILE_SPREAD>(given, j, i, has(j, i), given_values[j] + i);
     }
 
-    // `residual` is under the output's first element, and lies as the output does.
-    INLINE void store_row(int j, const T* residual) {
-        const View<const T, TileBox::Stride> residuals = {residual, output.channel, output.row, output.column};
+    INLINE void store_row(int j, const ResidualView& residual) {
 #pragma unroll
         for (int i = 0; i < Columns::TILE; i += TILE_SPREAD) {
             // A buffer for any width has room for whole tiles, and the flush leaves the excess behind.
             if (!(STAGES_OUTPUT && Columns::TILE_SIZE == 0 && Rows::TILE_SIZE == 1) && !has(j, i)) continue;
             Sum values[TILE_SPREAD][TILE_CHANNELS] = {}, added[TILE_SPREAD][TILE_CHANNELS] = {};
-            if (RESIDUAL) load_columns<TILE_CHANNELS, TILE_SPREAD>(residuals, j, i, has(j, i), added);
+            if (RESIDUAL) load_columns<TILE_CHANNELS, TILE_SPREAD>(residual, j, i, has(j, i), added);
             if (ACCUMULATE) load_columns<TILE_CHANNELS, TILE_SPREAD>(output, j, i, beta != 0 && has(j, i), values);
 #pragma unroll
             for (int e = 0; e < TILE_SPREAD * TILE_CHANNELS; ++e) {
@@ -132,7 +131,7 @@ struct Tile {
 
     // One slab of the filter, over the window that begins at (window_row, window_column).
     INLINE void sweep(Carried& carried, const SharedView& window, int window_row, int window_column, bool present,
-                      const T* residual) {
+                      const ResidualView& residual) {
         // Columns that are loaded in pairs start on an even one, which may be one before the window.
         constexpr int FIRST_COLUMN = -(Columns::lowest(0) & (WINDOW_SPREAD - 1));
 #pragma unroll

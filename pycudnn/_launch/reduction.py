@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from struct import pack
 
 from pycudnn._dtypes import ITEMSIZE, accumulator
-from pycudnn._launch.elementwise import THREADS, channel_geometry, index_type
+from pycudnn._launch.copying import merged_axes
+from pycudnn._launch.elementwise import THREADS, channel_geometry, divisor, index_type
 from pycudnn._launch.program import ALPHA, BETA, Program
 from pycudnn._launch.routines import KernelCall, SequenceKernelCall
-from pycudnn._operands import Operand
-from pycudnn._runtime.device import WARP, Device, LaunchShape
+from pycudnn._operands import Operand, Strided
+from pycudnn._runtime.device import WARP, Device, Kernel, LaunchShape
 from pycudnn._runtime.source import C_TYPES, Source
-from pycudnn._strides import ceil_div, power_of_two_below
+from pycudnn._slices import Slice
+from pycudnn._strides import ceil_div, packed_strides, power_of_two_below
+from pycudnn.errors import NotSupportedError
 
 PARTIALS = "partial sums"
 
@@ -51,15 +55,10 @@ def channel_sum(source: Operand, result: Operand, alignment: int, device: Device
         ceil_div(8 * device.limits.multiprocessors, column_blocks), ceil_div(steps, rows * _LOADS_PER_THREAD)
     )
 
-    kernel = device.kernel(
-        Source.of(
-            "channel_sum",
-            T=C_TYPES[source.dtype],
-            VECTOR=vector,
-            INTERLEAVED=interleaved,
-            INDEX=index_type(source.size),
-        )
-    )
+    def compiled(slice_axes: int = 0, piece: int = vector) -> Kernel:
+        types = {"T": C_TYPES[source.dtype], "INDEX": index_type(source.size)}
+        accesses = {"VECTOR": vector, "INTERLEAVED": interleaved, "SLICE_AXES": slice_axes, "PIECE": piece}
+        return device.kernel(Source.of("channel_sum", **types, **accesses))
 
     def geometry(outer: int, inner: int) -> bytes:
         return pack("3q2i", outer, channels, inner, partitions, width)
@@ -69,7 +68,25 @@ def channel_sum(source: Operand, result: Operand, alignment: int, device: Device
             return geometry(batch * length, 1)
         return geometry(batch, length) if math.gcd(widest, length) == vector else None
 
-    shared_bytes = rows * width * ITEMSIZE[accumulator(source.dtype)]
-    launch = kernel, LaunchShape(column_blocks * partitions, rows * width, shared_bytes), geometry(outer, inner)
-    call = SequenceKernelCall(*launch, of_sequences) if len(source.shape) == 3 else KernelCall(*launch)
+    def for_slices(slices: Sequence[Slice | None]) -> KernelCall:
+        given = slices[0]
+        assert given is not None
+        axes = _position_axes(given, source.dtype)
+        piece = math.gcd(vector, given.run, given.alignment // given.itemsize)
+        constants = geometry(outer, inner) + pack("q", given.strides[1]) + b"".join(axes)
+        return KernelCall(compiled(len(axes), piece), shape, constants)
+
+    shape = LaunchShape(column_blocks * partitions, rows * width, rows * width * ITEMSIZE[accumulator(source.dtype)])
+    launch = compiled(), shape, geometry(outer, inner)
+    kind = partial(SequenceKernelCall, constants_for=of_sequences) if len(source.shape) == 3 else KernelCall
+    call = kind(*launch, for_slices=for_slices)
     return folded(Program.of(call, source.name, PARTIALS), [result], partitions, device)
+
+
+def _position_axes(given: Slice, dtype: str) -> list[bytes]:
+    """All axes but the channels, as channel_sum.cu takes them."""
+    shape, strides = ((each[0], *each[2:]) for each in (given.shape, given.strides))
+    if math.prod(shape) >= 2**31:
+        raise NotSupportedError("it has too many positions")
+    axes = merged_axes(Strided(shape, strides, dtype), Strided(shape, packed_strides(shape, False), dtype))
+    return [pack("q3I0q", axis.source_stride, *divisor(axis.size)) for axis in axes]

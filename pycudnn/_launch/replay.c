@@ -23,7 +23,7 @@ EXPORT const int pycudnn_interface = 2;
 
 // ---- Programs ----
 
-enum { MOST_WORDS = 64 };
+enum { MOST_WORDS = 96 };
 enum { KERNEL, GRAPH, FIXED, MATMUL };
 // What a call brings. The operands' addresses follow.
 enum { ZERO, STREAM, CUDNN, ALPHA, BETA, WORKSPACE, OPERANDS };

@@ -23,7 +23,7 @@ from pycudnn.cudnn._resource import address_of
 # The values ahead of the operands' addresses. No slot can name the first three.
 _LEADING = ("<zero>", "<stream>", "<cuDNN handle>", ALPHA.name, BETA.name, WORKSPACE.name)
 # Of one launch; replay.c has room for so many.
-MOST_WORDS = 64
+MOST_WORDS = 96
 
 
 class _Queue:

@@ -10,13 +10,14 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_double, c_float, c_int, c_uint64, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, ClassVar, Self
 
 from pycudnn import _cublas
 from pycudnn._runtime import driver
 from pycudnn._runtime.device import Kernel, LaunchShape
+from pycudnn._slices import Slice
 from pycudnn._strides import round_up
 from pycudnn.cudnn import Algorithm, ConvolutionDescriptor, FilterDescriptor, Plan, TensorDescriptor
 from pycudnn.cudnn._abi import Attribute, AttributeType, DescriptorType
@@ -26,6 +27,8 @@ from pycudnn.cudnn._resource import Resource, address_of
 from pycudnn.errors import Error
 
 Words = Sequence[int]
+# Takes, for each argument of a launch, the slice that it is or None. Raises NotSupportedError if it cannot read those.
+ForSlices = Callable[[Sequence[Slice | None]], "Routine"]
 
 # CUlaunchConfig: grid, block and shared bytes, then the stream, the attributes and their count.
 _LAUNCH_CONFIG = struct.Struct("7I2PI0q")
@@ -37,6 +40,8 @@ class Routine(ABC):
     # Its number in replay.c.
     kind: ClassVar[int]
     uses_cudnn: ClassVar[bool] = False
+    # Gives a twin that reads inputs with gaps in place, and computes the same bits.
+    for_slices: ForSlices | None = None
 
     @abstractmethod
     def words(self) -> tuple[Words, Words]:
@@ -63,6 +68,7 @@ class KernelCall(Routine):
     kernel: Kernel
     shape: LaunchShape
     constants: bytes
+    for_slices: ForSlices | None = field(default=None, kw_only=True)
 
     def words(self) -> tuple[Words, Words]:
         attribute = ctypes.addressof(_EARLY_START) if self.kernel.starts_early else 0

@@ -11,11 +11,11 @@ import pytest
 
 import pycudnn
 from pycudnn import Options, Problem, _families
+from pycudnn._families.compiling import without_spills
 from pycudnn._families.cudnn import errata
 from pycudnn._families.depthwise import any_size
 from pycudnn._families.depthwise.banded import ranked_bandings
 from pycudnn._families.depthwise.choice import ranked_tilings
-from pycudnn._families.depthwise.launch import without_spills
 from pycudnn._ops.convolution import Convolution
 from pycudnn._runtime.device import DescribedDevice, described_h100
 from pycudnn._search import choose

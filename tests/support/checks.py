@@ -21,6 +21,7 @@ from pycudnn.options import Options
 from pycudnn.problem import DIRECTIONS
 from tests.support.harness import check_program, oracle_for
 from tests.support.problems import large_filter_problem, random_problem, random_tiling, with_random_epilogue
+from tests.support.slices import check_in_place, random_slices
 
 
 def check_family(problem, seed, family, device, memory=None, most=None, **more_options):
@@ -61,7 +62,7 @@ def _engine(name):
     return re.sub(r",k\d+=-?\d+", "", name)
 
 
-def check_random_tiling(seed, device, memory=None, with_epilogue=False, for_any_size=False):
+def check_random_tiling(seed, device, memory=None, with_epilogue=False, for_any_size=False, on_slices=False):
     """One tiling, drawn from the whole space, of one random depthwise problem."""
     for attempt_seed in range(seed, seed + 100 * 3200, 3200):  # Keeps the direction, layout and dtype.
         problem = random_problem(attempt_seed, depthwise=True, directions=DIRECTIONS)
@@ -76,10 +77,14 @@ def check_random_tiling(seed, device, memory=None, with_epilogue=False, for_any_
                 break
     program = program.bound(**TRANSPOSED_NAMES) if problem.transposed else program
     scales = seed // (3 if with_epilogue else 32)
-    check_program(program, f"depthwise:{tiling.name}", oracle_for(problem, scales), device, memory)
+    name, oracle = f"depthwise:{tiling.name}", oracle_for(problem, scales)
+    if on_slices:
+        check_in_place(program, name, oracle, random_slices(problem, seed), device, memory)
+    else:
+        check_program(program, name, oracle, device, memory)
 
 
-def check_random_banding(seed, device, memory=None, with_epilogue=False):
+def check_random_banding(seed, device, memory=None, with_epilogue=False, on_slices=False):
     """One banding, drawn from the whole space, of one random problem with a large filter."""
     problem = large_filter_problem(seed)
     if memory is None and math.prod(problem.w_shape) > 20_000:
@@ -96,4 +101,9 @@ def check_random_banding(seed, device, memory=None, with_epilogue=False):
             program = banded.build(task, banding, device)
             break
     program = program.bound(**TRANSPOSED_NAMES) if problem.transposed else program
-    check_program(program, f"depthwise:{banding.name}", oracle_for(problem, seed // 12), device, memory)
+    name, oracle = f"depthwise:{banding.name}", oracle_for(problem, seed // 12)
+    if on_slices:
+        access_bytes = 2 * max(banding.window.vector, banding.tile.vector)
+        check_in_place(program, name, oracle, random_slices(problem, seed, access_bytes), device, memory)
+    else:
+        check_program(program, name, oracle, device, memory)

@@ -7,7 +7,7 @@ import numpy as np
 from pycudnn._dtypes import ITEMSIZE
 from pycudnn._launch import native
 from pycudnn._launch.replay import Replay, is_plain
-from pycudnn._strides import fastest_first
+from pycudnn._strides import byte_span, fastest_first
 from tests.support.oracle import Oracle, decode, encode
 
 NAN_BYTE = 0xFF
@@ -18,21 +18,22 @@ def oracle_for(problem, seed):
     return Oracle(problem, seed, alpha=-0.75 if seed % 2 else 1.0, beta=1.5 if problem.accumulate else 0.0)
 
 
-def check_program(program, name, oracle, device, memory=None, tf32=False):
+def check_program(program, name, oracle, device, memory=None, tf32=False, forms=None):
     """`memory` moves bytes to and from a GPU: upload, download and guard_bytes. Returns the outputs' bytes.
 
     The host, which is its own memory, runs the program through both replays. They must give the same bits.
+    `forms` has the inputs that are not packed, each as a `Strided`.
     """
     if memory is not None:
-        return _check(program, name, oracle, device, memory, tf32)
+        return _check(program, name, oracle, device, memory, tf32, forms)
     device.check_fields(program)
-    in_c = _check(program, name, oracle, device, device, tf32)
+    in_c = _check(program, name, oracle, device, device, tf32, forms)
     with mock.patch.object(native, "library", return_value=None):
-        assert _check(program, name, oracle, device, device, tf32) == in_c, f"the replays of {name} differ"
+        assert _check(program, name, oracle, device, device, tf32, forms) == in_c, f"the replays of {name} differ"
     return in_c
 
 
-def _check(program, name, oracle, device, memory, tf32):
+def _check(program, name, oracle, device, memory, tf32, forms):
     misalignment = oracle.problem.alignment % 16
     buffers = {
         operand: _Guarded(
@@ -42,6 +43,8 @@ def _check(program, name, oracle, device, memory, tf32):
         )
         for operand, tensor in oracle.tensors.items()
     }
+    for operand, form in (forms or {}).items():
+        buffers[operand] = _among_nans(memory, encode(oracle.values[operand], form.dtype), form)
     workspace = _Guarded(memory, np.full(program.workspace_bytes, NAN_BYTE, np.uint8), 0)
     addresses = {operand: each.address for operand, each in buffers.items()}
     replay = Replay(program, tuple(addresses), device, is_plain(oracle.tensors, addresses, oracle.alpha, oracle.beta))
@@ -59,6 +62,16 @@ def _check(program, name, oracle, device, memory, tf32):
             oracle.assert_right(operand, decode(after).transpose(np.argsort(order)), name, tf32)
             outputs.append(after.tobytes())
     return outputs
+
+
+def _among_nans(memory, values, form):
+    lowest, past = byte_span(form.shape, form.strides, 1)
+    flat = encode(np.full(past - lowest, np.nan), form.dtype)
+    byte_strides = [stride * flat.itemsize for stride in form.strides]
+    np.lib.stride_tricks.as_strided(flat[-lowest:], form.shape, byte_strides)[...] = values
+    buffer = _Guarded(memory, flat, (form.alignment + lowest * flat.itemsize) % 16)
+    buffer.address -= lowest * flat.itemsize
+    return buffer
 
 
 def _memory_order(tensor):

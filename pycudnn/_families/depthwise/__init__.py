@@ -5,8 +5,9 @@ from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
 
+from pycudnn._families import notes
 from pycudnn._families.candidate import Candidate
-from pycudnn._families.depthwise import any_size, banded, choice, general, notes, space, tiled
+from pycudnn._families.depthwise import any_size, banded, choice, general, space, tiled
 from pycudnn._runtime.device import Device, Limits
 from pycudnn._task import Task
 from pycudnn.errors import NotSupportedError

@@ -3,7 +3,6 @@
 A thread's tile follows from those alone. Only the boxes are fitted to the sizes, and each launch passes them on.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -12,10 +11,11 @@ from typing import Any, NamedTuple
 
 from pycudnn._cache import Cache
 from pycudnn._dtypes import ITEMSIZE
+from pycudnn._families.box import CHUNK_BYTES
+from pycudnn._families.compiling import AXIS_MACROS
 from pycudnn._families.depthwise import space
-from pycudnn._families.depthwise.box import CHUNK_BYTES, BoxLayout
-from pycudnn._families.depthwise.tiling import AXIS_MACROS, ThreadTile, Tiling
-from pycudnn._launch.elementwise import divisor
+from pycudnn._families.depthwise.tiling import ThreadTile, Tiling
+from pycudnn._launch.elementwise import divisor, divisors
 from pycudnn._runtime.device import Limits
 from pycudnn._runtime.source import Constant
 from pycudnn._strides import ceil_div, round_up
@@ -62,7 +62,8 @@ class AnySizeTiling(Tiling):
         pitches = (1, 0, 0, 0) if self.thread.task.channels_last else (0, 0, 0, 1)
         box = (-1, self.thread.task.alignment == CHUNK_BYTES, 0, *known, 0, *known, *pitches)
         macros: dict[str, Constant] = dict(zip(AXIS_MACROS, axes, strict=True))
-        return macros | {"ANY_SIZE": True, "TILE_BOX": box, "WINDOW_BOX": box, "THREADS": MOST_THREADS}
+        boxes = dict.fromkeys(("TILE_BOX", "GIVEN_BOX", "WINDOW_BOX"), box)
+        return macros | boxes | {"ANY_SIZE": True, "THREADS": MOST_THREADS}
 
     def run_time_sizes(self, x_width: int, y_width: int) -> tuple[int, ...]:
         widths = super().run_time_sizes(x_width, y_width)
@@ -73,18 +74,10 @@ class AnySizeTiling(Tiling):
         """The kernel's `Cut`, from its second field on."""
         depths, rows, _ = self.thread.axes
         boxes = ceil_div(rows.tile_size, rows.tile * self.tiles[1]), ceil_div(depths.tile_size, self.tiles[0])
-        divisors = (*boxes, self.tiles[2], self.tiles[1], self.group_blocks, self.lanes, self.slots)
+        divided = (*boxes, self.tiles[2], self.tiles[1], self.group_blocks, self.lanes, self.slots)
         counts = self.tiles[0], self.thread.task.groups, self.block_groups, *self._shared_offsets
-        layouts = (*self._fields(self.window_box), *self._fields(self.tile_box))
-        return *(field for each in divisors for field in divisor(each)), *counts, *layouts
-
-    def _fields(self, box: BoxLayout) -> tuple[int, ...]:
-        """Those of box.cuh's BoxLayout."""
-        by_level = (*box.extents[1:], box.extents[0]) if self.thread.task.channels_last else box.extents
-        weights = [math.prod(by_level[level + 1 :]) if level == box.run_level else 0 for level in range(4)]
-        divisors = box.chunks // box.runs, *(by_level[level] if level < box.run_level else 1 for level in (1, 2))
-        fields = (field for each in divisors for field in divisor(each))
-        return *box.sizes, *box.extents, *box.pitches, *weights, box.chunks, *fields
+        layouts = (*self.window_box.fields(self.threads), *self.tile_box.fields(self.threads))
+        return *divisors(divided), *counts, *layouts
 
 
 def tiling_for(task: Task, limits: Limits) -> AnySizeTiling | None:

@@ -1,12 +1,15 @@
 """Chooses among the bandings of a task, and launches depthwise_banded.cu."""
 
+from functools import partial
+
 from pycudnn._cache import Cache
-from pycudnn._families.depthwise import banded_cost
+from pycudnn._families.compiling import without_spills
+from pycudnn._families.depthwise import banded_cost, slices
 from pycudnn._families.depthwise.banded_space import bandings, can_be_banded
 from pycudnn._families.depthwise.banding import Banding
-from pycudnn._families.depthwise.launch import walking_program, without_spills
-from pycudnn._families.depthwise.notes import remembered
+from pycudnn._families.depthwise.launch import walking_program
 from pycudnn._families.depthwise.space import size_class
+from pycudnn._families.notes import remembered
 from pycudnn._launch.program import Program
 from pycudnn._runtime.device import Device, Kernel, LaunchShape, Limits
 from pycudnn._task import Task
@@ -38,7 +41,8 @@ def build(task: Task, banding: Banding, device: Device, partitions: int | None =
     kernel = without_spills(banding, task.bias, device)
     partitions = partitions or usual_partitions(task, banding, kernel, device)
     shape = LaunchShape(partitions * banding.channel_blocks, banding.threads, banding.shared_bytes)
-    return walking_program(task, kernel, shape, partitions, lambda *_: (), device)
+    slice_kernel = partial(slices.banded, banding, task.bias, device)
+    return walking_program(task, kernel, shape, partitions, lambda *_: (), device, slice_kernel)
 
 
 def usual_partitions(task: Task, banding: Banding, kernel: Kernel, device: Device) -> int:

@@ -48,7 +48,7 @@ class Schedule(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """Fitted by tools/tune_depthwise.py on an H200. Times are in cycles."""
+    """Fitted by tools/tune_kernels.py on an H200. Times are in cycles."""
 
     product: float = 0.866
     row_load: float = 2.46

@@ -5,15 +5,16 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from pycudnn._families.depthwise.launch import output_macros
+from pycudnn._families.compiling import output_macros
 from pycudnn._runtime.device import WARP, Limits
 from pycudnn._runtime.source import Source
-from pycudnn._strides import ceil_div, round_up
+from pycudnn._strides import Shape, ceil_div, round_up
 from pycudnn._task import Axis, Task
 
 # A matrix product takes one row from each of this many strips, and columns by the octet.
 STRIPS = 16
 OCTET = 8
+NO_GAPS = (0, 0, 0, 0)
 _ROW_BYTES = 16
 _BANK_BYTES = 128
 _REGISTER_FILE = 1 << 16
@@ -57,6 +58,9 @@ class Banding:
     octets: int
     # How many columns before the tile's box the window's begins.
     shift: int
+    # By how much the strides of that tensor exceed a packed one's.
+    window_gaps: Shape = NO_GAPS
+    given_gaps: Shape = NO_GAPS
 
     @property
     def name(self) -> str:
@@ -65,8 +69,8 @@ class Banding:
 
     @property
     def spelling(self) -> list[Any]:
-        """Its fields after the task."""
-        return [getattr(self, field.name) for field in fields(self)[1:]]
+        """Its fields between the task and the gaps."""
+        return [getattr(self, field.name) for field in fields(self)[1:-2]]
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
@@ -241,6 +245,8 @@ class Banding:
             ZERO_BYTES=window_at,
             WINDOW_PLANES=(*self.window, window_at),
             TILE_PLANES=(*self.tile, tile_at),
+            WINDOW_GAPS=self.window_gaps,
+            GIVEN_GAPS=self.given_gaps,
             BANDS_AT=bands_at,
             RESIDENT_BLOCKS=resident_blocks,
             CRAMPED=self.is_cramped(resident_blocks),

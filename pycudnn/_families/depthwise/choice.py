@@ -9,8 +9,8 @@ from functools import cache, partial
 
 from pycudnn._cache import Cache
 from pycudnn._families.depthwise import cost, space
-from pycudnn._families.depthwise.notes import remembered
 from pycudnn._families.depthwise.tiling import ThreadTile, Tiling
+from pycudnn._families.notes import remembered
 from pycudnn._runtime.device import Limits
 from pycudnn._task import Task
 

@@ -10,7 +10,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from pycudnn._dtypes import ITEMSIZE
-from pycudnn._families.depthwise.box import BoxLayout
+from pycudnn._families.box import BoxLayout
 from pycudnn._families.depthwise.tiling import Tiling
 from pycudnn._runtime.device import WARP, Limits
 from pycudnn._strides import ceil_div
@@ -68,7 +68,7 @@ class Schedule(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """Fitted by tools/tune_depthwise.py on an H200. Times are in cycles."""
+    """Fitted by tools/tune_kernels.py on an H200. Times are in cycles."""
 
     product: float = 0.759
     long_code: float = 0.107

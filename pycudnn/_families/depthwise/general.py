@@ -3,7 +3,7 @@
 from struct import pack
 
 from pycudnn._dtypes import ITEMSIZE, accumulator
-from pycudnn._families.depthwise.launch import output_macros
+from pycudnn._families.compiling import output_macros
 from pycudnn._launch.elementwise import THREADS, grid_for
 from pycudnn._launch.program import ALPHA, BETA, Program
 from pycudnn._launch.reduction import PARTIALS, folded

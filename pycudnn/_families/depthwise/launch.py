@@ -1,20 +1,17 @@
 """What the depthwise kernels share: their arguments, and the fold behind them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from struct import pack
-from typing import Protocol
+from typing import NamedTuple
 
-from pycudnn._launch.elementwise import epilogue_macros
 from pycudnn._launch.program import ALPHA, BETA, Program
 from pycudnn._launch.reduction import PARTIALS, folded
 from pycudnn._launch.routines import KernelCall, SequenceKernelCall
-from pycudnn._runtime.device import Device, Kernel, LaunchShape, Limits
-from pycudnn._runtime.source import Constant, Source
+from pycudnn._runtime.device import Device, Kernel, LaunchShape
+from pycudnn._slices import Slice
 from pycudnn._task import Task
-from pycudnn.errors import NotSupportedError
 
-# A thread can have 255, however few blocks are resident.
-_NEARLY_ALL_REGISTERS = 250
 # The operands that the kernels call window, given, weights, bias and output.
 _ROLES = {
     "forward": ("x", None, "w", "bias", "y"),
@@ -24,25 +21,12 @@ _ROLES = {
 }
 
 
-class Specialisation(Protocol):
-    def resident_blocks(self, limits: Limits) -> int: ...
+class SliceKernel(NamedTuple):
+    """What changes in a launch when its inputs are slices."""
 
-    def source(self, resident_blocks: int, bias: bool) -> Source: ...
-
-
-def output_macros(task: Task) -> dict[str, Constant]:
-    return epilogue_macros(task.dtype, task.activation, task.residual, task.bias_dtype)
-
-
-def without_spills(specialisation: Specialisation, bias: bool, device: Device) -> Kernel:
-    """The register estimate can be too low. Then the kernel is compiled again, for fewer resident blocks."""
-    planned = specialisation.resident_blocks(device.limits)
-    for resident in dict.fromkeys((planned, max(2 * planned // 3, 1), 1)):
-        if not (kernel := device.kernel(specialisation.source(resident, bias))).local_bytes:
-            return kernel
-        if kernel.registers >= _NEARLY_ALL_REGISTERS:
-            break
-    raise NotSupportedError(f"it spills {kernel.local_bytes} bytes of registers")
+    kernel: Kernel
+    shared_bytes: int
+    more_constants: bytes = b""
 
 
 def walking_program(
@@ -52,15 +36,28 @@ def walking_program(
     partitions: int,
     sizes: Callable[[int, int], Sequence[int]],
     device: Device,
+    slice_kernel: Callable[[Slice | None, Slice | None], SliceKernel] | None,
 ) -> Program:
-    """The kernel, and the fold of its partitions' sums. `sizes` gives its run-time sizes for the widths of x and y."""
+    """The kernel, and the fold of its partitions' sums.
+
+    `sizes` gives its run-time sizes for the widths of x and y. `slice_kernel` takes the window and the given tensor.
+    """
 
     def constants(batch: int, x_width: int, y_width: int) -> bytes:
         fields = batch, partitions, *sizes(x_width, y_width)
         return pack(f"{len(fields)}I", *fields)
 
-    launch = kernel, shape, constants(task.batch, *task.axes[-1][:2])
-    call = SequenceKernelCall(*launch, constants) if len(task.axes) == 1 else KernelCall(*launch)
+    def for_slices(slices: Sequence[Slice | None]) -> KernelCall:
+        assert slice_kernel is not None
+        # The residual comes first, and takes the place of the given tensor.
+        window, given = (slices[1], slices[0]) if task.residual else slices[:2]
+        twin = slice_kernel(window, given)
+        # The same grid adds in the same order.
+        return KernelCall(twin.kernel, shape._replace(shared_bytes=twin.shared_bytes), own + twin.more_constants)
+
+    own = constants(task.batch, *task.axes[-1][:2])
+    kind = partial(SequenceKernelCall, constants_for=constants) if len(task.axes) == 1 else KernelCall
+    call = kind(kernel, shape, own, for_slices=for_slices if slice_kernel else None)
     # A kernel never follows the pointer of a role that its pass lacks.
     roles = (role if role and role in task.operands else 0 for role in _ROLES[task.direction])
     sums = [operand for operand in task.operands.outputs.values() if operand.batch_axis is None]

@@ -8,8 +8,8 @@ from functools import lru_cache
 from typing import Any
 
 from pycudnn._dtypes import ITEMSIZE
+from pycudnn._families.box import CHUNK_BYTES
 from pycudnn._families.depthwise.axis import TiledAxis
-from pycudnn._families.depthwise.box import CHUNK_BYTES
 from pycudnn._families.depthwise.tiling import ThreadTile, Tiling
 from pycudnn._runtime.device import Limits
 from pycudnn._strides import ceil_div, round_up

@@ -1,12 +1,14 @@
 """Launches depthwise_tiled.cu."""
 
 from dataclasses import replace
+from functools import partial
 
 from pycudnn._families import rewrites
-from pycudnn._families.depthwise import cost
+from pycudnn._families.compiling import without_spills
+from pycudnn._families.depthwise import cost, slices
 from pycudnn._families.depthwise.any_size import AnySizeTiling
 from pycudnn._families.depthwise.axis import is_anchored
-from pycudnn._families.depthwise.launch import walking_program, without_spills
+from pycudnn._families.depthwise.launch import walking_program
 from pycudnn._families.depthwise.tiling import Tiling
 from pycudnn._launch.program import Program
 from pycudnn._launch.reduction import channel_sum
@@ -23,7 +25,9 @@ def build(task: Task, tiling: Tiling, device: Device, partitions: int | None = N
     kernel = without_spills(tiling, task.bias, device)
     partitions = partitions or usual_partitions(inner, tiling, kernel, device)
     shape = LaunchShape(partitions * tiling.group_blocks, tiling.threads, tiling.shared_bytes)
-    program = walking_program(inner, kernel, shape, partitions, tiling.run_time_sizes, device)
+    # A stand-in is there to be ready soon, and a copy compiles sooner than its twin would.
+    slice_kernel = None if isinstance(tiling, AnySizeTiling) else partial(slices.tiled, tiling, task.bias, device)
+    program = walking_program(inner, kernel, shape, partitions, tiling.run_time_sizes, device, slice_kernel)
     return rewrites.through_copies(program, task, inner, device)
 
 

@@ -6,15 +6,13 @@ from functools import cached_property
 from typing import Any
 
 from pycudnn._dtypes import ITEMSIZE, accumulator
+from pycudnn._families.box import CHUNK_BYTES, BoxLayout, lay_out
+from pycudnn._families.compiling import AXIS_MACROS, output_macros
 from pycudnn._families.depthwise.axis import TiledAxis, anchor
-from pycudnn._families.depthwise.box import CHUNK_BYTES, BoxLayout, lay_out
-from pycudnn._families.depthwise.launch import output_macros
 from pycudnn._runtime.device import Limits
 from pycudnn._runtime.source import Constant, Source
-from pycudnn._strides import ceil_div, round_up
+from pycudnn._strides import Shape, ceil_div, round_up
 from pycudnn._task import Task
-
-AXIS_MACROS = ("DEPTH_AXIS", "ROW_AXIS", "COLUMN_AXIS")
 
 
 @dataclass(frozen=True)
@@ -102,6 +100,9 @@ class Tiling:
     # Threads that share the tiles of one lane of groups.
     slots: int
     stages: int
+    # Empty unless that tensor is a slice.
+    window_strides: Shape = ()
+    given_strides: Shape = ()
 
     @property
     def name(self) -> str:
@@ -138,9 +139,16 @@ class Tiling:
 
     @cached_property
     def tile_box(self) -> BoxLayout:
+        return self._under_tiles(())
+
+    @property
+    def given_box(self) -> BoxLayout:
+        return self._under_tiles(self.given_strides) if self.given_strides else self.tile_box
+
+    def _under_tiles(self, strides: Shape) -> BoxLayout:
         axes = self.thread.axes
         extents = map(TiledAxis.tile_extent, axes, self.tiles)
-        return self._box(self.thread.per_group[0], [axis.tile_size for axis in axes], list(extents), regular=True)
+        return self._box(self.thread.per_group[0], [axis.tile_size for axis in axes], list(extents), True, strides)
 
     @cached_property
     def window_box(self) -> BoxLayout:
@@ -149,9 +157,9 @@ class Tiling:
         # A halo shifts a box's beginning, so only a cut along the channels is regular.
         cut_groups = self.block_groups < self.thread.task.groups
         regular = (cut_groups and self.thread.task.channels_last) or (sizes == extents and axes[2].static)
-        return self._box(self.thread.per_group[1], sizes, extents, regular)
+        return self._box(self.thread.per_group[1], sizes, extents, regular, self.window_strides)
 
-    def _box(self, per_group: int, sizes: list[int], extents: list[int], regular: bool) -> BoxLayout:
+    def _box(self, per_group: int, sizes: list[int], extents: list[int], regular: bool, strides: Shape) -> BoxLayout:
         task = self.thread.task
         known = (size if axis.static else 0 for size, axis in zip(sizes, self.thread.axes, strict=True))
         return lay_out(
@@ -161,6 +169,7 @@ class Tiling:
             ITEMSIZE[task.dtype],
             task.alignment,
             regular,
+            strides=strides,
         )
 
     @cached_property
@@ -172,7 +181,7 @@ class Tiling:
 
     @cached_property
     def stage_bytes(self) -> int:
-        return self.window_box.nbytes + (self.tile_box.nbytes if self.thread.reduces else 0)
+        return self.window_box.nbytes + (self.given_box.nbytes if self.thread.reduces else 0)
 
     @property
     def _weights_at(self) -> int:
@@ -216,6 +225,7 @@ class Tiling:
             WINDOW_SPREAD=thread.spreads[1],
             LANE_GROUPS=thread.lane_groups,
             STAGES=self.stages,
+            SLICES=bool(self.window_strides or self.given_strides),
             RESIDENT_BLOCKS=resident_blocks,
             **self._size_macros(),
         )
@@ -226,6 +236,7 @@ class Tiling:
             "ANY_SIZE": False,
             **dict(zip(AXIS_MACROS, axes, strict=True)),
             "TILE_BOX": self.tile_box.constants,
+            "GIVEN_BOX": self.given_box.constants,
             "WINDOW_BOX": self.window_box.constants,
             "THREADS": self.threads,
             "GROUPS": self.thread.task.groups,

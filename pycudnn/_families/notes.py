@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable
 from functools import cache
-from importlib import resources
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from pycudnn._runtime import disk_cache
@@ -33,6 +33,5 @@ def remembered(
 @cache
 def fingerprint() -> str:
     """Of the code that ranks and the code that is compiled. A note is read only by the code that wrote it."""
-    files = sorted(resources.files(__package__).iterdir(), key=lambda each: each.name)
-    texts = [each.read_bytes() for each in files if each.name.endswith(".py")]
+    texts = [each.read_bytes() for each in sorted(Path(__file__).parent.rglob("*.py"))]
     return hashlib.sha256(b"".join(texts) + "".join(kernel_files().values()).encode()).hexdigest()

@@ -1,0 +1,69 @@
+"""The twins of the specialised kernels that read slices in place. Each keeps its tiling, and so its results."""
+
+from dataclasses import replace
+from struct import pack
+
+from pycudnn._families.compiling import without_spills
+from pycudnn._families.depthwise import space
+from pycudnn._families.depthwise.banding import NO_GAPS, Banding, Planes
+from pycudnn._families.depthwise.launch import SliceKernel
+from pycudnn._families.depthwise.tiling import Tiling
+from pycudnn._runtime.device import Device
+from pycudnn._slices import Slice
+from pycudnn._strides import Shape, byte_span, packed_strides
+from pycudnn._task import Task
+from pycudnn.errors import NotSupportedError
+
+# The tiled kernel has 32 bits for a stride within an image, and the banded one for an offset within a box.
+_MOST_OFFSET = 2**30
+
+
+def tiled(tiling: Tiling, bias: bool, device: Device, window: Slice | None, given: Slice | None) -> SliceKernel:
+    task = tiling.thread.task
+    # Shared memory mirrors the tensors' alignment, so threads must make do with narrower accesses where that is less.
+    task = replace(task, alignment=min(task.alignment, *(each.alignment for each in (window, given) if each)))
+    twin = space.tiling_of(task, tiling.spelling)
+    twin = replace(twin, window_strides=_box_strides(window, task), given_strides=_box_strides(given, task))
+    if twin.shared_bytes > device.limits.shared_bytes_per_block:
+        raise NotSupportedError(f"its boxes would take {twin.shared_bytes} bytes of shared memory")
+    return SliceKernel(without_spills(twin, bias, device), twin.shared_bytes, _fields(window) + _fields(given))
+
+
+def _box_strides(tensor: Slice | None, task: Task) -> Shape:
+    """For channel, depth, row and column, as they are compiled in."""
+    if tensor is None:
+        return ()
+    _, channel, *spatial = tensor.strides
+    follows_length = len(spatial) == 1 and not task.channels_last
+    strides = 0 if follows_length else channel, *[0] * (3 - len(spatial)), *spatial
+    _require_near(max(map(abs, strides)))
+    return strides
+
+
+def _fields(tensor: Slice | None) -> bytes:
+    """Those of box.cuh's Slice."""
+    fields = (*tensor.strides[:2], *byte_span(tensor.shape, tensor.strides, 1)) if tensor else (0, 0, 0, 0)
+    return pack("4q", *fields)
+
+
+def banded(banding: Banding, bias: bool, device: Device, window: Slice | None, given: Slice | None) -> SliceKernel:
+    window_gaps, given_gaps = _gaps(window, banding.window, banding), _gaps(given, banding.tile, banding)
+    twin = replace(banding, window_gaps=window_gaps, given_gaps=given_gaps)
+    return SliceKernel(without_spills(twin, bias, device), twin.shared_bytes)
+
+
+def _gaps(tensor: Slice | None, planes: Planes, banding: Banding) -> Shape:
+    if tensor is None:
+        return NO_GAPS
+    # Narrower accesses would need more registers than the banding has.
+    if tensor.alignment < (access_bytes := planes.vector * tensor.itemsize):
+        raise NotSupportedError(f"it is aligned to {tensor.alignment} bytes, and the kernel reads {access_bytes}")
+    lowest, past = byte_span((banding.images, *tensor.shape[1:]), tensor.strides, 1)
+    _require_near(past - lowest)
+    packed = packed_strides(tensor.shape, banding.task.channels_last)
+    return tuple(stride - usual for stride, usual in zip(tensor.strides, packed, strict=True))
+
+
+def _require_near(distance: int) -> None:
+    if distance >= _MOST_OFFSET:
+        raise NotSupportedError("its elements lie too far apart")
