@@ -1,4 +1,4 @@
-// What depthwise_banded.cu needs of PTX, from Ampere on. The tests put a plain C++ twin in this file's place.
+// What the tensor-core kernels need of PTX, from Ampere on. The tests put a plain C++ twin in this file's place.
 //
 // An 8x8 matrix of 16-bit elements is one word in each lane: lane l has row l / 4, columns l % 4 * 2 and the next.
 // Sums lie likewise, in two floats.
@@ -6,6 +6,18 @@
 #include <numeric.cuh>
 
 INLINE float value_of_lane(float value, int lane) { return __shfl_sync(0xffffffffu, value, lane); }
+
+// The same value, which the assembler keeps in a register, since it cannot work it out again in a loop.
+// The whole warp must call this.
+template <class Value>
+INLINE Value kept(Value value) { return __shfl_sync(0xffffffffu, value, threadIdx.x % 32); }
+
+// Starts copying 16 aligned bytes to shared memory. If they are not `present`, it reads nothing and writes zeros.
+INLINE void start_copy_or_zeros(void* shared, const void* global, bool present) {
+    const unsigned address = static_cast<unsigned>(__cvta_generic_to_shared(shared));
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global), "r"(present ? 16 : 0)
+                 : "memory");
+}
 
 // The low or the high elements of two words, as a word.
 INLINE unsigned low_halves(unsigned a, unsigned b) { return __byte_perm(a, b, 0x5410); }

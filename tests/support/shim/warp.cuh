@@ -15,6 +15,14 @@ const Value* exchange(const Value& value) {
 }
 
 inline float value_of_lane(float value, int lane) { return exchange(value)[lane]; }
+template <class Value>
+Value kept(Value value) { return exchange(value)[threadIdx.x % 32]; }
+
+inline void start_copy_or_zeros(void* shared, const void* global, bool present) {
+    alignas(16) static const char zeros[16] = {};
+    start_copy(shared, present ? global : zeros);
+}
+
 inline unsigned low_halves(unsigned a, unsigned b) { return (a & 0xffff) | b << 16; }
 inline unsigned high_halves(unsigned a, unsigned b) { return a >> 16 | (b & 0xffff0000); }
 inline int opaque(int value) { return value; }
