@@ -14,7 +14,7 @@ from pycudnn.problem import DIRECTIONS
 
 __all__ = ["Options"]
 
-FAMILIES = ("depthwise", "graph", "fixed", "loop", "matmul")
+FAMILIES = ("depthwise", "grouped", "graph", "fixed", "loop", "matmul")
 
 # By the value of $PYCUDNN_STORE, so that a chdir does not move it either.
 _named_stores = Cache[Path](16, "store folders")
@@ -36,10 +36,11 @@ class Options:
         copy: what happens when an operand must be repacked: "allow", "warn" or "error".
         allocator: `allocator(nbytes, device, stream)` returns scratch memory as an array or an address.
         time_budget: seconds after which a search for one problem settles for the best so far.
-        allow_banded: admits the tensor-core kernels for large depthwise filters, in which a NaN or Inf spreads
-            further along its row than the filter reaches.
-        specialize: when a depthwise kernel is compiled for a call's sizes. "auto" runs a kernel for any size at once,
-            and specialises in the background a shape that keeps coming; "now" compiles first; "never" does not.
+        allow_banded: admits the tensor-core kernels in which a NaN or Inf spreads further than the filter reaches:
+            along its row for large depthwise filters, and to a neighbouring group for groups of 2 or 4 channels.
+        specialize: when a kernel is compiled for a call. "auto" runs one for any size or a library's at once, and
+            compiles in the background for a shape that keeps coming; "now" compiles first; "never" keeps to the
+            kernels for any size.
     """
 
     search: str = "heuristic"
@@ -54,7 +55,7 @@ class Options:
     time_budget: float | None = None
     allow_banded: bool = True
     specialize: str = "auto"
-    # Puts the kernels for any size first, as the stand-ins of those that are not compiled yet.
+    # Puts first what stands in for a choice that takes longer to prepare.
     _provisional: bool = field(default=False, repr=False)
     # `store` as it was given, and its folder then. `dataclasses.replace` carries this along after a chdir.
     _anchor: tuple[Any, Path] | None = field(default=None, repr=False, compare=False)

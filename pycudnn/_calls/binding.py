@@ -1,6 +1,7 @@
 """From an operation and a call's arguments to a `Call`: chooses the program, and adds the copies that it needs."""
 
 import logging
+from collections.abc import Container, Mapping
 
 from pycudnn import _search
 from pycudnn._cache import Cache
@@ -9,10 +10,12 @@ from pycudnn._calls.call import Call, GpuCall, new_testbed
 from pycudnn._calls.host import HostCall
 from pycudnn._calls.resizing import resizer_of
 from pycudnn._launch.copying import through_workspace
+from pycudnn._launch.in_place import reading_in_place
 from pycudnn._operands import Operands
 from pycudnn._ops.operation import Operation
 from pycudnn._runtime.gpu import gpu
 from pycudnn.errors import ArgumentError, NotSupportedError
+from pycudnn.options import Options
 from pycudnn.problem import LAYOUTS
 
 # Of every function. Their keywords differ, so their keys do.
@@ -29,17 +32,22 @@ def bind(operation: Operation, arguments: Arguments, results: Operands) -> Call:
         return HostCall(operation, arguments, results)
 
     faults = mismatches(operation, arguments, results)
-    if reasons := "; ".join(faults.values()):
-        if options.copy == "error":
-            raise ArgumentError(f"copy='error', but a copy is needed: {reasons}")
-        logging.getLogger("pycudnn").info("a copy is made: %s", reasons)
+    forms = {name: arguments.given.get(name) or results[name].strided for name in faults}
+    # Only the kernels for packed operands are ever verified.
+    slices = {} if options.verify else operation.slices(forms)
+    _copied(faults, slices, options)  # What is sure to be refused is refused before the search.
     target = gpu(device)
     stream = arguments.kind.current_stream(device) if arguments.stream is None else arguments.stream
     testbed = new_testbed(arguments.kind, options, target, stream)
     is_training = getattr(arguments.arrays.get("x"), "requires_grad", False) and "dy" not in arguments.arrays
-    choice, demand = _search.choose_for_call(operation, options, target, testbed, arguments.has_run, is_training)
-    program = choice.program
-    changes = {name: (arguments.given.get(name) or results[name].strided, operands[name].strided) for name in faults}
+    choice, demand = _search.choose_for_call(
+        operation, slices, options, target, testbed, arguments.has_run, is_training
+    )
+    program, in_place = reading_in_place(choice.program, slices) if slices and not demand else (choice.program, ())
+    copied = _copied(faults, in_place, options)
+    if reasons := "; ".join(copied.values()):
+        logging.getLogger("pycudnn").info("a copy is made: %s", reasons)
+    changes = {name: (forms[name], operands[name].strided) for name in copied}
     complete = through_workspace(program, operands, changes, target) if changes else program
     call = GpuCall.of(operation, arguments, results, target, complete)
     call.demand = demand
@@ -50,6 +58,13 @@ def bind(operation: Operation, arguments: Arguments, results: Operands) -> Call:
         call.fallback_limit = program.workspace_bytes // 2
     call.resize = resizer_of(call, operation, complete, arguments)
     return call
+
+
+def _copied(faults: Mapping[str, str], in_place: Container[str], options: Options) -> dict[str, str]:
+    copied = {name: fault for name, fault in faults.items() if name not in in_place}
+    if copied and options.copy == "error":
+        raise ArgumentError(f"copy='error', but a copy is needed: {'; '.join(copied.values())}")
+    return copied
 
 
 def mismatches(operation: Operation, arguments: Arguments, results: Operands) -> dict[str, str]:

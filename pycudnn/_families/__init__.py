@@ -1,9 +1,12 @@
 """The families of algorithms. Each proposes candidates for a task, its best guess first."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 
-from pycudnn._families import depthwise, matmul, patches, reshaped, unfused
+from pycudnn._families import depthwise, grouped, matmul, patches, reshaped, unfused
 from pycudnn._families.candidate import Candidate
 from pycudnn._families.cudnn import errata_file, fixed, fused, graph
 from pycudnn._families.depthwise import AnySize
@@ -11,7 +14,7 @@ from pycudnn._runtime.device import Device
 from pycudnn._task import Task
 from pycudnn.errors import Error, OutOfMemoryError
 
-__all__ = ["Candidate", "propose", "unlisted"]
+__all__ = ["Candidate", "propose", "stand_ins", "unlisted"]
 
 _LIBRARIES: tuple[tuple[str, reshaped.Proposer], ...] = (
     ("graph", partial(reshaped.in_batch_slices, graph.propose)),
@@ -29,17 +32,20 @@ _LIBRARIES: tuple[tuple[str, reshaped.Proposer], ...] = (
 # Only the first has kernels that make two gradients at once.
 _HEURISTIC_ORDER: tuple[tuple[str, Callable[..., Iterator[Candidate]]], ...] = (
     ("depthwise", depthwise.propose_fast),
+    ("grouped", grouped.propose_if_it_wins),
+    ("grouped", partial(unfused.propose, partial(reshaped.in_batch_slices, grouped.propose_if_it_wins))),
     ("matmul", partial(unfused.propose, partial(patches.as_pointwise_if_it_pays, matmul.propose))),
     ("matmul", matmul.propose_fused),
     ("graph", fused.propose_first),
     *((name, partial(unfused.propose, proposer)) for name, proposer in _LIBRARIES),
     ("graph", fused.propose_rest),
+    ("grouped", grouped.propose),
     ("depthwise", depthwise.propose_general),
 )
 
 
 def propose(
-    task: Task, device: Device, family: str | None = None, any_size: AnySize = AnySize.LAST
+    task: Task, device: Device, family: str | None = None, any_size: AnySize = AnySize.LAST, but: str | None = None
 ) -> Iterator[Candidate]:
     """Candidates of one family or of all, in the heuristic order. cuDNN is not loaded until it is reached."""
     order = _HEURISTIC_ORDER[:1] if task.direction == "backward" else _HEURISTIC_ORDER
@@ -47,7 +53,7 @@ def propose(
     errata_file.named_rules()
     seen: set[object] = set()
     for name, proposer in order:
-        if not _is_asked(name, family, task):
+        if name == but or not _is_asked(name, family, task, device):
             continue
         place = {"place": any_size} if proposer is depthwise.propose_fast else {}
         try:
@@ -64,14 +70,29 @@ def propose(
                 yield Candidate.refused(f"{name}:none", str(error))
 
 
+def stand_ins(task: Task, device: Device) -> Iterator[Candidate]:
+    """Those that are ready soonest: a kernel that is loaded already, then cuBLASLt, which plans faster than cuDNN."""
+    libraries = chain(_matmul_alone(task, device), propose(task, device, but="grouped"))
+    candidates = chain(grouped.stand_ins(task, device), libraries)
+    return (replace(each, is_stand_in=True) for each in candidates)
+
+
+def _matmul_alone(task: Task, device: Device) -> Iterator[Candidate]:
+    if matmul.can_stand_in(task):
+        with suppress(Error):
+            yield from matmul.propose(task, device, splits=[True])
+
+
 def unlisted(name: str, task: Task, device: Device) -> Iterator[Candidate]:
     """What a name spells, although no family proposes it."""
     return unfused.propose(partial(graph.unlisted, name), task, device)
 
 
-def _is_asked(name: str, family: str | None, task: Task) -> bool:
+def _is_asked(name: str, family: str | None, task: Task, device: Device) -> bool:
     if family is not None:
         return name == family
+    if name == "grouped":
+        return grouped.may_apply(task, device.limits)
     if name == "matmul":
         return matmul.applies(task) or patches.applies(task)
     # With one group, the loop is the fixed family again.

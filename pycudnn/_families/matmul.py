@@ -70,6 +70,11 @@ def applies(task: Task) -> bool:
     return is_pointwise and task.groups == 1 and task.dtype != "float64" and max(task.x.size, task.y.size) < 2**31
 
 
+def can_stand_in(task: Task) -> bool:
+    """Whether it is one library call that runs about as cuDNN's choice would."""
+    return applies(task) and not (task.has_epilogue or reshaped.is_huge(task))
+
+
 def suits(task: Task) -> bool:
     """Whether it is one product whose columns all begin at aligned addresses, as cuBLASLt's fast kernels need."""
     are_aligned = math.gcd(task.x_channels, task.y_channels) * ITEMSIZE[task.dtype] % MAX_ALIGNMENT == 0

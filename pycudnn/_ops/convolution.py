@@ -8,17 +8,18 @@ from typing import Any
 
 from pycudnn import reference
 from pycudnn._activations import activated
-from pycudnn._families import depthwise, matmul, propose, unlisted
+from pycudnn._families import depthwise, grouped, matmul, propose, stand_ins, unlisted
 from pycudnn._families.candidate import Candidate, Choice, Objection, Reason
 from pycudnn._families.cudnn import errata_file
 from pycudnn._families.depthwise import AnySize
 from pycudnn._launch.elementwise import scaled_zero
 from pycudnn._launch.program import Program
 from pycudnn._launch.reduction import channel_sum
-from pycudnn._operands import MAX_ALIGNMENT, Operands
+from pycudnn._operands import MAX_ALIGNMENT, Operands, Strided
 from pycudnn._ops import sampling
-from pycudnn._ops.operation import Choose, Operation, Readable, Sample, Values
-from pycudnn._runtime.device import Device
+from pycudnn._ops.operation import Choose, Operation, Readable, Sample, Specialization, Values, together
+from pycudnn._runtime.device import Device, Limits
+from pycudnn._slices import Slice
 from pycudnn._task import TRANSPOSED_NAMES, Task, lower, problem_operands
 from pycudnn.errors import NotSupportedError
 from pycudnn.options import Options, pin_for
@@ -26,6 +27,7 @@ from pycudnn.problem import LAYOUTS, PASSES, Problem, arguments_of, variant_of
 
 # Those whose pins bear on direction="backward".
 JOINT_DIRECTIONS = (*PASSES[1:], "backward")
+_MOST_TAPS_HALVING = 25
 
 
 @dataclass(frozen=True)
@@ -82,10 +84,19 @@ class Convolution(Operation):
         if problem.direction == "backward_data" and pin_for(options, "backward_filter") in (None, "depthwise"):
             yield from islice(self._part("backward_filter")._pinned("depthwise", options, device), 1)
         elif problem.direction == "forward" and options._provisional and not self.task.has_epilogue:
-            backward = Convolution(replace(problem, direction="backward", need=(True, True, problem.bias), bias=False))
-            kernels = [] if problem.transposed else list(islice(backward._pinned("depthwise", options, device), 1))
-            parts = (backward._part(each)._pinned("depthwise", options, device) for each in PASSES[1:])
-            yield from kernels or (each for part in parts for each in islice(part, 1))
+            yield from self._backward_kernels(options, device)
+            # A network with small unstrided filters nearly always halves its images with the same ones.
+            if problem.stride == (1, 1) and self.task.taps <= _MOST_TAPS_HALVING and not problem.transposed:
+                halving = Convolution(replace(problem, stride=(2, 2)))
+                yield from islice(halving._pinned("depthwise", options, device), 1)
+                yield from halving._backward_kernels(options, device)
+
+    def _backward_kernels(self, options: Options, device: Device) -> Iterator[Candidate]:
+        problem = self.problem
+        backward = Convolution(replace(problem, direction="backward", need=(True, True, problem.bias), bias=False))
+        kernels = [] if problem.transposed else list(islice(backward._pinned("depthwise", options, device), 1))
+        parts = (backward._part(each)._pinned("depthwise", options, device) for each in PASSES[1:])
+        yield from kernels or (each for part in parts for each in islice(part, 1))
 
     def reference(self, output: str, inputs: Mapping[str, Values]) -> Values:
         p = self.problem
@@ -107,15 +118,32 @@ class Convolution(Operation):
     def samples(self, inputs: Mapping[str, Readable]) -> Iterator[Sample]:
         return sampling.samples(self.problem, self.operands, inputs)
 
-    def specialization(self, options: Options) -> Hashable | None:
-        if not (self.has_rivals(options) and set(self._pins(options)) <= {None, "depthwise"}):
+    def specialization(self, options: Options, limits: Limits) -> Specialization | None:
+        problem, pins = self.problem, set(self._pins(options)) - {None}
+        if not self.has_rivals(options):
             return None
-        kernels, problem = depthwise.specialization(self.task), self.problem
-        return kernels and (kernels, self.has_parts and (*problem.need, problem.transposed), options.allow_banded)
+        if pins <= {"depthwise"} and (kernels := depthwise.specialization(self.task)):
+            parts = self.has_parts and (*problem.need, problem.transposed)
+            return Specialization("depthwise", (kernels, parts, options.allow_banded))
+        if not (pins <= {"grouped"} and grouped.suits(self.task)):
+            return None
+        if self.has_parts:
+            return together([self._part(each).specialization(options, limits) for each in self._needed_passes])
+        product = grouped.specialization(self.task, limits)
+        return Specialization("grouped", (product, options.allow_banded)) if product else None
+
+    def slices(self, forms: Mapping[str, Strided]) -> dict[str, Slice]:
+        if not (forms and (self._is_only_bias or depthwise.specialization(self.task))):
+            return {}
+        batched = (name for name, operand in self.operands.inputs.items() if operand.batch_axis is not None)
+        slices = {name: Slice.of(forms[name], self.task.channels_last) for name in batched if name in forms}
+        return {name: each for name, each in slices.items() if each.is_dense}
+
+    def plans_slowly(self, options: Options) -> bool:
+        return self.has_rivals(options) and not any(self._pins(options)) and matmul.can_stand_in(self.task)
 
     def has_rivals(self, options: Options) -> bool:
-        only_bias = self.has_parts and not any(self.problem.need[:2])
-        return not (self.problem.x_shape[0] == 0 or only_bias or ":" in (self.pin(options) or ""))
+        return not (self.problem.x_shape[0] == 0 or self._is_only_bias or ":" in (self.pin(options) or ""))
 
     def store_key(self, options: Options) -> dict[str, Any]:
         problem, task = self.problem, self.task
@@ -153,11 +181,20 @@ class Convolution(Operation):
         return {"problem": described, "algorithm": self._pins(options)}
 
     @property
+    def _is_only_bias(self) -> bool:
+        return self.has_parts and not any(self.problem.need[:2])
+
+    @property
     def _passes(self) -> tuple[str, ...]:
         """As cuDNN knows them."""
         if not self.has_parts:
             return (self.task.direction,)
         return ("forward" if self.problem.transposed else "backward_data", "backward_filter")
+
+    @property
+    def _needed_passes(self) -> list[str]:
+        """Of direction="backward"."""
+        return [direction for direction, needed in zip(PASSES[1:], self.problem.need, strict=False) if needed]
 
     def _pins(self, options: Options) -> list[str | None]:
         directions = JOINT_DIRECTIONS if self.has_parts else (self.problem.direction,)
@@ -166,7 +203,11 @@ class Convolution(Operation):
     def _pinned(self, pin: str | None, options: Options, device: Device) -> Iterator[Candidate]:
         family, _, details = (pin or "").partition(":")
         task = self.task
-        for candidate in propose(task, device, family or None, _place_of_any_size(pin, options)):
+        if options._provisional and not pin and not depthwise.specialization(task):
+            candidates = stand_ins(task, device)
+        else:
+            candidates = propose(task, device, family or None, _place_of_any_size(pin, options))
+        for candidate in candidates:
             if not details or candidate.name in (pin, f"{family}:none"):
                 yield (candidate if details else _unpinned(candidate, task)).wrapped(self._with_own_names)
             if candidate.name == pin:
@@ -182,8 +223,7 @@ class Convolution(Operation):
 
     def _backward_candidates(self, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
         """Kernels that make dx and dw together, then the best of each pass, one after the other."""
-        directions = [direction for direction, needed in zip(PASSES[1:], self.problem.need, strict=False) if needed]
-        joint = self.pin(options)
+        directions, joint = self._needed_passes, self.pin(options)
         pins = {direction: joint or pin_for(options, direction) for direction in directions}
         if joint and "+" in joint and len(names := joint.split("+")) == len(directions):
             pins = dict(zip(directions, names, strict=True))

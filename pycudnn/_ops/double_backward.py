@@ -3,7 +3,7 @@
 A convolution is linear in x and in w, so each term is a pass with ddx in the place of x or ddw in that of w.
 """
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -15,8 +15,8 @@ from pycudnn._launch.elementwise import epilogue, scaled_zero
 from pycudnn._launch.program import Program
 from pycudnn._operands import Access, Operands
 from pycudnn._ops.convolution import Convolution
-from pycudnn._ops.operation import Choose, Operation, Values
-from pycudnn._runtime.device import Device
+from pycudnn._ops.operation import Choose, Operation, Specialization, Values, together
+from pycudnn._runtime.device import Device, Limits
 from pycudnn._task import problem_operands
 from pycudnn.options import Options
 from pycudnn.problem import Problem
@@ -66,9 +66,8 @@ class DoubleBackward(Operation):
         build, is_stand_in = partial(self._one_after_another, parts, device), any(p.is_stand_in for p in parts)
         yield Candidate(name, build, is_joined=True, verifiable=False, is_stand_in=is_stand_in)
 
-    def specialization(self, options: Options) -> Hashable | None:
-        of_passes = tuple(each.convolution.specialization(options) for each in self._passes)
-        return of_passes if of_passes and all(of_passes) else None
+    def specialization(self, options: Options, limits: Limits) -> Specialization | None:
+        return together([each.convolution.specialization(options, limits) for each in self._passes])
 
     def reference(self, output: str, inputs: Mapping[str, Values]) -> Values:
         total = np.zeros(self.operands[output].shape)

@@ -1,15 +1,16 @@
 """`Operation`: all that the search and the call path know of a computation."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pycudnn._families.candidate import Candidate, Choice
-from pycudnn._operands import Operands
-from pycudnn._runtime.device import Device
+from pycudnn._operands import Operands, Strided
+from pycudnn._runtime.device import Device, Limits
+from pycudnn._slices import Slice
 from pycudnn.options import Options
 
 Values = NDArray[np.float64]
@@ -47,6 +48,14 @@ class Sample(NamedTuple):
 
     expectations: list[Expectation]
     sparse: Mapping[str, Positions] = {}
+
+
+class Specialization(NamedTuple):
+    """The kernels that an operation has compiled for it in the background."""
+
+    family: str
+    # Equal for operations that get the same kernels.
+    key: Hashable
 
 
 class Operation(ABC):
@@ -89,9 +98,17 @@ class Operation(ABC):
         """What a store's entry says was searched. Operations that differ here may share a key."""
         return {}
 
-    def specialization(self, options: Options) -> Hashable | None:
-        """Equal for operations that get the same specialised kernels. None unless kernels for any size can stand in."""
+    def specialization(self, options: Options, limits: Limits) -> Specialization | None:
+        """None unless something can stand in for them."""
         return None
+
+    def slices(self, forms: Mapping[str, Strided]) -> dict[str, Slice]:
+        """Of some arrays that are not packed, those that its kernels may be able to read in place."""
+        return {}
+
+    def plans_slowly(self, options: Options) -> bool:
+        """Whether a stand-in spares time at a new size, although nothing is compiled."""
+        return False
 
     def pin(self, options: Options) -> str | None:
         return None
@@ -114,3 +131,9 @@ class Operation(ABC):
     def likely_next(self, options: Options, device: Device) -> Iterator[Candidate]:
         """What is worth compiling on another core meanwhile."""
         return iter(())
+
+
+def together(parts: Sequence[Specialization | None]) -> Specialization | None:
+    """Of an operation that is made of others. One family must serve them all, since a pin is what builds them."""
+    families = {part and part.family for part in parts}
+    return Specialization(family, tuple(parts)) if len(families) == 1 and (family := families.pop()) else None

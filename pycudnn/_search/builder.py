@@ -5,16 +5,19 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
+from pycudnn._launch.in_place import reading_in_place
 from pycudnn._ops.operation import Operation
 from pycudnn._runtime import disk_cache, nvrtc
-from pycudnn._runtime.device import CompilingDevice, Limits
+from pycudnn._runtime.device import CompilingDevice, Device, Limits
+from pycudnn._search import on_disk
 from pycudnn._search.ranking import choose
+from pycudnn._slices import Slice
 from pycudnn.errors import Error
 from pycudnn.options import Options
 
@@ -27,13 +30,23 @@ _PROGRAM = (
 
 
 class Job(NamedTuple):
+    # Under which `on_disk` has it once it is done.
+    key: str
     operation: Operation
+    slices: Mapping[str, Slice]
+    family: str
     allow_banded: bool
     limits: Limits
 
     @property
     def options(self) -> Options:
-        return Options(algorithm="depthwise", specialize="now", allow_banded=self.allow_banded)
+        return Options(algorithm=self.family, specialize="now", allow_banded=self.allow_banded)
+
+    def build(self, device: Device) -> None:
+        with suppress(Error):
+            if not (choice := choose(self.operation, self.options, device, None)).is_stand_in:
+                reading_in_place(choice.program, self.slices)
+                on_disk.note(self.key)
 
 
 class Builder:
@@ -71,10 +84,6 @@ class Builder:
 
 
 def main() -> None:
-    def build(job: Job) -> None:
-        with suppress(Error):
-            choose(job.operation, job.options, CompilingDevice(job.limits), None)
-
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
-        list(pool.map(build, pickle.load(sys.stdin.buffer)))
+        list(pool.map(lambda job: job.build(CompilingDevice(job.limits)), pickle.load(sys.stdin.buffer)))
     pickle.dump(disk_cache.unwritten.items(), sys.stdout.buffer)

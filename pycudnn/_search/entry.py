@@ -19,7 +19,7 @@ MOST_BYTES = 4 << 20
 # The stem, and the number among the entries that share it. A stem of format 1 lacks the prefix.
 ENTRY_NAME = re.compile(r"((?:v2-)?[0-9a-f]{32})\.(0|[1-9][0-9]*)\.json")
 _PREFIXES = {1: "", 2: "v2-"}
-_OWN_FAMILIES = ("depthwise",)
+_OWN_FAMILIES = ("depthwise", "grouped")
 _EPILOGUE = ("bias", "bias_dtype", "residual", "activation")
 
 _RESULT_TYPES: dict[str, tuple[type, ...]] = {

@@ -1,22 +1,29 @@
 """Which operations have their specialised kernels in the disk cache, so that choosing them compiles nothing."""
 
 import hashlib
+from collections.abc import Mapping
 
-from pycudnn._ops.operation import Operation
+from pycudnn._ops.operation import Specialization
 from pycudnn._runtime import disk_cache, nvrtc
 from pycudnn._runtime.device import Limits
+from pycudnn._slices import Slice
 from pycudnn.errors import UnavailableError
-from pycudnn.options import Options
 
 
-def key_of(operation: Operation, options: Options, limits: Limits) -> str | None:
-    """None if nothing can stand in for the operation's kernels."""
-    if (specialization := operation.specialization(options)) is None:
+def key_of(specialization: Specialization | None, limits: Limits) -> str | None:
+    """None if nothing can stand in for an operation's kernels."""
+    if specialization is None:
         return None
     try:
         return hashlib.sha256(repr((specialization, limits, nvrtc.toolchain())).encode()).hexdigest()
     except UnavailableError:
         return None
+
+
+def key_for_slices(key: str, slices: Mapping[str, Slice]) -> str:
+    """Of the same kernels together with their twins that read these in place."""
+    patterns = [(name, each.pattern) for name, each in slices.items()]
+    return hashlib.sha256(repr((key, patterns)).encode()).hexdigest() if slices else key
 
 
 def has(key: str) -> bool:

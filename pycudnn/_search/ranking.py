@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -52,10 +52,18 @@ def choose(operation: Operation, options: Options, device: Device, testbed: Test
         with device.current():
             choice = _Search(operation, options, device, testbed).choice()
         if not (choice.is_stand_in or options.specialize == "never"):
-            on_disk.note(on_disk.key_of(operation, options, device.limits))
+            on_disk.note(on_disk.key_of(operation.specialization(options, device.limits), device.limits))
         return choice
 
-    return _choices.get_or_build((operation, options._key, options._store_folder(), device), on_miss)
+    return _choices.get_or_build(_key(operation, options, device), on_miss)
+
+
+def is_chosen(operation: Operation, options: Options, device: Device) -> bool:
+    return _choices.get(_key(operation, options, device)) is not None
+
+
+def _key(operation: Operation, options: Options, device: Device) -> Hashable:
+    return operation, options._key, options._store_folder(), device
 
 
 def _by_time(result: SearchResult) -> tuple[bool, float]:
@@ -196,7 +204,9 @@ class _Search:
         assert self._entries is not None
         best, *runners_up = entry.fitting(self._options)
         trial = self._as_stored(best, built)
-        if trial and (trial.program or trial.reason in _NO_FAULT_OF_THE_ENTRY):
+        # Grouped layers share an entry whether or not they allow banded kernels.
+        is_declined = trial is not None and trial.candidate.banded and not self._options.allow_banded
+        if trial and (trial.program or trial.reason in _NO_FAULT_OF_THE_ENTRY or is_declined):
             others = filter(None, (self._as_stored(each, built) for each in runners_up))
             return self._first_usable(chain([trial], others))
         why = "is no longer a candidate" if trial is None else f"is {trial.result.status}: {trial.result.reason}"

@@ -9,6 +9,7 @@ from pycudnn.cli._findings import Finding
 
 _FAMILIES = {
     "depthwise": "one of pycudnn's own kernels; the rest of the name says how it divides the work",
+    "grouped": "one of pycudnn's own kernels for narrow groups, stems and heads; the rest says how it divides the work",
     "graph": "one of cuDNN's engines, as PyTorch runs them; each k is a knob, a setting of that engine",
     "matmul": "the layer as a matrix product, by cuBLASLt",
     "fixed": "an algorithm of cuDNN's older interface",

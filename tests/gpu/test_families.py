@@ -9,6 +9,7 @@ from pycudnn._runtime.gpu import gpu as find_gpu
 from pycudnn.problem import DIRECTIONS
 from tests.support.checks import check_family
 from tests.support.gpu_memory import GpuMemory
+from tests.support.grouped import without_grouped_kernels
 from tests.support.problems import grouped_problem, random_problem
 from tests.support.storage import check_any_strides
 from tests.support.workers import Worker, build_cudnn6
@@ -54,6 +55,7 @@ def with_cudnn6(_gpu, tmp_path_factory):
         yield worker
 
 
+@without_grouped_kernels()
 def _check_default_choices(seeds):
     gpu = find_gpu(0)
     for seed in seeds:

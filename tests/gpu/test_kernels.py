@@ -11,8 +11,11 @@ from pycudnn._task import TRANSPOSED_NAMES, lower
 from pycudnn.problem import DIRECTIONS, PASSES
 from tests.support import causal
 from tests.support.checks import check_family, check_random_banding, check_random_tiling
+from tests.support.copies import LARGE_COPIES, check_large_copy
+from tests.support.grouped import check_a_nan_keeps_to_its_group, check_random_boxing, narrow_problem
 from tests.support.harness import check_program, oracle_for
 from tests.support.problems import random_problem, with_random_epilogue
+from tests.support.slices import check_bias_gradient_in_place
 from tests.support.storage import check_any_strides
 
 
@@ -32,6 +35,36 @@ def test_any_banding(gpu, memory, seed):
 
 
 @pytest.mark.parametrize("check", [check_random_tiling, check_random_banding])
+@pytest.mark.seeds(48)
+def test_slices_are_read_in_place(gpu, memory, check, seed):
+    check(seed, gpu, memory, with_epilogue=seed % 14 > 10, on_slices=True)
+
+
+@pytest.mark.seeds(16)
+def test_the_bias_gradient_of_a_slice(gpu, memory, seed):
+    check_bias_gradient_in_place(seed, gpu, memory)
+
+
+@pytest.mark.seeds(144)
+def test_any_grouped_tiling_and_box(gpu, memory, seed):
+    check_random_boxing(seed, gpu, memory)
+
+
+@pytest.mark.parametrize("seed", [0, 4, 8, 9, 13, 17])
+def test_every_grouped_candidate(gpu, memory, seed):
+    check_family(narrow_problem(seed), seed, "grouped", gpu, memory)
+
+
+def test_a_nan_keeps_to_its_group_unless_groups_are_joined(memory):
+    check_a_nan_keeps_to_its_group(memory)
+
+
+@pytest.mark.parametrize("case", LARGE_COPIES)
+def test_large_copies_go_by_tiles_or_vectors(gpu, memory, case):
+    check_large_copy(*case, gpu, memory)
+
+
+@pytest.mark.parametrize("check", [check_random_tiling, check_random_banding, check_random_boxing])
 @pytest.mark.seeds(28)
 def test_any_epilogue(gpu, memory, check, seed):
     check(seed, gpu, memory, with_epilogue=True)

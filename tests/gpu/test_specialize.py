@@ -1,15 +1,17 @@
 import pytest
 
 import pycudnn
+from pycudnn._calls.binding import CALLS
 
 pytest.importorskip("torch")
 
+from tests.support import sliced_calls
 from tests.support.frontend.common import serving
-from tests.support.specializing import ANY_SIZE, CHECKS, SPECIALISED, cold, whole_numbers
+from tests.support.specializing import ANY_SIZE, CHECKS, SPECIALISED, cold, keep_calling, whole_numbers
 
 
 @pytest.mark.usefixtures("torch")
-@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("check", CHECKS + sliced_calls.CHECKS)
 def test_specialize(check):
     with serving("cuda"):
         check("cuda")
@@ -27,3 +29,37 @@ def test_a_capture_takes_the_specialised_kernel(torch, route, x_shape):
         assert chosen == [ANY_SIZE, SPECIALISED]
     graph.replay()
     assert torch.equal(captured, expected)
+
+
+def test_a_capture_takes_the_grouped_kernels(torch):
+    x, w = (whole_numbers("cuda", *shape).bfloat16() for shape in ((4, 16, 12, 13), (16, 8, 3, 3)))
+    with cold() as chosen:
+        expected = pycudnn.conv_backward(x, x, w, (True, True, False), padding=1, groups=2)
+        assert "grouped" not in chosen
+        chosen.clear()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            captured = pycudnn.conv_backward(x, x, w, (True, True, False), padding=1, groups=2)
+        assert set(chosen) == {"grouped"}
+    graph.replay()
+    assert all(map(torch.equal, captured[:2], expected[:2]))
+
+
+def test_cublas_stands_in_for_a_pointwise_layer_of_many_sizes_until_one_keeps_coming(torch):
+    w = whole_numbers("cuda", 24, 16, 1, 1)
+
+    def convolve(side):
+        x = whole_numbers("cuda", 2, 16, side, 8)
+        expected = pycudnn.reference.conv(x.cpu().numpy(), w.cpu().numpy())
+        assert (torch.nn.functional.conv2d(x, w).cpu().numpy() == expected).all()
+        return x
+
+    with serving("cuda"), cold(period_ns=20_000_000) as chosen, pycudnn.torch.enable():
+        *_, x = map(convolve, range(4, 9))
+        assert chosen == ["graph"] * 3 + ["matmul"] * 2
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            captured = torch.nn.functional.conv2d(x, w)
+        graph.replay()
+        assert torch.equal(captured, torch.nn.functional.conv2d(x, w))
+        keep_calling(lambda: convolve(8), lambda: len(chosen) > 5)
+        assert chosen[5:] == ["graph"]
+        assert sum(call.demand is not None for _, call in CALLS.items()) == 1

@@ -14,6 +14,14 @@ LARGE_FILTERS = {
     "7x7": (Layer((3, 16, 16, 16), (16, 1, 7, 7), padding=3, groups=16), "bfloat16"),
     "13x11": (Layer((3, 8, 14, 15), (8, 1, 13, 11), padding=6, groups=8), "float16"),
 }
+# With the family that they are for.
+NARROW_LAYERS = {
+    "groups of 24": (Layer((3, 48, 7, 10), (48, 24, 3, 3), padding=1, groups=2), "grouped"),
+    "strided groups of 4": (Layer((3, 16, 9, 8), (16, 4, 3, 3), stride=2, padding=1, groups=4), "grouped"),
+    "stem": (Layer((3, 3, 12, 14), (16, 3, 5, 5), stride=2, padding=2), "grouped"),
+    "head": (Layer((2, 16, 3, 6, 8), (3, 16, 3, 3, 3), padding=1), "grouped"),
+    "patchify": (Layer((3, 3, 15, 14), (16, 3, 7, 7), stride=7), "matmul"),
+}
 
 
 def pinned(direction, family):
@@ -67,6 +75,15 @@ def test_cupy_arrays_pass(direction):
 @pytest.mark.parametrize(("layer", "dtype"), [("1x1 filter", "bfloat16"), ("strided groups", "float16")])
 def test_cudnn_passes_in_16_bits(layer, dtype, direction, family):
     assert_all_right(pinned(direction, family), cases_of(layer, direction, "torch", dtype))
+
+
+@pytest.mark.usefixtures("torch")
+@pytest.mark.parametrize("direction", FUNCTIONS)
+@pytest.mark.parametrize("name", NARROW_LAYERS)
+def test_narrow_groups_stems_heads_and_patchify_pass(name, direction):
+    layer, family = NARROW_LAYERS[name]
+    cases = storage_cases(plain_case(name, layer, direction, "torch", "bfloat16"), out=True)
+    assert_all_right(pinned(direction, family), list(cases))
 
 
 @pytest.fixture

@@ -119,7 +119,8 @@ def test_a_plan_takes_the_residual_by_position_or_name(sanitized):
     [
         ({}, ["depthwise_tiled"]),
         ({"x_shape": (64, 16, 32, 32), "w_shape": (16, 1, 13, 13), "padding": 6}, ["depthwise_banded"]),
-        ({"w_shape": (16, 16, 3, 3), "groups": 1}, ["cudnnBackendExecute", "epilogue"]),
+        ({"w_shape": (16, 16, 3, 3), "groups": 1}, ["grouped_output"]),
+        ({"w_shape": (64, 16, 3, 3), "groups": 1}, ["cudnnBackendExecute", "epilogue"]),
     ],
 )
 def test_the_whole_epilogue_costs_at_most_one_launch(changes, kernels):

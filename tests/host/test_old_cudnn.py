@@ -9,10 +9,12 @@ from pycudnn import cudnn
 from pycudnn._ops.convolution import Convolution
 from pycudnn._search import search
 from tests.support.checks import check_family
+from tests.support.grouped import without_grouped_kernels
 from tests.support.host_device import host_device
 from tests.support.problems import grouped_problem, random_problem
 
 
+@without_grouped_kernels()
 def _default_choice(problem, seed):
     return check_family(problem, seed, None, host_device(), most=1)[0]
 

@@ -11,6 +11,7 @@ import pytest
 
 import pycudnn
 from pycudnn import Options, Problem, _families
+from pycudnn._families import grouped, propose
 from pycudnn._families.compiling import without_spills
 from pycudnn._families.cudnn import errata
 from pycudnn._families.depthwise import any_size
@@ -52,7 +53,11 @@ def test_the_graph_api_plans_any_problem(seed):
 def test_every_benchmark_layer_has_its_family(dtype, layout, direction):
     for _, layer in read_layers(LAYERS):
         problem = replace(layer, dtype=dtype, layout=layout, direction=direction)
-        if kind_of(problem) in ("dense", "grouped"):
+        if grouped.wins(lower(problem), described_h100().limits):
+            assert kind_of(problem) in ("dense", "grouped")
+            usable = (each for each in propose(lower(problem), described_h100()) if not each.objection)
+            assert next(usable).family == "grouped"
+        elif kind_of(problem) in ("dense", "grouped"):
             assert choose(Convolution(problem), Options(), described_h100(), None).name.partition(":")[0] == "graph"
         else:
             assert ranked_tilings(lower(problem), described_h100().limits)

@@ -8,12 +8,13 @@ import pytest
 
 import pycudnn
 from pycudnn import Options, Problem, View, _families
-from pycudnn._families import depthwise, patches, reshaped
+from pycudnn._families import depthwise, grouped, patches, reshaped
 from pycudnn._families.candidate import Candidate
 from pycudnn._families.cudnn import fixed
 from pycudnn._launch.program import Program
 from pycudnn._task import TRANSPOSED_NAMES, lower
 from pycudnn.problem import PASSES
+from tests.support.grouped import without_grouped_kernels
 from tests.support.harness import check_program, oracle_for
 from tests.support.host_device import host_device
 from tests.support.problems import patchify_problem
@@ -34,6 +35,12 @@ def test_batch_slices(sanitized, direction, accumulate):
         (3, 3, 7, 5), (3, 1, 3, 2), dtype="float16", direction=direction, groups=3, bias=True, accumulate=accumulate
     )
     assert sanitized(_check, reshaped.in_batch_slices, depthwise.propose_general, problem, 1).endswith(",batch=1")
+
+
+@pytest.mark.parametrize("direction", PASSES)
+def test_batch_slices_of_the_grouped_kernels(sanitized, direction):
+    problem = Problem((3, 3, 7, 5), (9, 3, 3, 2), dtype="float16", direction=direction, bias=True, accumulate=True)
+    assert sanitized(_check, reshaped.in_batch_slices, grouped.propose, problem, 1).endswith(",batch=1")
 
 
 @pytest.mark.parametrize(("layout", "other"), [("contiguous", "channels_last"), ("channels_last", "contiguous")])
@@ -65,6 +72,7 @@ def test_patches(sanitized, seed):
     assert name.endswith(",patches")
 
 
+@without_grouped_kernels()
 def test_huge_batches_are_sliced_and_stems_folded_unasked():
     def first(*shapes, **keywords):
         problem = Problem(*shapes, dtype="bfloat16", layout="channels_last", **keywords)

@@ -1,4 +1,4 @@
-"""`Options.specialize`, and the process that builds in the background."""
+"""`Options.specialize`, the process that builds in the background, and when slices are read in place."""
 
 import os
 import signal
@@ -12,12 +12,14 @@ import pycudnn
 
 pytest.importorskip("torch")
 
+from tests.support import sliced_calls
 from tests.support.specializing import CHECKS
 from tests.support.torch_on_host import on_the_host_device
 
 _STARTS_A_BUILD = """
-import os, sys, time
+import os, signal, sys, time
 from pycudnn._search import builder
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it ignored.
 builder._PROGRAM = "import time; time.sleep(100)"
 started = builder.Builder([])
 if (child := os.fork()) == 0:
@@ -34,8 +36,8 @@ from pycudnn._ops.convolution import Convolution
 from pycudnn._runtime import disk_cache
 from pycudnn._runtime.device import described_h100
 from pycudnn._search import lookahead
-layer = Convolution(pycudnn.Problem((2, 8, 9, 10), (8, 1, 3, 3), dtype="float32", groups=8))
-with lookahead.compiling_backward(layer, pycudnn.Options(_provisional=True), described_h100()):
+layer = Convolution(pycudnn.Problem((2, 8, 9, 10), (8, 1, 3, 3), dtype="float32", stride=2, groups=8))
+with lookahead.compiling_ahead(layer, pycudnn.Options(_provisional=True), described_h100()):
     time.sleep(0.2)
 if sys.argv[1] == "fork" and os.fork() == 0:
     print(len(list(disk_cache.folder().glob("*.kernel"))))
@@ -47,7 +49,7 @@ def _on_the_host(check):
         check("cpu")
 
 
-@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("check", CHECKS + sliced_calls.CHECKS)
 def test_specialize(sanitized, check):
     sanitized(_on_the_host, check)
 

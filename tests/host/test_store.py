@@ -72,6 +72,12 @@ def test_a_stored_result_serves_every_kind_of_search(world, monkeypatch):
     assert world.searches == 1
 
 
+def test_without_banded_kernels_a_runner_up_serves_and_the_entry_stands(world):
+    world.traits["graph:fastest"] = {"banded": True}
+    picks = [world.pick(allow_banded=each) for each in (True, False, True)]
+    assert (picks, world.searches) == (["graph:fastest", "graph:middle", "graph:fastest"], 1)
+
+
 def test_a_lower_workspace_limit_needs_no_new_search_and_a_higher_one_does(world):
     assert [world.pick(workspace_limit=limit) for limit in (500, 0, 999)] == [
         "graph:middle",

@@ -14,6 +14,7 @@ import torch
 import pycudnn.torch
 from pycudnn import Options
 from pycudnn._calls.binding import CALLS
+from pycudnn._families.grouped import choice as grouped_choice
 from pycudnn._runtime.device import CompilingDevice
 from pycudnn._runtime.gpu import gpu
 from pycudnn._search import builder, demand, lookahead, ranking
@@ -23,12 +24,13 @@ ANY_SIZE, SPECIALISED = "any_size", "tiled"
 
 @contextmanager
 def cold(period_ns=10**14):
-    """Empty caches. Yields the list of the kinds of kernel that are chosen."""
+    """Empty caches. Yields the list of what is chosen: the kind of a depthwise kernel, or else the family."""
     chosen, announce = [], ranking._Search._announced
 
     def noting(*arguments, **keywords):
         choice = announce(*arguments, **keywords)
-        chosen.append(choice.name.partition(":")[2].partition(",")[0])
+        family, _, details = choice.name.partition(":")
+        chosen.append(details.partition(",")[0] if family == "depthwise" else family)
         return choice
 
     pycudnn.clear_caches()
@@ -81,35 +83,118 @@ def in_training_the_backward_kernel_compiles_beside_the_forward_one(device):
             mock.patch.object(CompilingDevice, "_load", autospec=True, side_effect=CompilingDevice._load) as ahead,
             mock.patch.object(gpu(0), "_load", wraps=gpu(0)._load) as load,
         ):
-            y = torch.nn.functional.conv2d(x.requires_grad_(is_training), w, groups=8)
+            y = torch.nn.functional.conv2d(x.requires_grad_(is_training), w, stride=2, groups=8)
             load.reset_mock()
             torch.autograd.grad(y, (x, w)[not is_training :], y)
+            lookahead.wait()
         compiled, needed = ({each.args[-1] for each in calls.call_args_list} for calls in (ahead, load))
         assert compiled == (needed if is_training else set())
 
 
-def the_backward_pass_waits_for_its_kernel_but_the_forward_pass_does_not(device):
+def with_cores_to_spare_the_strided_kernels_compile_too(device):
     x, w = (whole_numbers(device, *shape).requires_grad_() for shape in ((2, 8, 9, 10), (8, 1, 3, 3)))
-    go_on, order, compile_only, load = threading.Event(), [], CompilingDevice._load, gpu(0)._load
+    with cold(), pycudnn.torch.enable(), mock.patch.object(os, "sched_getaffinity", return_value=range(8)):
+        with mock.patch.object(CompilingDevice, "_load", autospec=True, side_effect=CompilingDevice._load) as ahead:
+            torch.nn.functional.conv2d(x, w, groups=8)
+            lookahead.wait()
+        with mock.patch.object(gpu(0), "_load", wraps=gpu(0)._load) as load:
+            y = torch.nn.functional.conv2d(x, w, stride=2, groups=8)
+            torch.autograd.grad(y, (x, w), y)
+    compiled, needed = ({each.args[-1] for each in calls.call_args_list} for calls in (ahead, load))
+    assert len(needed) == 3
+    assert needed < compiled
+
+
+def the_forward_pass_does_not_wait_for_the_backward_kernel(device):
+    x, w = (whole_numbers(device, *shape).requires_grad_() for shape in ((2, 8, 9, 10), (8, 1, 3, 3)))
+    go_on, compiled, compile_only = threading.Event(), [], CompilingDevice._load
 
     def held_back(compiler, source):
         go_on.wait(60)
-        kernel = compile_only(compiler, source)
-        order.append("compiled")
-        return kernel
+        compiled.append(source.name)
+        return compile_only(compiler, source)
 
     with cold(), pycudnn.torch.enable(), mock.patch.object(CompilingDevice, "_load", held_back):
-        y = torch.nn.functional.conv2d(x, w, groups=8)
-        assert order == []
-        threading.Timer(0.2, go_on.set).start()
-        with mock.patch.object(gpu(0), "_load", lambda source: order.append("loaded") or load(source)):
-            torch.autograd.grad(y, (x, w), y)
-    assert order == ["compiled", "compiled", "loaded", "loaded"]  # The kernel and its fold.
+        torch.nn.functional.conv2d(x, w, stride=2, groups=8)
+        assert compiled == []
+        go_on.set()
+        lookahead.wait()
+    assert compiled == ["depthwise_tiled", "fold"]
+
+
+def convolve_narrow(device, side, **keywords):
+    x, w = (whole_numbers(device, *shape).bfloat16() for shape in ((2, 16, side, 10), (16, 8, 3, 3)))
+    expected = torch.nn.functional.conv2d(x.cpu().double(), w.cpu().double(), groups=2).bfloat16()
+    assert torch.equal(pycudnn.conv(x, w, groups=2, **keywords).cpu(), expected)
+
+
+def a_library_stands_in_for_a_grouped_kernel_which_then_serves_every_size(device):
+    """No size comes twice, but the layer does."""
+    sides = iter(range(3, 10_000))
+    with cold(period_ns=0) as chosen, mock.patch.object(gpu(0), "_load", wraps=gpu(0)._load) as load:
+        convolve_narrow(device, next(sides))
+        assert chosen != ["grouped"]
+        assert "grouped_output" not in [each.args[-1].name for each in load.call_args_list]
+        keep_calling(lambda: (convolve_narrow(device, next(sides)), time.sleep(0.1)), lambda: "grouped" in chosen)
+        load.reset_mock()
+        convolve_narrow(device, next(sides))
+        assert (chosen[-1], load.call_count) == ("grouped", 0)
+
+
+def a_grouped_layer_guesses_its_box_from_its_fourth_size_until_one_keeps_coming(device):
+    def stand_ins_after(side):
+        convolve_narrow(device, side)
+        return sum(call.demand is not None for _, call in CALLS.items())
+
+    with cold(period_ns=0) as chosen:
+        convolve_narrow(device, 3, options=Options(specialize="now"))
+        assert [stand_ins_after(side) for side in range(4, 8)] == [0, 0, 0, 1]
+        with mock.patch.object(grouped_choice, "best_boxing", wraps=grouped_choice.best_boxing) as comparing:
+            assert ([stand_ins_after(side) for side in (8, 61)], comparing.call_count) == ([2, 3], 0)
+            assert ([stand_ins_after(8) for _ in range(5)], comparing.call_count) == ([3, 3, 3, 2, 2], 1)
+        assert (set(chosen), demand._background._builder) == ({"grouped"}, None)
+
+
+def a_guessed_box_joins_no_groups_that_are_to_stay_apart(device):
+    x, w = (whole_numbers(device, *shape).bfloat16() for shape in ((1, 8, 12, 9), (8, 4, 3, 3)))
+    x[0, 0, 0, 0] = torch.nan
+    with cold():
+        for allow_banded in (True, False):
+            pycudnn.conv(x, w, groups=2, options=Options(specialize="now", allow_banded=allow_banded))
+        for rows in range(3, 9):
+            y = pycudnn.conv(x[:, :, :rows].contiguous(), w, groups=2, options=Options(allow_banded=False))
+            assert y.isnan().sum() == 4
+        assert len(demand._background.unmet()) == 3
+
+
+def another_call_of_a_problem_that_has_its_choice_gets_no_stand_in(device):
+    """Under capture it could not be given one."""
+    x, w = whole_numbers(device, 2, 4, 3, 5), whole_numbers(device, 6, 4, 1, 1)
+    with cold() as chosen:
+        y = pycudnn.conv(x, w)
+        for keywords in ({"out": y}, {"stride": (1, 1)}, {"padding": (0, 0)}, {"dilation": (1, 1)}):
+            pycudnn.conv(x, w, **keywords)
+        assert (len(CALLS), len(chosen)) == (5, 1)
+
+
+def a_pointwise_layer_has_a_stand_in_from_its_fourth_size_until_one_keeps_coming(device):
+    w = whole_numbers(device, 6, 4, 1, 1)
+
+    def convolve_at(side):
+        x = whole_numbers(device, 2, 4, side, 5)
+        assert (pycudnn.conv(x, w).cpu().numpy() == pycudnn.reference.conv(x.cpu().numpy(), w.cpu().numpy())).all()
+        return sum(call.demand is not None for _, call in CALLS.items())
+
+    with cold(period_ns=0):
+        assert [convolve_at(side) for side in range(3, 8)] == [0, 0, 0, 1, 2]
+        assert [convolve_at(7) for _ in range(5)] == [2, 2, 2, 1, 1]
+        pycudnn.wait_for_builds()
+        assert (convolve_at(6), demand._background._builder) == (0, None)
 
 
 def only_the_first_size_of_a_layer_starts_a_thread(device):
     w, threads = whole_numbers(device, 8, 1, 3, 3), []
-    with cold(), pycudnn.torch.enable(), mock.patch.object(lookahead, "compiling_backward") as looking_ahead:
+    with cold(), pycudnn.torch.enable(), mock.patch.object(lookahead, "compiling_ahead") as looking_ahead:
         for batch, side, stride in ((2, 9, 1), (2, 12, 1), (5, 7, 1), (2, 9, 2), (2, 12, 2)):
             x = whole_numbers(device, batch, 8, side, side).requires_grad_()
             torch.nn.functional.conv2d(x, w, stride=stride, groups=8)
@@ -202,7 +287,13 @@ def a_sequence_at_a_new_length_is_not_searched_again(device):
 CHECKS = (
     one_kernel_serves_every_size,
     in_training_the_backward_kernel_compiles_beside_the_forward_one,
-    the_backward_pass_waits_for_its_kernel_but_the_forward_pass_does_not,
+    with_cores_to_spare_the_strided_kernels_compile_too,
+    the_forward_pass_does_not_wait_for_the_backward_kernel,
+    a_library_stands_in_for_a_grouped_kernel_which_then_serves_every_size,
+    a_grouped_layer_guesses_its_box_from_its_fourth_size_until_one_keeps_coming,
+    a_guessed_box_joins_no_groups_that_are_to_stay_apart,
+    another_call_of_a_problem_that_has_its_choice_gets_no_stand_in,
+    a_pointwise_layer_has_a_stand_in_from_its_fourth_size_until_one_keeps_coming,
     only_the_first_size_of_a_layer_starts_a_thread,
     waiting_specialises_what_is_cached_and_the_disk_keeps_it,
     what_must_not_change_its_kernel_has_no_stand_in,
