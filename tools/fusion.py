@@ -22,7 +22,7 @@ import pycudnn.torch
 from tools import layers, measuring, results
 from tools.results import Row
 from tools.rivals import Rival, in_turns, race
-from tools.training import MOST_DIFFERENCE, difference, for_inference, report, report_kernels
+from tools.training import MOST_DIFFERENCE, busy_ms, difference, for_inference, report
 
 MODELS = ("mobilenetv2_100", "efficientnet_b0", "resnet50")
 
@@ -48,8 +48,8 @@ def measure(ready: tuple[Row, dict[str, Rival]], with_profile: bool) -> Row:
     for form, timing in race(rivals, 11, 0.06).items():
         row |= {f"{form}_ms": 1000 * timing.seconds, f"{form}_speed_up": timing.speed_up}
         report(f"{title} {form:8} {1000 * timing.seconds:7.2f} ms {timing.speed_up:5.2f}x")
-    if with_profile:
-        report_kernels(title, rivals)
+    for form, rival in rivals.items() if with_profile else ():
+        busy_ms(f"{title}: {form}", rival)
     return row
 
 

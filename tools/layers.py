@@ -2,12 +2,15 @@
 
 import argparse
 import csv
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import pycudnn
+from pycudnn._families import patches
+from pycudnn._task import lower
 from pycudnn._workloads import spelling
 from pycudnn.problem import DIRECTIONS, PASSES
 
@@ -16,6 +19,8 @@ LAYERS = Path(__file__).with_name("layers.csv")
 REPORTED_LAYERS = LAYERS.with_name("reported_layers.csv")
 COLUMNS = ("model", "input", "weight", "stride", "padding", "dilation", "groups", "transposed", "bias")
 KINDS = ("mainstream", "other_depthwise", "grouped", "dense")
+ROLES = ("narrow groups", "stem", "head", "patchify")
+_FEW_CHANNELS = 8
 FORMATS = {
     "bf16-last": ("bfloat16", "channels_last"),
     "bf16": ("bfloat16", "contiguous"),
@@ -97,6 +102,18 @@ def kind_of(problem: pycudnn.Problem) -> str:
     return "mainstream" if plain and max(problem.w_shape[2:]) <= 7 else "other_depthwise"
 
 
+def role_of(problem: pycudnn.Problem) -> str | None:
+    """For the layers that cuDNN runs far from the floor. Training needs no data gradient of a layer on the image."""
+    channels, filters, has_many_pixels = problem.x_shape[1], problem.y_shape[1], math.prod(problem.x_shape[2:]) > 1
+    if problem.groups > 1 or not has_many_pixels:
+        return "narrow groups" if kind_of(problem) == "grouped" else None
+    if channels < _FEW_CHANNELS and problem.direction == "backward_data":
+        return None
+    if patches.applies(lower(problem)):
+        return "patchify"
+    return "stem" if channels < _FEW_CHANNELS else "head" if filters < _FEW_CHANNELS else None
+
+
 def wider_kind(kind: str) -> str:
     return "depthwise" if kind in KINDS[:2] else "dense and grouped"
 
@@ -109,6 +126,7 @@ def add_filters(parser: argparse.ArgumentParser) -> None:
         "--model", default="", help="only models with this in their name; 'reported' for those of bug reports"
     )
     group.add_argument("--layer", default="", help="only layers with this in their name, such as '56x56 w96x1x7x7'")
+    group.add_argument("--role", nargs="+", choices=ROLES, help="only such layers, and their passes in training")
     group.add_argument("--every", type=int, choices=range(1, 100), default=1, metavar="N", help="only every Nth layer")
     group.add_argument("--format", nargs="+", choices=FORMATS, default=list(FORMATS)[:3])
     group.add_argument("--direction", nargs="+", choices=DIRECTIONS, default=PASSES)
@@ -125,7 +143,8 @@ def chosen_cases(parser: argparse.ArgumentParser, arguments: argparse.Namespace)
     wanted = [each for each in problems if kind_of(each) in kinds and arguments.layer in layer_name(each)]
     if not wanted:
         parser.error("the filters leave no layer")
-    return list(_cases(wanted[:: arguments.every], arguments.format, arguments.direction))
+    cases = _cases(wanted[:: arguments.every], arguments.format, arguments.direction)
+    return [case for case in cases if not arguments.role or role_of(case.problem) in arguments.role]
 
 
 def _cases(problems: list[pycudnn.Problem], formats: list[str], directions: list[str]) -> Iterator[Case]:

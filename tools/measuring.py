@@ -12,6 +12,7 @@ import torch
 
 import pycudnn
 from pycudnn._operands import Operand
+from pycudnn._strides import round_up
 from pycudnn._task import problem_operands
 from pycudnn.reference import _taps
 
@@ -48,6 +49,21 @@ def _tensors(form: Operand, count: int, random: bool) -> list[Any]:
     memory = torch.empty(count * pitch, dtype=getattr(torch, form.dtype), device="cuda")
     memory = memory.normal_() if random else memory.fill_(math.nan)
     return [memory.as_strided(form.shape, form.strides, index * pitch) for index in range(count)]
+
+
+def as_slices(problem: pycudnn.Problem, operands: Operands, is_crop: bool) -> Operands:
+    """The same inputs, with x and dy cut out of larger tensors of NaN whose strides are aligned. Outputs become NaN."""
+    sliced = dict(operands)
+    for name, operand in problem_operands(problem).items():
+        if operand.is_written:
+            operands[name].fill_(math.nan)
+        elif operand.batch_axis is not None:
+            batch, channels, *sizes = operand.shape
+            larger = (channels, *(round_up(size + 2, 8) for size in sizes)) if is_crop else (2 * channels, *sizes)
+            whole = operand._replace(shape=(batch, *larger))
+            memory = operands[name].new_full((whole.size,), math.nan)
+            sliced[name] = memory.as_strided(operand.shape, whole.strides).copy_(operands[name])
+    return sliced
 
 
 def pycudnn_call(problem: pycudnn.Problem, options: pycudnn.Options) -> Callable[[Operands], Any]:

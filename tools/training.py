@@ -40,6 +40,7 @@ WORKLOADS = {
     "infer1": Workload(1, False),
     "infer256": Workload(256, False),
     "train16": Workload(16, True),
+    "train64": Workload(64, True),
     "train128": Workload(128, True),
     "compiled128": Workload(128, True, True),
 }
@@ -116,20 +117,22 @@ def measure(ready: list[tuple[Row, dict[str, Rival]]], arguments: argparse.Names
         report(f"{title} {times}  differ by {row['difference']:.0e}{notes}")
         torch.cuda.empty_cache()
     # Last of all, since the profiler slows every launch from then on.
-    for title, (_, rivals) in zip(titles, ready, strict=True) if arguments.profile else ():
-        report_kernels(title, rivals)
+    for title, (row, rivals) in zip(titles, ready, strict=True) if arguments.profile else ():
+        row |= {f"{name}_gpu_ms": busy_ms(f"{title}: {name}", rival) for name, rival in rivals.items()}
     return [row for row, _ in ready]
 
 
-def report_kernels(title: str, rivals: dict[str, Rival]) -> None:
-    for name, rival in rivals.items():
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            rival.once()
-            torch.cuda.synchronize()
-        kernels = sorted((each.self_device_time_total, each.count, each.key) for each in profile.key_averages())
-        report(f"{title}: {name} keeps the GPU busy for {sum(each[0] for each in kernels) / 1000:.2f} ms a step")
-        for microseconds, launches, kernel in kernels[:-16:-1]:
-            report(f"  {microseconds / 1000:7.3f} ms {launches:4} x {kernel[:90]}")
+def busy_ms(title: str, rival: Rival) -> float:
+    """The GPU's part of a step. Lists the costliest kernels too."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        rival.once()
+        torch.cuda.synchronize()
+    kernels = sorted((each.self_device_time_total, each.count, each.key) for each in profile.key_averages())
+    total_ms: float = sum(each[0] for each in kernels) / 1000
+    report(f"{title} keeps the GPU busy for {total_ms:.2f} ms a step")
+    for microseconds, launches, kernel in kernels[:-16:-1]:
+        report(f"  {microseconds / 1000:7.3f} ms {launches:4} x {kernel[:90]}")
+    return total_ms
 
 
 def whole_models(arguments: argparse.Namespace) -> list[Row]:
@@ -168,7 +171,9 @@ def gradient_penalty(x_shape: tuple[int, ...], taps: int, rounds: int) -> Row:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=MODELS, help="timm's names")
-    parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--workload", nargs="+", choices=WORKLOADS, default=[each for each in WORKLOADS if each != "train64"]
+    )
     parser.add_argument("--layout", nargs="+", choices=LAYOUTS, default=LAYOUTS)
     parser.add_argument("--penalty", action="store_true", help="time a gradient penalty through a depthwise layer")
     parser.add_argument("--profile", action="store_true", help="also list the costliest kernels")

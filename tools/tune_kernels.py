@@ -1,10 +1,10 @@
-"""Measures many tilings or bandings, and fits their cost model's weights to the times.
+"""Measures many variants of a kernel, and fits its cost model's weights to the times.
 
-    python tools/tune_depthwise.py draw samples.jsonl [filters]      # no GPU: draws and compiles tilings
-    python tools/tune_depthwise.py measure samples.jsonl times.jsonl  # on a GPU, best with the same kernel cache
-    python tools/tune_depthwise.py fit times.jsonl ...                # needs SciPy; prints the Weights
+    python tools/tune_kernels.py draw samples.jsonl [filters]      # no GPU: draws and compiles tilings
+    python tools/tune_kernels.py measure samples.jsonl times.jsonl  # on a GPU, best with the same kernel cache
+    python tools/tune_kernels.py fit times.jsonl ...                # needs SciPy; prints the Weights
 
-With `--kernel banded`, all three are for banded_cost.py in place of cost.py.
+`--kernel` says which kernel all three are for: tiled or banded, the depthwise ones, or grouped.
 Both files are scratch: they hold for one checkout only.
 """
 
@@ -17,10 +17,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -29,12 +30,20 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import pycudnn
 from pycudnn._arrays.raw import RawKind
 from pycudnn._calls.call import new_testbed
+from pycudnn._families import grouped
+from pycudnn._families.compiling import without_spills
 from pycudnn._families.depthwise import banded, banded_cost, choice, cost, space, tiled
 from pycudnn._families.depthwise.banded_space import bandings
 from pycudnn._families.depthwise.banding import Banding
-from pycudnn._families.depthwise.launch import without_spills
 from pycudnn._families.depthwise.tiling import Tiling
-from pycudnn._runtime.device import Limits, described_h100
+from pycudnn._families.grouped import choice as grouped_choice
+from pycudnn._families.grouped import cost as grouped_cost
+from pycudnn._families.grouped import space as grouped_space
+from pycudnn._families.grouped.boxes import Boxing, Sizes
+from pycudnn._families.grouped.launch import program_of
+from pycudnn._families.grouped.tiling import Tiling as GroupedTiling
+from pycudnn._launch.program import Program
+from pycudnn._runtime.device import Device, Kernel, Limits, described_h100
 from pycudnn._runtime.gpu import gpu
 from pycudnn._search.timing import Stopwatch
 from pycudnn._task import Task, lower
@@ -50,34 +59,111 @@ RANDOM_DRAWS = 120
 PLAUSIBLE = 1.3
 
 
-class Kernel(NamedTuple):
-    """What differs between the two kernels. A *variant* is a tiling or a banding."""
+class Tunable(Protocol):
+    """What differs between the kernels. A *variant* is a tiling, a banding or a boxing."""
 
-    # The modules that launch it and that predict its time.
+    # The module that predicts its time.
+    cost: Any
+
+    def favourites(self, task: Task) -> Sequence[Any]: ...
+
+    def predictions(self, task: Task, rng: random.Random) -> dict[Any, float]:
+        """For all variants, or for many at random."""
+
+    def variant_of(self, task: Task, spelled: list[Any]) -> Any: ...
+
+    def compiled(self, task: Task, variant: Any, device: Device) -> Kernel: ...
+
+    def programs(self, task: Task, variant: Any, device: Device) -> dict[int, Program]:
+        """By partitions: as many as the rule gives it, and fewer and more."""
+
+    def demand(self, task: Task, variant: Any, registers: int, partitions: int) -> tuple[Any, Any]: ...
+
+
+@dataclass
+class Depthwise:
     launch: Any
     cost: Any
-    favourites: Callable[[Task, Limits], Sequence[Any]]
+    ranked: Callable[[Task, Limits], Sequence[Any]]
     some_variants: Callable[[Task, random.Random], Iterable[Any]]
-    variant_of: Callable[[Task, list[Any]], Any]
+    from_spelling: Callable[[Task, list[Any]], Any]
+
+    def favourites(self, task: Task) -> Sequence[Any]:
+        return self.ranked(task, LIMITS) if task.is_depthwise else ()
+
+    def predictions(self, task: Task, rng: random.Random) -> dict[Any, float]:
+        variants = self.some_variants(space.size_class(task), rng)
+        return {each: self.cost.best_grid(each, task, LIMITS, each.resident_blocks(LIMITS))[0] for each in variants}
+
+    def variant_of(self, task: Task, spelled: list[Any]) -> Any:
+        return self.from_spelling(space.size_class(task), spelled)
+
+    def compiled(self, task: Task, variant: Any, device: Device) -> Kernel:
+        return without_spills(variant, task.bias, device)
+
+    def programs(self, task: Task, variant: Any, device: Device) -> dict[int, Program]:
+        usual = self.launch.usual_partitions(task, variant, self.compiled(task, variant, device), device)
+        grids = {min(max(int(usual * factor), 1), variant.items(task)) for factor in (1, 0.25, 0.5, 2, 4)}
+        return {partitions: self.launch.build(task, variant, device, partitions) for partitions in grids}
+
+    def demand(self, task: Task, variant: Any, registers: int, partitions: int) -> tuple[Any, Any]:
+        resident = LIMITS.resident_blocks(variant.threads, registers, variant.shared_bytes)
+        work, schedule = self.cost.demand(variant, task, LIMITS, resident, partitions)
+        return work, schedule
+
+
+class Grouped:
+    cost: Any = grouped_cost
+
+    def favourites(self, task: Task) -> Sequence[Any]:
+        if not grouped.wins(task, LIMITS):
+            return ()
+        product = grouped_space.products(task)[0]
+        tilings, sizes = grouped_choice.ranked_tilings(product, LIMITS), Sizes.of(task, product)
+        return [grouped_choice.best_boxing(each, sizes, each.registers, LIMITS)[1] for each in tilings]
+
+    def predictions(self, task: Task, _: random.Random) -> dict[Any, float]:
+        product, found = grouped_space.products(task)[0], {}
+        for tiling in grouped_space.tilings(product, LIMITS):
+            for boxing in grouped_space.boxings(tiling, Sizes.of(task, product), LIMITS):
+                found[boxing] = grouped_cost.predicted_cycles(
+                    boxing, LIMITS, boxing.resident_blocks(tiling.registers, LIMITS)
+                )
+        return found
+
+    def variant_of(self, task: Task, spelled: list[Any]) -> Any:
+        product, (tiling, box) = grouped_space.products(task)[0], spelled
+        return Boxing(GroupedTiling.of(product, tiling), Sizes.of(task, product), tuple(box))
+
+    def compiled(self, task: Task, variant: Any, device: Device) -> Kernel:
+        return without_spills(variant.tiling, task.bias, device)
+
+    def programs(self, task: Task, variant: Any, device: Device) -> dict[int, Program]:
+        kernel = self.compiled(task, variant, device)
+        resident = variant.resident_blocks(kernel.registers, device.limits)
+        grids = {
+            grouped_cost.partitions_for(variant, device.limits, each) for each in (resident, max(resident // 2, 1))
+        }
+        return {partitions: program_of(task, variant, kernel, partitions, device) for partitions in grids}
+
+    def demand(self, task: Task, variant: Any, registers: int, partitions: int) -> tuple[Any, Any]:
+        return grouped_cost.demand(variant, LIMITS, variant.resident_blocks(registers, LIMITS), partitions)
 
 
 def draw(name: str, case: layers.Case, count: int, seed: int) -> list[Sample]:
     """The model's favourites, then plausible variants at random."""
     kernel, rng, task = KERNELS[name], random.Random(f"{case}{seed}"), lower(case.problem)
-    favourites = kernel.favourites(task, LIMITS)[: (count + 2) // 3]
+    favourites = kernel.favourites(task)[: (count + 2) // 3]
     if not favourites:
         return []
-    costs = {
-        variant: kernel.cost.best_grid(variant, task, LIMITS, variant.resident_blocks(LIMITS))[0]
-        for variant in kernel.some_variants(space.size_class(task), rng)
-    }
+    costs = kernel.predictions(task, rng)
     ranked = sorted(costs, key=costs.__getitem__)
     plausible = [variant for variant in ranked if costs[variant] < PLAUSIBLE * costs[ranked[0]]]
     others = rng.sample(plausible, len(plausible)) + ranked
     samples, shared = [], {"case": str(case), "problem": arguments_of(case.problem)}
     for variant in list(dict.fromkeys([*favourites, *others]))[:count]:
         with suppress(pycudnn.NotSupportedError):
-            registers = without_spills(variant, task.bias, described_h100()).registers
+            registers = kernel.compiled(task, variant, described_h100()).registers
             samples.append({**shared, "variant": variant.spelling, "registers": registers})
     return samples
 
@@ -97,14 +183,14 @@ def _banding_of(task: Task, spelled: list[Any]) -> Banding:
     return Banding(task, *spelled)
 
 
-KERNELS = {
-    "tiled": Kernel(tiled, cost, choice.ranked_tilings, _some_tilings, space.tiling_of),
-    "banded": Kernel(banded, banded_cost, banded.ranked_bandings, _some_bandings, _banding_of),
+KERNELS: dict[str, Tunable] = {
+    "tiled": Depthwise(tiled, cost, choice.ranked_tilings, _some_tilings, space.tiling_of),
+    "banded": Depthwise(banded, banded_cost, banded.ranked_bandings, _some_bandings, _banding_of),
+    "grouped": Grouped(),
 }
 
 
-def measure(kernel: Kernel, samples: list[Sample], output: Path) -> None:
-    """Times each variant with the grid that the rule gives it, and with smaller and larger ones."""
+def measure(kernel: Tunable, samples: list[Sample], output: Path) -> None:
     device = gpu()
     testbed = new_testbed(RawKind(), pycudnn.Options(), device, 0)
     with device.current(), output.open("a", buffering=1) as log:
@@ -113,29 +199,21 @@ def measure(kernel: Kernel, samples: list[Sample], output: Path) -> None:
             problem = pycudnn.Problem(**of_case[0]["problem"])
             task, stopwatch = lower(problem), Stopwatch(lower(problem).operands, problem.alignment, testbed)
             for sample in of_case:
-                variant = kernel.variant_of(space.size_class(task), sample["variant"])
-                usual = kernel.launch.usual_partitions(
-                    task, variant, without_spills(variant, task.bias, device), device
-                )
-                grids = (min(max(int(usual * factor), 1), variant.items(task)) for factor in (1, 0.25, 0.5, 2, 4))
-                times = {
-                    partitions: stopwatch.precisely(kernel.launch.build(task, variant, device, partitions)).us
-                    for partitions in dict.fromkeys(grids)
-                }
+                programs = kernel.programs(task, kernel.variant_of(task, sample["variant"]), device)
+                times = {partitions: stopwatch.precisely(program).us for partitions, program in programs.items()}
                 print(json.dumps({**sample, "times": list(times.items())}), file=log)
 
 
-def fit(kernel: Kernel, samples: list[Sample]) -> None:
+def fit(kernel: Tunable, samples: list[Sample]) -> None:
     from scipy.optimize import least_squares
 
     model = kernel.cost
     cases: dict[str, list[tuple[Any, Any, float]]] = defaultdict(list)
     for sample in samples:
         task = lower(pycudnn.Problem(**sample["problem"]))
-        variant = kernel.variant_of(space.size_class(task), sample["variant"])
-        resident = LIMITS.resident_blocks(variant.threads, sample["registers"], variant.shared_bytes)
+        variant = kernel.variant_of(task, sample["variant"])
         cases[sample["file"] + sample["case"]] += [
-            (*model.demand(variant, task, LIMITS, resident, count), us) for count, us in sample["times"]
+            (*kernel.demand(task, variant, sample["registers"], count), us) for count, us in sample["times"]
         ]
     rows = [(index, *row) for index, of_case in enumerate(cases.values()) for row in of_case]
     case_of, measured = np.array([row[0] for row in rows]), np.log([row[3] * CYCLES_PER_US for row in rows])
@@ -177,7 +255,6 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=10, help="variants drawn per case")
     parser.add_argument("--seed", type=int, default=0)
     layers.add_filters(parser)
-    parser.set_defaults(kind=["depthwise"])
     arguments = parser.parse_args()
     kernel = KERNELS[arguments.kernel]
     if arguments.command == "fit":
@@ -185,11 +262,11 @@ def main() -> None:
     elif arguments.command == "measure":
         measure(kernel, read(arguments.files[:-1]), arguments.files[-1])
     else:
-        # Without a stride, the data gradient is the forward pass again.
+        # Without a stride, the data gradient of groups is the forward pass again.
         cases = [
             case
             for case in layers.chosen_cases(parser, arguments)
-            if case.problem.direction != "backward_data" or max(case.problem.stride) > 1
+            if case.problem.direction != "backward_data" or max(case.problem.stride) > 1 or case.problem.groups == 1
             if case.problem.direction != "backward" or not case.problem.transposed
         ]
         with ProcessPoolExecutor() as pool, arguments.files[0].open("a", buffering=1) as log:
