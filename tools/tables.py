@@ -18,7 +18,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from tools import results
-from tools.layers import FORMATS
+from tools.layers import FORMATS, ROLES
 from tools.results import Row, layer_speed_ups
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -28,8 +28,8 @@ WORKLOADS = {
     "infer256": "Inference, batch 256",
     "train16": "Training, batch 16",
     "train128": "Training, batch 128",
-    "compiled128": "Compiled training, batch 128",
 }
+ROLE_TITLES = dict(zip(ROLES, ("Narrow groups", "Stems", "Heads", "Patchify"), strict=True))
 
 Runs = dict[str, Any]
 Measure = Callable[[Sequence[Row]], str]
@@ -85,12 +85,20 @@ def mainstream(runs: Runs) -> list[Row]:
     return [row for row in runs["depthwise"]["rows"] if row["kind"] == "mainstream"]
 
 
+def with_role(runs: Runs, role: str | None) -> list[Row]:
+    """Without a role, it leaves out too the layers that have one in their other passes."""
+    rows = runs["dense and grouped"]["rows"]
+    special = {row["layer"] for row in rows if "role" in row}
+    return [row for row in rows if row.get("role") == role and (role or row["layer"] not in special)]
+
+
 def layers_in_short(runs: Runs) -> str:
     return by_format(
         [
             ("Depthwise, 2-D up to 7x7", mainstream(runs), mean_speed_up),
             ("All depthwise, with 1-D, 3-D, dilated and up to 31x31", runs["depthwise"]["rows"], mean_speed_up),
-            ("Dense and grouped", runs["dense and grouped"]["rows"], mean_speed_up),
+            *((ROLE_TITLES[role], with_role(runs, role), mean_speed_up) for role in ROLES),
+            ("Other dense layers", with_role(runs, None), mean_speed_up),
         ]
     )
 
@@ -108,9 +116,26 @@ def depthwise(runs: Runs) -> str:
 
 
 def dense(runs: Runs) -> str:
-    rows = (run := runs["dense and grouped"])["rows"]
+    rows, run = with_role(runs, None), runs["dense and grouped"]
     measures = {"Mean speed-up": mean_speed_up, "Least of a layer": least_layer, "Least of a pass": least_pass}
     return by_format([(title, rows, measure) for title, measure in measures.items()], [run])
+
+
+def narrow(runs: Runs) -> str:
+    def cells(role: str, name: str) -> list[str]:
+        rows = [row for row in with_role(runs, role) if row["format"] == name]
+        floors = (geometric_mean(row[key] / row["floor_us"] for row in rows) for key in ("torch_us", "us"))
+        return [ROLE_TITLES[role], spelled(name), *(f"{each:.2f}" for each in floors), least_pass(rows)]
+
+    header = ["Layers", "Format", "PyTorch, in floors", "pycudnn, in floors", "Least speed-up of a pass"]
+    return table(
+        header, (cells(role, name) for role in ROLES for name in list(FORMATS)[:2]), [runs["dense and grouped"]]
+    )
+
+
+def regnet(runs: Runs) -> str:
+    columns = {"PyTorch": "{torch_gpu_ms:.1f} ms", "Under `enable()`": "{pycudnn_gpu_ms:.1f} ms"}
+    return row_by_row(runs["train64"], {"Model": "{model}", "Layout": "{layout}", **columns})
 
 
 def models_in_short(runs: Runs) -> str:
@@ -146,16 +171,33 @@ def host(runs: Runs) -> str:
     return row_by_row(runs["host"], {"Layer": "{layer}", "Format": "{format}", **columns})
 
 
+def _new_sizes(runs: Runs, kind: str, columns: Mapping[str, str], subject: str = "Model") -> str:
+    return row_by_row(runs[f"new sizes: {kind}"], {subject: "{name}", "Layout": "{layout}", **columns})
+
+
+def new_steps(runs: Runs) -> str:
+    columns = {"Sizes": "{sizes}", "PyTorch": "{torch_ms:.0f} ms", "Under `enable()`": "{ms:.0f} ms"}
+    return _new_sizes(runs, "steps", columns)
+
+
+def first_steps(runs: Runs) -> str:
+    cold = {"Cold, PyTorch": "{torch_cold_s:.1f} s", "Cold, under `enable()`": "{cold_s:.1f} s"}
+    warm = {"Warm, PyTorch": "{torch_warm_s:.1f} s", "Warm, under `enable()`": "{warm_s:.1f} s"}
+    return _new_sizes(runs, "first", cold | warm)
+
+
+def new_calls(runs: Runs) -> str:
+    return _new_sizes(runs, "calls", {"PyTorch": "{torch_us:.0f}", "Under `enable()`": "{us:.0f}"}, "Layer")
+
+
+def settling(runs: Runs) -> str:
+    columns = {"First step": "{first_s:.1f} s", "Until no stand-in is left": "{settled_s:.0f} s"}
+    return _new_sizes(runs, "settling", columns)
+
+
 def memory(runs: Runs) -> str:
-    columns = {
-        "Model": "{name}",
-        "Layout": "{layout}",
-        "Sizes": "{sizes}",
-        "After the first": "{first_mib:.0f}",
-        "Halfway": "{halfway_mib:.0f}",
-        "At the end": "{last_mib:.0f}",
-    }
-    return row_by_row(runs["new sizes: memory"], columns)
+    held = {"After the first": "{first_mib:.0f}", "Halfway": "{halfway_mib:.0f}", "At the end": "{last_mib:.0f}"}
+    return _new_sizes(runs, "memory", {"Sizes": "{sizes}", **held})
 
 
 def any_size(runs: Runs) -> str:
@@ -172,27 +214,6 @@ def any_size(runs: Runs) -> str:
     }
     run = runs["depthwise, any size"]
     return by_format([(title, run["rows"], measure) for title, measure in measures.items()], [run])
-
-
-def fused_in_short(runs: Runs) -> str:
-    rows = runs["fused_models"]["rows"]
-    names, batches = (dict.fromkeys(row[key] for row in rows) for key in ("model", "batch"))
-    cells = (
-        [f"Batch {batch}", *(times(row["fused_speed_up"]) for row in rows if row["batch"] == batch)]
-        for batch in batches
-    )
-    return table(["", *names], cells)
-
-
-def fused_models(runs: Runs) -> str:
-    columns = {
-        "Model": "{model}",
-        "Batch": "{batch}",
-        "Eager PyTorch": "{eager_ms:.1f} ms",
-        "Speed-up of `fuse`": "{fused_speed_up:.2f}x",
-        "Speed-up of `torch.compile`": "{compiled_speed_up:.2f}x",
-    }
-    return row_by_row(runs["fused_models"], columns)
 
 
 def fused_depthwise(runs: Runs) -> str:
@@ -232,8 +253,8 @@ TABLES = {
     each.__name__: each
     for each in (
         *(layers_in_short, depthwise, dense, models_in_short, models, penalty, host),
-        *(memory, any_size),
-        *(fused_in_short, fused_models, fused_depthwise),
+        *(narrow, regnet, new_steps, first_steps, new_calls, settling, memory, any_size),
+        fused_depthwise,
         *(causal_passes, causal_decode, causal_models),
     )
 }
