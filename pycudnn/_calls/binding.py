@@ -56,7 +56,7 @@ def bind(operation: Operation, arguments: Arguments, results: Operands) -> Call:
     # Another algorithm would give other bits.
     if program.workspace_bytes and not options.deterministic:
         call.fallback_limit = program.workspace_bytes // 2
-    call.resize = resizer_of(call, operation, complete, arguments)
+    call.resizer = resizer_of(call, operation, complete, arguments)
     return call
 
 

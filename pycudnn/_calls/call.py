@@ -4,11 +4,10 @@ import sys
 import traceback
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pycudnn._arrays.kind import Form, Kind
+from pycudnn._arrays.kind import Kind
 from pycudnn._arrays.scratch import scratch_address
 from pycudnn._calls.arguments import Arguments
 from pycudnn._calls.overlap import OverlapGuard
@@ -21,12 +20,11 @@ from pycudnn._search import Demand, Testbed
 from pycudnn.errors import CopyWarning, OutOfMemoryError
 from pycudnn.options import Options
 
+if TYPE_CHECKING:
+    from pycudnn._calls.resizing import Resizer
+
 # A CUDA graph holds addresses in the code that it captured, and nothing says when it is destroyed.
 _captured: set[Replay] = set()
-
-
-# Takes the forms of the arrays by their names, and the rest of the call.
-Resize = Callable[[Mapping[str, Form | None], Arguments], "Call | None"]
 
 
 class ScratchShortage(OutOfMemoryError):
@@ -38,8 +36,8 @@ class Call(ABC):
     fallback_limit: int | None = None
     # For its better choice, while it runs a stand-in.
     demand: Demand | None = None
-    # Gives the call for arrays that differ from its own only in batch and length, or None if it cannot.
-    resize: "Resize | None" = None
+    # Gives the calls for arrays that differ from its own only in batch and length.
+    resizer: "Resizer | None" = None
 
     def __init__(self, arguments: Arguments, results: Operands) -> None:
         self._kind, names = arguments.kind, list(arguments.arrays)

@@ -1,8 +1,11 @@
 """A depthwise sequence at a new length or batch: the call for a similar one, with the new sizes put in.
 
-That skips the operation, the search and the program, which are nine tenths of the cost of a first call.
+That skips the operation, the search and the program, which are nine tenths of the cost of a first call. Under
+`enable()`, replay.c is given a `Span` of sizes, within which it skips Python too.
 """
 
+import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import copy
 from typing import NamedTuple
@@ -10,8 +13,9 @@ from typing import NamedTuple
 from pycudnn._arrays.kind import Form
 from pycudnn._cache import Cache
 from pycudnn._calls.arguments import Arguments
-from pycudnn._calls.call import Call, GpuCall, Resize
+from pycudnn._calls.call import Call, GpuCall
 from pycudnn._launch.program import Program, Slot
+from pycudnn._launch.replay import Replay
 from pycudnn._launch.routines import SequenceKernelCall
 from pycudnn._operands import Operands
 from pycudnn._ops.convolution import Convolution
@@ -26,7 +30,17 @@ _MOST_ELEMENTS = 2**28
 # Lengths share a call only if they leave one remainder by the stride, and suit one vector of the bias gradient.
 _MOST_CALLS = 16
 
-_layers = Cache[tuple[Resize, ...]](1024, "sequence layers")
+_layers = Cache[tuple["Resizer", ...]](1024, "sequence layers")
+
+
+class Span(NamedTuple):
+    """Sizes over which every word of a call's code is linear, so that replay.c can resize it without Python."""
+
+    batches: range
+    x_lengths: range
+    y_lengths: range
+    # At the least sizes, at the next batch, and at the next lengths.
+    replays: tuple[Replay, ...]
 
 
 def resized_or_bound(
@@ -37,12 +51,12 @@ def resized_or_bound(
     if (key := _layer_key(settings, named)) is None:
         return bind(arguments)
     known = _layers.get(key) or ()
-    for resize in known:
-        if call := resize(named, arguments):
+    for resizer in known:
+        if call := resizer.resized(named, arguments):
             return call
     call = bind(arguments)
-    if call.resize:
-        _layers.put(key, (call.resize, *known[: _MOST_CALLS - 1]))
+    if call.resizer:
+        _layers.put(key, (call.resizer, *known[: _MOST_CALLS - 1]))
     return call
 
 
@@ -60,7 +74,7 @@ def _layer_key(settings: Hashable, forms: Mapping[str, Form | None]) -> Hashable
     return tuple(key)
 
 
-def resizer_of(call: GpuCall, operation: Operation, program: Program, arguments: Arguments) -> Resize | None:
+def resizer_of(call: GpuCall, operation: Operation, program: Program, arguments: Arguments) -> "Resizer | None":
     if not isinstance(operation, Convolution) or len(operation.task.axes) > 1 or operation.problem.transposed:
         return None
     options = arguments.options
@@ -76,12 +90,12 @@ def resizer_of(call: GpuCall, operation: Operation, program: Program, arguments:
     if x is None or not operation.has_rivals(options) or any(each.shape[2] < 2 for each in batched.values()):
         return None
     stride_unit = arguments.kind.form(x)[1][2] // batched["x"].strides[2]
-    resizer = _Resizer(copy(call), batched, operation.task.axes[0], stride_unit)
+    resizer = Resizer(copy(call), batched, operation.task.axes[0], stride_unit)
     forms = {name: arguments.kind.form(array) for name, array in arguments.arrays.items() if array is not None}
-    return resizer.resized if resizer.sizes_of(forms) else None
+    return resizer if resizer.sizes_of(forms) else None
 
 
-class _Resizer(NamedTuple):
+class Resizer(NamedTuple):
     # A copy, so that the call which holds this is freed without the garbage collector.
     call: GpuCall
     batched: Operands
@@ -91,7 +105,8 @@ class _Resizer(NamedTuple):
 
     def resized(self, forms: Mapping[str, Form | None], arguments: Arguments) -> Call | None:
         call = self.call
-        if (call.demand and call.demand.is_met) or not (sizes := self.sizes_of(forms)):
+        # The sizes share a kernel, so each counts as the shape coming again.
+        if not (sizes := self.sizes_of(forms)) or (call.demand and call.demand.review()):
             return None
         if (replay := call.replay.resized(*sizes)) is None or call.is_captured(arguments.stream):
             return None
@@ -101,15 +116,45 @@ class _Resizer(NamedTuple):
             if name in _SIZED:
                 length = x_length if name in _LIKE_X else y_length
                 results[name] = operand._replace(shape=(batch, operand.shape[1], length))
-        return call.resized(arguments, results, replay)
+        twin = call.resized(arguments, results, replay)
+        twin.resizer = self
+        return twin
+
+    def span_around(self, batch: int, x_length: int) -> Span | None:
+        """Of contiguous sequences that `resized` gives a call for, and that `_layer_key` counts as one."""
+        batches = range(1 << batch.bit_length() - 1, 1 << batch.bit_length())
+        kernels, stride = self.call.replay.sequence_kernels, self.axis.stride
+        channels = max(operand.shape[1] for operand in self.batched.values())
+
+        def piece_of(x: int) -> tuple[object, ...]:
+            """It never falls as x grows."""
+            if min(x, y := self._y_length(x)) < 2:
+                return ()
+            is_too_large = batches[-1] * channels * max(x, y) >= _MOST_ELEMENTS
+            return is_too_large, x.bit_length(), y.bit_length(), *(each.piece_for(x, y) for each in kernels)
+
+        piece = piece_of(x_length)
+        if piece[0] or any(operand.channels_last for operand in self.batched.values()):
+            return None
+        period = math.lcm(*(each.period for each in kernels))
+        near = range(x_length % (period * stride), 2 * x_length, period * stride)
+        xs = near[bisect_left(near, piece, key=piece_of) : bisect_right(near, piece, key=piece_of)]
+        ys = range(self._y_length(xs[0]), self._y_length(xs[-1]) + 1, period)
+        corners = (batches[0], xs[0]), (batches[0] + 1, xs[0]), (batches[0], xs[:2][-1])
+        replays = (self.call.replay.resized(count, x, self._y_length(x)) for count, x in corners)
+        least, next_batch, next_lengths = filter(None, replays)
+        return Span(batches, xs, ys, (least, next_batch, next_lengths))
+
+    def _y_length(self, x_length: int) -> int:
+        return self.axis.y_size + (x_length - self.axis.x_size) // self.axis.stride
 
     def sizes_of(self, forms: Mapping[str, Form | None]) -> tuple[int, int, int] | None:
         """The batch and the two lengths, if every array is packed as the operands are and has the shape it must."""
         assert forms["x"] is not None
         batch, _, x_length = forms["x"][0]
         # With the same remainder, the padding is the same, and so is what the last output reaches.
-        steps, remainder = divmod(x_length - self.axis.x_size, self.axis.stride)
-        y_length, unit = self.axis.y_size + steps, self.stride_unit
+        remainder = (x_length - self.axis.x_size) % self.axis.stride
+        y_length, unit = self._y_length(x_length), self.stride_unit
         # A length of 1 would leave the layout open.
         if remainder or not batch or min(x_length, y_length) < 2:
             return None

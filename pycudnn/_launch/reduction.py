@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from struct import pack
 
 from pycudnn._dtypes import ITEMSIZE, accumulator
@@ -68,6 +67,9 @@ def channel_sum(source: Operand, result: Operand, alignment: int, device: Device
             return geometry(batch * length, 1)
         return geometry(batch, length) if math.gcd(widest, length) == vector else None
 
+    def piece_for(_x_length: int, length: int) -> tuple[int, ...]:
+        return (length,) if interleaved else ()
+
     def for_slices(slices: Sequence[Slice | None]) -> KernelCall:
         given = slices[0]
         assert given is not None
@@ -78,8 +80,10 @@ def channel_sum(source: Operand, result: Operand, alignment: int, device: Device
 
     shape = LaunchShape(column_blocks * partitions, rows * width, rows * width * ITEMSIZE[accumulator(source.dtype)])
     launch = compiled(), shape, geometry(outer, inner)
-    kind = partial(SequenceKernelCall, constants_for=of_sequences) if len(source.shape) == 3 else KernelCall
-    call = kind(*launch, for_slices=for_slices)
+    if len(source.shape) == 3:
+        call: KernelCall = SequenceKernelCall(*launch, of_sequences, piece_for, widest, for_slices=for_slices)
+    else:
+        call = KernelCall(*launch, for_slices=for_slices)
     return folded(Program.of(call, source.name, PARTIALS), [result], partitions, device)
 
 

@@ -19,7 +19,7 @@ typedef uint64_t Word;
 typedef void *Object;
 _Static_assert(sizeof(void *) == sizeof(Word), "an address must fill a word");
 
-EXPORT const int pycudnn_interface = 2;
+EXPORT const int pycudnn_interface = 3;
 
 // ---- Programs ----
 
@@ -196,24 +196,48 @@ typedef struct {
     int (*get_context)(Object *), (*push_context)(Object), (*pop_context)(Object *);
 } Cuda;
 
-typedef struct Entry {
-    struct Entry *next;
-    atomic_long users;
-    Word hash;
-    // By table_clock. Python evicts the entry with the earliest.
-    Word last_use;
+// Of a call on sequences. A forward call has no y yet, and gives 0 for its length.
+typedef struct {
+    int64_t batch, x_length, y_length;
+} Sizes;
+
+typedef struct {
+    int64_t first, last, step;
+} Range;
+
+// The sizes that an entry serves, if its key lacks them. Its program is for the first of each, and each of the
+// program's words is linear in them.
+typedef struct {
+    Range batches, x_lengths, y_lengths;
+    // The programs for one step along either range.
+    const Word *next_batch, *next_lengths;
+    // The length of each program; 0 if the entry is for one size.
+    Word words;
+} Span;
+
+typedef struct {
     // NULL leaves the call to torch's own kernel.
     const Program *program;
     Object cudnn, context;
     // NULL in tests on the host.
     const Cuda *cuda;
     int64_t device_type, device;
+    // The results, and then the workspace.
+    Form forms[4];
+} Work;
+
+typedef struct Entry {
+    struct Entry *next;
+    atomic_long users;
+    Word hash;
+    // By table_clock. Python evicts the entry with the earliest.
+    Word last_use;
     // Where the call is counted.
     atomic_long *counter;
     // If the program is a stand-in: from when on, by the monotonic clock, Python wants to see the call again.
     const _Atomic int64_t *due_ns;
-    // The results, and then the workspace.
-    Form forms[4];
+    Span span;
+    Work work;
     Key key;
 } Entry;
 
@@ -227,13 +251,38 @@ static Word hash_of(const Key *key) {
     return hash >> 32;
 }
 
-// The newest entry for the key, which stays valid until it is released.
-static Entry *acquire(const Key *key) {
+static bool is_in(const Range *range, int64_t size) {
+    return size >= range->first && size <= range->last && (size - range->first) % range->step == 0;
+}
+
+static int64_t index_in(const Range *range, int64_t size) { return (size - range->first) / range->step; }
+
+static int64_t y_length_for(const Span *span, int64_t x_length) {
+    return span->y_lengths.first + index_in(&span->x_lengths, x_length) * span->y_lengths.step;
+}
+
+static bool covers(const Span *span, const Sizes *sizes) {
+    return span->words && is_in(&span->batches, sizes->batch) && is_in(&span->x_lengths, sizes->x_length) &&
+           (!sizes->y_length || sizes->y_length == y_length_for(span, sizes->x_length));
+}
+
+static bool serves(const Entry *entry, const Key *key, const Sizes *sizes) {
+    return (!sizes || covers(&entry->span, sizes)) && !memcmp(&entry->key, key, (1 + key->length) * sizeof(Word));
+}
+
+static bool is_due(const Entry *entry) {
+    struct timespec now;
+    if (!entry->due_ns || clock_gettime(CLOCK_MONOTONIC, &now)) return false;
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec >= *entry->due_ns;
+}
+
+// The newest entry for the key that is not due. It stays valid until it is released.
+// `sizes` is NULL unless the key lacks them.
+static Entry *acquire(const Key *key, const Sizes *sizes) {
     const Word hash = hash_of(key);
     pthread_mutex_lock(&table_lock);
     Entry *entry = buckets[hash % BUCKETS];
-    while (entry && (entry->hash != hash || memcmp(&entry->key, key, (1 + key->length) * sizeof(Word))))
-        entry = entry->next;
+    while (entry && (entry->hash != hash || !serves(entry, key, sizes) || is_due(entry))) entry = entry->next;
     if (entry) {
         ++entry->users;
         entry->last_use = ++table_clock;
@@ -321,10 +370,13 @@ typedef struct {
     Object raising;
     // Its length is 0 if the call is too odd to have an entry.
     Key key;
+    // The key without the batch and the lengths. Its length is 0 unless x and dy are packed, contiguous sequences.
+    Key unsized;
 } Miss;
 
 typedef struct {
     Miss miss;
+    Sizes sizes;
     Word values[OPERANDS + 6];
     // Where each argument begins in the key. A list is there as its length and then its items.
     const int64_t *in_key[MOST_ARGUMENTS];
@@ -388,6 +440,37 @@ static bool read_call(const Schema *schema, const Word *stack, Call *call) {
     return fits;
 }
 
+// Returns whether the tensor that begins there in the call's key is a packed, contiguous sequence.
+static bool take_out_sizes(Call *call, const int64_t *tensor, int64_t *batch, int64_t *length) {
+    struct { int64_t size, stride; } axes[3];
+    if ((tensor[0] >> 8 & 0xff) != 3 + 1) return false;
+    memcpy(axes, tensor + 1, sizeof axes);
+    *batch = axes[0].size, *length = axes[2].size;
+    if (*batch < 1 || *length < 1 || axes[2].stride != 1 || axes[1].stride != *length) return false;
+    if (*batch > 1 && axes[0].stride != axes[1].size * *length) return false;
+    axes[0].size = axes[0].stride = axes[1].stride = axes[2].size = -1;
+    memcpy(&call->miss.unsized.words[(const Word *)tensor + 1 - call->miss.key.words], axes, sizeof axes);
+    return true;
+}
+
+static bool read_sequences(const Schema *schema, Call *call) {
+    Sizes *sizes = &call->sizes;
+    int64_t y_batch;
+    call->miss.unsized = call->miss.key;
+    sizes->y_length = 0;
+    bool are_packed = take_out_sizes(call, call->in_key[schema == &BACKWARD], &sizes->batch, &sizes->x_length);
+    if (are_packed && schema == &BACKWARD)
+        are_packed = take_out_sizes(call, call->in_key[0], &y_batch, &sizes->y_length) && y_batch == sizes->batch;
+    if (!are_packed) call->miss.unsized.length = 0;
+    return are_packed;
+}
+
+static Entry *entry_for(const Schema *schema, const Word *stack, Call *call) {
+    if (!read_call(schema, stack, call)) return NULL;
+    Entry *entry = acquire(&call->miss.key, NULL);
+    return !entry && read_sequences(schema, call) ? acquire(&call->miss.unsized, &call->sizes) : entry;
+}
+
 static void free_arguments(const Schema *schema, const Word *stack) {
     for (int i = 0; schema->arguments[i]; ++i) {
         const char kind = schema->arguments[i];
@@ -399,67 +482,80 @@ static void free_arguments(const Schema *schema, const Word *stack) {
     }
 }
 
-static bool allocate(const Entry *entry, const Form *form, Tensor *tensor, Word *address) {
+static bool allocate(const Work *work, const Form *form, Tensor *tensor, Word *address) {
     void *data = NULL;
     const bool failed = torch.empty_strided(form->axes, form->sizes, form->strides, (int32_t)form->dtype,
-                                            (int32_t)entry->device_type, (int32_t)entry->device, tensor) ||
+                                            (int32_t)work->device_type, (int32_t)work->device, tensor) ||
                         torch.get_const_data_ptr(*tensor, &data);
     *address = (Word)data;
     return !failed;
 }
 
-static bool run_on_device(const Entry *entry, const Word *values) {
-    Object current = entry->context;
-    if (entry->cuda && entry->cuda->get_context(&current)) return false;
-    if (current == entry->context) return !pycudnn_run(entry->program, values);
-    if (entry->cuda->push_context(entry->context)) return false;
-    const bool failed = pycudnn_run(entry->program, values);
-    return !entry->cuda->pop_context(&current) && !failed;
+static bool run_on_device(const Work *work, const Word *values) {
+    Object current = work->context;
+    if (work->cuda && work->cuda->get_context(&current)) return false;
+    if (current == work->context) return !pycudnn_run(work->program, values);
+    if (work->cuda->push_context(work->context)) return false;
+    const bool failed = pycudnn_run(work->program, values);
+    return !work->cuda->pop_context(&current) && !failed;
 }
 
 // Memory without a tensor around it costs less, but torch gives that only on its current device.
-static bool run_with_workspace(const Entry *entry, Word *values) {
-    const Form *form = &entry->forms[3];
+static bool run_with_workspace(const Work *work, Word *values) {
+    const Form *form = &work->forms[3];
     int32_t device;
     bool done;
-    if (entry->cuda && !entry->cuda->current_device(&device) && device == entry->device) {
+    if (work->cuda && !work->cuda->current_device(&device) && device == work->device) {
         void *memory;
-        if (entry->cuda->raw_alloc((uint64_t)form->sizes[0], &memory)) return false;
+        if (work->cuda->raw_alloc((uint64_t)form->sizes[0], &memory)) return false;
         values[WORKSPACE] = (Word)memory;
-        done = run_on_device(entry, values);
-        entry->cuda->raw_delete(memory);
+        done = run_on_device(work, values);
+        work->cuda->raw_delete(memory);
     } else {
         Tensor tensor = NULL;
-        done = allocate(entry, form, &tensor, &values[WORKSPACE]) && run_on_device(entry, values);
+        done = allocate(work, form, &tensor, &values[WORKSPACE]) && run_on_device(work, values);
         if (tensor) torch.delete_tensor(tensor);
     }
     return done;
 }
 
-static bool run_program(const Schema *schema, const Entry *entry, Word *values, Tensor *results) {
+static bool run_program(const Schema *schema, const Work *work, Word *values, Tensor *results) {
     Object stream = NULL;
     int capture = 0;
-    if (entry->cuda && entry->cuda->current_stream((int32_t)entry->device, &stream)) return false;
+    if (work->cuda && work->cuda->current_stream((int32_t)work->device, &stream)) return false;
     // A capture needs a handle of its own and keeps the program alive, which Python sees to.
-    if (stream && (entry->cuda->is_capturing(stream, &capture) || capture)) return false;
+    if (stream && (work->cuda->is_capturing(stream, &capture) || capture)) return false;
     const double one = 1;
     memcpy(&values[ALPHA], &one, sizeof one);
     values[STREAM] = (Word)stream;
-    values[CUDNN] = (Word)entry->cudnn;
+    values[CUDNN] = (Word)work->cudnn;
 
     bool done = true;
     for (int i = 0; done && i < schema->results; ++i) {
-        const Form *form = &entry->forms[i];
-        done = form->axes ? allocate(entry, form, &results[i], &values[OPERANDS + 3 + i])
+        const Form *form = &work->forms[i];
+        done = form->axes ? allocate(work, form, &results[i], &values[OPERANDS + 3 + i])
                           : !torch.new_undefined(&results[i]);
     }
-    return done && (entry->forms[3].axes ? run_with_workspace(entry, values) : run_on_device(entry, values));
+    return done && (work->forms[3].axes ? run_with_workspace(work, values) : run_on_device(work, values));
 }
 
-static bool is_due(const Entry *entry) {
-    struct timespec now;
-    if (!entry->due_ns || clock_gettime(CLOCK_MONOTONIC, &now)) return false;
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec >= *entry->due_ns;
+static bool run_resized(const Schema *schema, const Entry *entry, Call *call, Tensor *results) {
+    const Span *span = &entry->span;
+    const Sizes *sizes = &call->sizes;
+    const Word *first = (const Word *)entry->work.program;
+    const Word m = (Word)index_in(&span->batches, sizes->batch), n = (Word)index_in(&span->x_lengths, sizes->x_length);
+    Word program[span->words];
+    for (Word i = 0; i < span->words; ++i)
+        program[i] = first[i] + m * (span->next_batch[i] - first[i]) + n * (span->next_lengths[i] - first[i]);
+
+    Work work = entry->work;
+    work.program = (const Program *)program;
+    Form *result = &work.forms[0];  // y or dx
+    result->sizes[0] = sizes->batch;
+    result->sizes[2] = schema == &FORWARD ? y_length_for(span, sizes->x_length) : sizes->x_length;
+    result->strides[1] = result->sizes[2];
+    result->strides[0] = result->sizes[1] * result->sizes[2];
+    return run_program(schema, &work, call->values, results);
 }
 
 static bool run_torchs_kernel(const Schema *schema, const Word *stack, const Call *call, Tensor *results) {
@@ -498,16 +594,17 @@ static void ask_python(const Schema *schema, Word *stack, Miss *miss) {
 static void kernel(const Schema *schema, Word *stack) {
     Call call;
     call.miss.raising = NULL;
-    call.miss.key.length = 0;
+    call.miss.key.length = call.miss.unsized.length = 0;
     memset(call.values, 0, sizeof call.values);
-    Entry *entry = read_call(schema, stack, &call) ? acquire(&call.miss.key) : NULL;
+    Entry *entry = entry_for(schema, stack, &call);
     Tensor results[3] = {NULL, NULL, NULL};
     bool done = false;
     if (entry) {
         // torch's kernel may call Python, which may forget the entry.
-        const bool is_ours = entry->program;
+        const bool is_ours = entry->work.program;
         atomic_long *counter = entry->counter;
-        done = is_ours && !is_due(entry) && run_program(schema, entry, call.values, results);
+        if (entry->span.words) done = run_resized(schema, entry, &call, results);
+        else done = is_ours && run_program(schema, &entry->work, call.values, results);
         release(entry);
         if (!is_ours) done = run_torchs_kernel(schema, stack, &call, results);
         if (done && counter) ++*counter;

@@ -56,11 +56,11 @@ class Replay:
 
         flat = array("Q", (self._queue.address, self._set_stream, len(self._launches)))
         # Where each launch's pairs lie in the code.
-        self._spans = []
+        self._places = []
         for launch in self._launches:
             pairs = _pairs(launch, sources)
             flat.extend((launch.routine.kind, len(pairs) // 2, *pairs))
-            self._spans.append((len(flat) - len(pairs), len(flat)))
+            self._places.append((len(flat) - len(pairs), len(flat)))
         self._use(flat)
 
     def _use(self, flat: "array[int]") -> None:
@@ -68,10 +68,14 @@ class Replay:
         # What replay.c calls a Program.
         self.code: ctypes.Array[c_uint64] = (c_uint64 * len(flat)).from_buffer(flat)
 
+    @property
+    def sequence_kernels(self) -> list[SequenceKernelCall]:
+        return [routine for routine, _ in self._launches if isinstance(routine, SequenceKernelCall)]
+
     def resized(self, batch: int, x_length: int, y_length: int) -> "Replay | None":
         """The same launches, with those of sequence kernels told of other sizes. None if one cannot take them."""
         flat = self._flat[:]
-        for (routine, _), (_, end) in zip(self._launches, self._spans, strict=True):
+        for (routine, _), (_, end) in zip(self._launches, self._places, strict=True):
             if isinstance(routine, SequenceKernelCall):
                 if (constants := routine.constants_for(batch, x_length, y_length)) is None:
                     return None
@@ -95,7 +99,7 @@ class Replay:
 
     def _in_python(self, values: Sequence[int], cudnn: int, stream: int) -> None:
         flat = self._flat
-        for (routine, _), (start, end) in zip(self._launches, self._spans, strict=True):
+        for (routine, _), (start, end) in zip(self._launches, self._places, strict=True):
             words = [values[flat[at]] + flat[at + 1] for at in range(start, end, 2)]
             if routine.kind == KernelCall.kind:
                 status = routine.call(words, cudnn, stream)

@@ -94,6 +94,10 @@ class SequenceKernelCall(KernelCall):
 
     # None for sizes that need another kernel.
     constants_for: Callable[[int, int, int], bytes | None]
+    # Takes the two lengths, and never falls as they grow. Each word of the constants is linear in the batch and the
+    # lengths while this stays the same, and y's length changes by multiples of `period`.
+    piece_for: Callable[[int, int], Sequence[int]]
+    period: int = 1
 
 
 @dataclass(frozen=True, eq=False)

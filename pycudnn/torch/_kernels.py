@@ -173,7 +173,7 @@ def _bind(arguments: Arguments) -> Call:
         return _Refusal(error)
     # `only` is asked about every problem. And for a filter with other strides, torch's layout may vary with the sizes.
     if settings.only or w.stride() != packed_strides(w.shape, False):
-        call.resize = None
+        call.resizer = None
     return call
 
 

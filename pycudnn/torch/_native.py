@@ -15,6 +15,7 @@ import torch
 from pycudnn import _torch_private as private
 from pycudnn._cache import Cache
 from pycudnn._calls.call import GpuCall
+from pycudnn._calls.resizing import Span
 from pycudnn._launch import native
 from pycudnn._operands import Operand
 from pycudnn._runtime import driver
@@ -29,19 +30,35 @@ class _Key(Structure):
 
 
 class _Miss(Structure):
-    _fields_ = (("raising", c_void_p), ("key", _Key))
+    _fields_ = (("raising", c_void_p), ("key", _Key), ("unsized", _Key))
 
 
 class _Form(Structure):
     _fields_ = (("axes", c_int64), ("dtype", c_int64), ("sizes", c_int64 * 5), ("strides", c_int64 * 5))
 
 
+class _Range(Structure):
+    _fields_ = (("first", c_int64), ("last", c_int64), ("step", c_int64))
+
+
+class _Span(Structure):
+    _fields_ = (
+        *((name, _Range) for name in ("batches", "x_lengths", "y_lengths")),
+        *(("next_batch", c_void_p), ("next_lengths", c_void_p), ("words", c_uint64)),
+    )
+
+
+class _Work(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("program", "cudnn", "context", "cuda")),
+        *(("device_type", c_int64), ("device", c_int64), ("forms", _Form * 4)),
+    )
+
+
 class _Entry(Structure):
     _fields_ = (
         *(("next", c_void_p), ("users", c_long), ("hash", c_uint64), ("last_use", c_uint64)),
-        *((name, c_void_p) for name in ("program", "cudnn", "context", "cuda")),
-        *(("device_type", c_int64), ("device", c_int64), ("counter", c_void_p), ("due_ns", c_void_p)),
-        *(("forms", _Form * 4), ("key", _Key)),
+        *(("counter", c_void_p), ("due_ns", c_void_p), ("span", _Span), ("work", _Work), ("key", _Key)),
     )
 
 
@@ -125,7 +142,8 @@ def _first_call(ours: Kernel, theirs: Callable[..., Any]) -> Callable[..., Any]:
             outcome = ours(settings, flags, *arguments[:-1]) if settings.is_enabled else Outcome()
             result = theirs(*arguments[:-1]) if outcome.call is None else outcome.result
             if outcome.repeats and _is_key_of(miss.key, settings, flags):
-                _keep(miss.key, settings, outcome, OUTPUTS["forward" if is_forward else "backward"])
+                x, direction = (arguments[0], "forward") if is_forward else (arguments[1], "backward")
+                _keep(miss, settings, outcome, x, OUTPUTS[direction])
         except BaseException as error:
             _errors[threading.get_ident()] = error
             miss.raising = private.impl_address_of(_raising_tensor())
@@ -145,9 +163,9 @@ def _is_key_of(key: _Key, settings: Settings, flags: Flags) -> bool:
 class _Kept:
     """Owns an entry of replay.c's table, and keeps what the entry points into alive until no thread is using it."""
 
-    def __init__(self, entry: _Entry, call: GpuCall | None) -> None:
+    def __init__(self, entry: _Entry, call: GpuCall | None, span: Span | None) -> None:
         self.entry, self.call, loaded = entry, call, native.require()
-        weakref.finalize(self, _forget, loaded, entry, (call, call and call.demand), os.getpid()).atexit = False
+        weakref.finalize(self, _forget, loaded, entry, (call, call and call.demand, span), os.getpid()).atexit = False
         loaded.pycudnn_keep(ctypes.byref(entry))
 
 
@@ -160,26 +178,37 @@ def _forget(loaded: ctypes.CDLL, entry: _Entry, _pointed_into: object, process: 
 _entries = Cache[_Kept](4096, "torch's calls", last_use=lambda kept: kept.entry.last_use)
 
 
-def _keep(key: _Key, settings: Settings, outcome: Outcome, outputs: tuple[str, ...]) -> None:
-    call, entry = outcome.call, _Entry(key=key)
+def _keep(miss: _Miss, settings: Settings, outcome: Outcome, x: Any, outputs: tuple[str, ...]) -> None:
+    call, has_allocator = outcome.call, settings.options and settings.options.allocator
+    if call is not None and (not isinstance(call, GpuCall) or call.copy_warning or has_allocator):
+        return  # Every such call needs Python.
+    span = call.resizer.span_around(len(x), x.shape[2]) if call and call.resizer and miss.unsized.length else None
+    entry = _Entry(key=miss.unsized if span else miss.key)
     if call is not None:
-        if not isinstance(call, GpuCall) or call.copy_warning or (settings.options and settings.options.allocator):
-            return  # Every such call needs Python.
-        entry.program, entry.cudnn = ctypes.addressof(call.replay.code), call.replay.cudnn
-        entry.device_type, entry.device = _constant(f"device_type_{STATE.device_type}"), -1
-        if STATE.device_type == "cuda":
-            entry.device, entry.context, entry.cuda = call.gpu.index, call.gpu.context, _cuda()
+        entry.work = _work(call, outputs)
         entry.due_ns = ctypes.addressof(demand.due_ns) if (demand := call.demand) else None
-        for at, name in enumerate(outputs):
-            entry.forms[at] = _form(call.results[name]) if name in call.results else _Form()
-        if nbytes := call.replay.workspace_bytes:
-            entry.forms[3] = _Form(1, _constant("dtype_uint8"), (nbytes,), (1,))
+        if span:
+            entry.work.program, *others = (ctypes.addressof(each.code) for each in span.replays)
+            ranges = ((each[0], each[-1], each.step) for each in span[:3])
+            entry.span = _Span(*ranges, *others, len(call.replay.code))
     if settings.is_enabled:
         entry.counter = ctypes.addressof(STATE.native_counts["pycudnn" if call else "torch"])
-    words = tuple(key.words[: key.length])
+    key = *entry.key.words[: entry.key.length], span and span[:3]
     # A call that has an entry comes here under capture, for a review of its demand, or when memory ran out.
-    if (kept := _entries.get(words)) is None or kept.call is not call or kept.entry.due_ns != entry.due_ns:
-        _entries.put(words, _Kept(entry, call))
+    if (kept := _entries.get(key)) is None or kept.call is not call or kept.entry.due_ns != entry.due_ns:
+        _entries.put(key, _Kept(entry, call, span))
+
+
+def _work(call: GpuCall, outputs: tuple[str, ...]) -> _Work:
+    work = _Work(ctypes.addressof(call.replay.code), call.replay.cudnn)
+    work.device_type, work.device = _constant(f"device_type_{STATE.device_type}"), -1
+    if STATE.device_type == "cuda":
+        work.device, work.context, work.cuda = call.gpu.index, call.gpu.context, _cuda()
+    for at, name in enumerate(outputs):
+        work.forms[at] = _form(call.results[name]) if name in call.results else _Form()
+    if nbytes := call.replay.workspace_bytes:
+        work.forms[3] = _Form(1, _constant("dtype_uint8"), (nbytes,), (1,))
+    return work
 
 
 @cache

@@ -2,16 +2,19 @@ import pytest
 
 import pycudnn
 from pycudnn._calls.binding import CALLS
+from pycudnn._launch import native
 
 pytest.importorskip("torch")
 
-from tests.support import sliced_calls
+from tests.support import new_lengths, sliced_calls
 from tests.support.frontend.common import serving
 from tests.support.specializing import ANY_SIZE, CHECKS, SPECIALISED, cold, keep_calling, whole_numbers
 
+_C_CHECKS = () if native.is_turned_off() else new_lengths.C_CHECKS
+
 
 @pytest.mark.usefixtures("torch")
-@pytest.mark.parametrize("check", CHECKS + sliced_calls.CHECKS)
+@pytest.mark.parametrize("check", CHECKS + new_lengths.CHECKS + _C_CHECKS + sliced_calls.CHECKS)
 def test_specialize(check):
     with serving("cuda"):
         check("cuda")

@@ -89,7 +89,7 @@ def test_an_allocator_and_a_copy_warning_serve_every_call(sanitized):
 
 
 def _check_eviction():
-    w, inputs = torch.randn(4, 1, 3), [torch.randn(2, 4, length) for length in range(40, 46)]
+    w, inputs = torch.randn(4, 1, 3), [torch.randn(2, 4, 3 << power) for power in range(6)]
     stop = threading.Event()
 
     def convolve():
@@ -114,10 +114,10 @@ def test_entries_are_bounded_and_may_go_while_other_threads_run_them(sanitized):
 
 
 def _check_hot_entry():
-    w, hot = torch.randn(4, 1, 3), torch.randn(2, 4, 39)
+    w, hot = torch.randn(4, 1, 1, 3), torch.randn(2, 4, 2, 39)
     with on_the_host_device() as in_python, mock.patch.object(_native._entries, "limit", 4), pycudnn.torch.enable():
-        for length in range(40, 50):
-            torch.conv1d(hot, w, groups=4), torch.conv1d(torch.randn(2, 4, length), w, groups=4)
+        for width in range(40, 50):
+            conv2d(hot, w, groups=4), conv2d(torch.randn(2, 4, 2, width), w, groups=4)
     assert in_python.call_count == 11
 
 

@@ -12,7 +12,7 @@ import pycudnn
 
 pytest.importorskip("torch")
 
-from tests.support import sliced_calls
+from tests.support import new_lengths, sliced_calls
 from tests.support.specializing import CHECKS
 from tests.support.torch_on_host import on_the_host_device
 
@@ -49,7 +49,7 @@ def _on_the_host(check):
         check("cpu")
 
 
-@pytest.mark.parametrize("check", CHECKS + sliced_calls.CHECKS)
+@pytest.mark.parametrize("check", CHECKS + new_lengths.CHECKS + new_lengths.C_CHECKS + sliced_calls.CHECKS)
 def test_specialize(sanitized, check):
     sanitized(_on_the_host, check)
 

@@ -15,6 +15,7 @@ import pycudnn.torch
 from pycudnn import Options
 from pycudnn._calls.binding import CALLS
 from pycudnn._families.grouped import choice as grouped_choice
+from pycudnn._launch import native
 from pycudnn._runtime.device import CompilingDevice
 from pycudnn._runtime.gpu import gpu
 from pycudnn._search import builder, demand, lookahead, ranking
@@ -237,8 +238,9 @@ def a_shape_that_keeps_coming_is_specialised_in_the_background(device):
         keep_calling(call, lambda: SPECIALISED in chosen)
         assert chosen == [ANY_SIZE, SPECIALISED]
         call()
-        with mock.patch.object(CALLS, "get", side_effect=AssertionError("it stays in C")):
+        with mock.patch.object(CALLS, "get", wraps=CALLS.get) as in_python:
             call()
+        assert in_python.called == native.is_turned_off()
 
 
 def an_unwritable_cache_does_not_stop_the_background(device):
@@ -266,24 +268,6 @@ def shapes_that_never_repeat_leave_nothing_behind(device):
         assert not demand._background.unmet()
 
 
-def a_sequence_at_a_new_length_is_not_searched_again(device):
-    """Lengths and batches of one power of two share a call. A stride or a vector makes one for each remainder."""
-    for stride, channels_last, searches in ((1, False, 1 + 3), (2, True, 2 + 2)):
-        w, bias = whole_numbers(device, 6, 1, 4), whole_numbers(device, 6)
-        geometry = {"stride": stride, "padding": 2, "groups": 6}
-        with cold() as chosen:
-            for batch, length in ((2, 70), (3, 71), (2, 120), (3, 90), (2, 66), (3, 65)):
-                x = whole_numbers(device, batch, length, 6).mT
-                x = x if channels_last else x.contiguous()
-                y = pycudnn.conv(x, w, bias, **geometry)
-                results = y, *pycudnn.conv_backward(y, x, w, (True, True, True), **geometry)
-                leaves = [each.cpu().double().requires_grad_() for each in (x, w, bias)]
-                exact = torch.nn.functional.conv1d(*leaves, **geometry)
-                expected = exact, *torch.autograd.grad(exact, leaves, exact)
-                assert all(map(torch.equal, (each.cpu().double() for each in results), expected))
-            assert chosen == [ANY_SIZE] * searches
-
-
 CHECKS = (
     one_kernel_serves_every_size,
     in_training_the_backward_kernel_compiles_beside_the_forward_one,
@@ -301,5 +285,4 @@ CHECKS = (
     an_unwritable_cache_does_not_stop_the_background,
     a_failed_build_leaves_the_kernel_in_place,
     shapes_that_never_repeat_leave_nothing_behind,
-    a_sequence_at_a_new_length_is_not_searched_again,
 )

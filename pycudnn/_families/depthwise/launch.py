@@ -40,7 +40,8 @@ def walking_program(
 ) -> Program:
     """The kernel, and the fold of its partitions' sums.
 
-    `sizes` gives its run-time sizes for the widths of x and y. `slice_kernel` takes the window and the given tensor.
+    `sizes` takes the widths of x and y, and gives the kernel's run-time sizes, which begin with those two.
+    `slice_kernel` takes the window and the given tensor.
     """
 
     def constants(batch: int, x_width: int, y_width: int) -> bytes:
@@ -56,7 +57,8 @@ def walking_program(
         return KernelCall(twin.kernel, shape._replace(shared_bytes=twin.shared_bytes), own + twin.more_constants)
 
     own = constants(task.batch, *task.axes[-1][:2])
-    kind = partial(SequenceKernelCall, constants_for=constants) if len(task.axes) == 1 else KernelCall
+    of_sequences = partial(SequenceKernelCall, constants_for=constants, piece_for=lambda *widths: sizes(*widths)[2:])
+    kind = of_sequences if len(task.axes) == 1 else KernelCall
     call = kind(kernel, shape, own, for_slices=for_slices if slice_kernel else None)
     # A kernel never follows the pointer of a role that its pass lacks.
     roles = (role if role and role in task.operands else 0 for role in _ROLES[task.direction])
