@@ -106,6 +106,11 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+def even_share(count: int, most: int) -> int:
+    """The size of the parts, if a count is cut as evenly as can be into the fewest of at most that size."""
+    return ceil_div(count, ceil_div(count, most))
+
+
 def power_of_two_below(value: int) -> int:
     """The largest power of two that does not exceed a positive value."""
     return 1 << (value.bit_length() - 1)

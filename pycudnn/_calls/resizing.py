@@ -20,6 +20,7 @@ from pycudnn._launch.routines import SequenceKernelCall
 from pycudnn._operands import Operands
 from pycudnn._ops.convolution import Convolution
 from pycudnn._ops.operation import Operation
+from pycudnn._strides import power_of_two_below
 from pycudnn._task import Axis
 
 # The operands that have the length of x, and those that have the length of y.
@@ -122,7 +123,8 @@ class Resizer(NamedTuple):
 
     def span_around(self, batch: int, x_length: int) -> Span | None:
         """Of contiguous sequences that `resized` gives a call for, and that `_layer_key` counts as one."""
-        batches = range(1 << batch.bit_length() - 1, 1 << batch.bit_length())
+        least_batch = power_of_two_below(batch)
+        batches = range(least_batch, 2 * least_batch)
         kernels, stride = self.call.replay.sequence_kernels, self.axis.stride
         channels = max(operand.shape[1] for operand in self.batched.values())
 
@@ -140,7 +142,7 @@ class Resizer(NamedTuple):
         near = range(x_length % (period * stride), 2 * x_length, period * stride)
         xs = near[bisect_left(near, piece, key=piece_of) : bisect_right(near, piece, key=piece_of)]
         ys = range(self._y_length(xs[0]), self._y_length(xs[-1]) + 1, period)
-        corners = (batches[0], xs[0]), (batches[0] + 1, xs[0]), (batches[0], xs[:2][-1])
+        corners = (least_batch, xs[0]), (least_batch + 1, xs[0]), (least_batch, xs[:2][-1])
         replays = (self.call.replay.resized(count, x, self._y_length(x)) for count, x in corners)
         least, next_batch, next_lengths = filter(None, replays)
         return Span(batches, xs, ys, (least, next_batch, next_lengths))

@@ -10,7 +10,7 @@ from pycudnn._launch.elementwise import THREADS, divisor, grid_for
 from pycudnn._launch.program import Program
 from pycudnn._launch.routines import KernelCall
 from pycudnn._operands import Operands, Strided
-from pycudnn._runtime.device import Device, LaunchShape
+from pycudnn._runtime.device import SECTOR_BYTES, Device, LaunchShape
 from pycudnn._runtime.source import C_TYPES, Source
 from pycudnn._strides import byte_span, ceil_div
 
@@ -19,7 +19,6 @@ _PER_THREAD = 4
 _SIDE = 64
 # Below this, a copy is over too soon for another kernel to be worth compiling.
 _LEAST_TRANSPOSED = 2**16
-_SECTOR_BYTES = 32
 
 
 class CopyAxis(NamedTuple):
@@ -103,7 +102,7 @@ def _ahead_of_the_sources_run(axes: Sequence[CopyAxis], element_bytes: int) -> S
     """The target's axes that are faster than the source's fastest. None unless they are worth transposing."""
     long = [index for index, axis in enumerate(axes) if axis.size >= 4 and axis.source_stride]
     across = min(long, key=lambda index: abs(axes[index].source_stride), default=0)
-    is_run = abs(axes[across].source_stride) * element_bytes < _SECTOR_BYTES and element_bytes <= 8
+    is_run = abs(axes[across].source_stride) * element_bytes < SECTOR_BYTES and element_bytes <= 8
     return axes[:across] if is_run and math.prod(axis.size for axis in axes[:across]) >= _SIDE // 4 else ()
 
 

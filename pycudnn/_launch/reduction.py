@@ -13,7 +13,7 @@ from pycudnn._operands import Operand, Strided
 from pycudnn._runtime.device import WARP, Device, Kernel, LaunchShape
 from pycudnn._runtime.source import C_TYPES, Source
 from pycudnn._slices import Slice
-from pycudnn._strides import ceil_div, packed_strides, power_of_two_below
+from pycudnn._strides import ceil_div, even_share, packed_strides, power_of_two_below
 from pycudnn.errors import NotSupportedError
 
 PARTIALS = "partial sums"
@@ -46,7 +46,7 @@ def channel_sum(source: Operand, result: Operand, alignment: int, device: Device
     interleaved, widest = inner == 1, alignment // ITEMSIZE[source.dtype]
     vector = math.gcd(widest, channels if interleaved else inner)
     columns = channels // vector if interleaved else channels
-    width = ceil_div(columns, ceil_div(columns, WARP)) if interleaved else 1
+    width = even_share(columns, WARP) if interleaved else 1
     rows = power_of_two_below(THREADS // width)
     column_blocks = ceil_div(columns, width)
     steps = outer if interleaved else outer * inner // vector

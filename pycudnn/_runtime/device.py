@@ -17,6 +17,8 @@ from pycudnn.cudnn._target import Target, describe_device
 from pycudnn.errors import NotSupportedError
 
 WARP = 32
+# The least that global memory moves at once, and one row of all the banks of shared memory.
+SECTOR_BYTES, ALL_BANKS_BYTES = 32, 128
 
 
 @dataclass(frozen=True)

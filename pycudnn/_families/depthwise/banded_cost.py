@@ -3,11 +3,9 @@
 from typing import NamedTuple
 
 from pycudnn._families.depthwise.banding import OCTET, Banding, Planes
-from pycudnn._runtime.device import Limits
-from pycudnn._strides import ceil_div
+from pycudnn._runtime.device import SECTOR_BYTES, Limits
+from pycudnn._strides import ceil_div, even_share
 from pycudnn._task import Task
-
-_SECTOR_BYTES = 32
 
 
 class Work(NamedTuple):
@@ -105,7 +103,7 @@ def best_grid(banding: Banding, task: Task, limits: Limits, resident: int) -> tu
     """The least predicted cycles, and into how many partitions each channel block's items are split for that."""
     items, once = banding.items(task), resident * limits.multiprocessors / banding.channel_blocks
     counts = {min(max(int(once * waves), 1), items) for waves in (0.5, 1, 2, 3)}
-    even = {ceil_div(items, ceil_div(items, count)) for count in counts}
+    even = {even_share(items, count) for count in counts}
     return min((cycles(*demand(banding, task, limits, resident, count)), count) for count in even)
 
 
@@ -121,7 +119,7 @@ def demand(banding: Banding, task: Task, limits: Limits, resident: int, partitio
         waves=ceil_div(blocks, resident),
         band_words=blocks * banding.block_channels * banding.band_words,
         compulsory_bytes=nbytes,
-        narrow_bytes=nbytes * (task.channels_last and 2 * banding.block_channels <= _SECTOR_BYTES),
+        narrow_bytes=nbytes * (task.channels_last and 2 * banding.block_channels <= SECTOR_BYTES),
         partial_sums=banding.reduces * partitions * task.w.size / limits.multiprocessors,
         folds=banding.reduces,
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pycudnn._dtypes import ITEMSIZE
 from pycudnn._families.depthwise.banding import OCTET, STRIPS, Banding, as_forward
 from pycudnn._runtime.device import Limits
-from pycudnn._strides import ceil_div
+from pycudnn._strides import ceil_div, even_share
 from pycudnn._task import Task
 
 _FIRST_ARCH = 80
@@ -44,9 +44,9 @@ def can_be_banded(task: Task, limits: Limits) -> bool:
 def bandings(task: Task, limits: Limits) -> Iterator[Banding]:
     rows, columns = as_forward(task)
     all_octets = ceil_div(columns.y_size, OCTET)
-    widths = {_even_share(all_octets, most) for most in (2, 4, _MOST_OCTETS)}
+    widths = {even_share(all_octets, most) for most in (2, 4, _MOST_OCTETS)}
     for strip, octets in itertools.product(_STRIP_ROWS[: rows.y_size], sorted(widths)):
-        strips = _even_share(ceil_div(rows.y_size, strip), STRIPS)
+        strips = even_share(ceil_div(rows.y_size, strip), STRIPS)
         most_images = min(STRIPS // strips, task.batch, _MOST_COUNT // _sample_size(task))
         # Only a box that spans the row can do without the columns before it.
         least_shift = columns.before * (octets < all_octets)
@@ -56,7 +56,7 @@ def bandings(task: Task, limits: Limits) -> Iterator[Banding]:
         )
         shift = min(shifted, key=_cost_of_shift).shift
         # A box that is not quite full can share a small layer out more evenly.
-        image_counts = {_even_share(task.batch, most) for most in range(most_images, 2 * most_images // 3, -1)}
+        image_counts = {even_share(task.batch, most) for most in range(most_images, 2 * most_images // 3, -1)}
         for block, images in itertools.product(_BLOCKS[task.channels_last], sorted(image_counts)):
             banding = Banding(task, *block, images, strips, strip, octets, shift)
             is_small = (
@@ -68,10 +68,6 @@ def bandings(task: Task, limits: Limits) -> Iterator[Banding]:
 
 def _sample_size(task: Task) -> int:
     return max(task.x.size, task.y.size) // task.batch
-
-
-def _even_share(count: int, most: int) -> int:
-    return ceil_div(count, ceil_div(count, most))
 
 
 def _cost_of_shift(banding: Banding) -> float:

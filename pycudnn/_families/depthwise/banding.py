@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from pycudnn._families.compiling import output_macros
-from pycudnn._runtime.device import WARP, Limits
+from pycudnn._runtime.device import ALL_BANKS_BYTES, WARP, Limits
 from pycudnn._runtime.source import Source
 from pycudnn._strides import Shape, ceil_div, round_up
 from pycudnn._task import Axis, Task
@@ -16,7 +16,6 @@ STRIPS = 16
 OCTET = 8
 NO_GAPS = (0, 0, 0, 0)
 _ROW_BYTES = 16
-_BANK_BYTES = 128
 _REGISTER_FILE = 1 << 16
 # With more filter rows or fewer spare registers, a filter gradient spills unless its steps are kept apart.
 _FEW_ROWS = 9
@@ -200,9 +199,9 @@ class Banding:
     @cached_property
     def _offsets(self) -> tuple[int, int, int, int]:
         """Shared memory holds zeros, the window, the tile and the bands. These are where each ends."""
-        skew = _BANK_BYTES * self.task.channels_last * ceil_div(self.block_channels // self.tile.vector, 8)
-        zeros = round_up(max(self.window.plane_bytes, self.tile.plane_bytes), _BANK_BYTES) + _BANK_BYTES
-        window = zeros + round_up(self.block_channels * self.window.plane_bytes + skew, _BANK_BYTES)
+        skew = ALL_BANKS_BYTES * self.task.channels_last * ceil_div(self.block_channels // self.tile.vector, 8)
+        zeros = round_up(max(self.window.plane_bytes, self.tile.plane_bytes), ALL_BANKS_BYTES) + ALL_BANKS_BYTES
+        window = zeros + round_up(self.block_channels * self.window.plane_bytes + skew, ALL_BANKS_BYTES)
         tile = window + self.block_channels * self.tile.plane_bytes + skew
         return zeros, window, tile, tile + 4 * self.block_channels * self.band_words
 

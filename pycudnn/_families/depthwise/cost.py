@@ -13,7 +13,7 @@ from pycudnn._dtypes import ITEMSIZE
 from pycudnn._families.box import BoxLayout
 from pycudnn._families.depthwise.tiling import Tiling
 from pycudnn._runtime.device import WARP, Limits
-from pycudnn._strides import ceil_div
+from pycudnn._strides import ceil_div, even_share
 from pycudnn._task import Task
 
 _BANKS = 32
@@ -167,7 +167,7 @@ def best_grid(tiling: Tiling, task: Task, limits: Limits, resident: int) -> tupl
 def in_waves(waves: float, tiling: Tiling, items: int, limits: Limits, resident: int) -> int:
     """The partitions of a grid that fills the device about so often, with as many items in each."""
     once = resident * limits.multiprocessors / tiling.group_blocks
-    return ceil_div(items, ceil_div(items, min(max(int(once * waves), 1), items)))
+    return even_share(items, min(max(int(once * waves), 1), items))
 
 
 def demand(tiling: Tiling, task: Task, limits: Limits, resident: int, partitions: int) -> tuple[Work, Schedule]:

@@ -12,7 +12,7 @@ from pycudnn._families.box import CHUNK_BYTES
 from pycudnn._families.depthwise.axis import TiledAxis
 from pycudnn._families.depthwise.tiling import ThreadTile, Tiling
 from pycudnn._runtime.device import Limits
-from pycudnn._strides import ceil_div, round_up
+from pycudnn._strides import ceil_div, even_share, round_up
 from pycudnn._task import Task
 
 _MOST_REGISTERS = 200
@@ -104,7 +104,7 @@ def _tile_sizes(axis: TiledAxis, targets: tuple[int, ...]) -> list[int]:
     length = ceil_div(axis.tile_size, axis.step)
     sizes = set()
     for target in targets:
-        size = ceil_div(length, ceil_div(length, target)) if axis.static else target
+        size = even_share(length, target) if axis.static else target
         sizes.add(round_up(size, unit))
         if target % 2 == 0 and size > 1:  # 16-bit columns move in pairs where the tile is even.
             sizes.add(round_up(size, math.lcm(unit, 2)))
@@ -145,7 +145,7 @@ def fits(tiling: Tiling, limits: Limits) -> bool:
 
 def _balanced(total: int, most: int, unit: int) -> int:
     """The size, a multiple of `unit`, of the fewest equal parts of about `most` that cover `total`."""
-    return min(round_up(ceil_div(total, ceil_div(total, max(most // unit, 1) * unit)), unit), total)
+    return min(round_up(even_share(total, max(most // unit, 1) * unit), unit), total)
 
 
 def _channels_last_groups(task: Task) -> list[int]:
@@ -173,7 +173,7 @@ def _box(axes: tuple[TiledAxis, ...], channels_last: bool, most: int) -> tuple[i
     for axis in axes:
         sets = axis.tiles // axis.interleaved
         fitting = min(sets, max(most // axis.interleaved, 1))
-        counts = {ceil_div(sets, ceil_div(sets, n)) if axis.static else n for n in _spread_up_to(fitting)}
+        counts = {even_share(sets, n) if axis.static else n for n in _spread_up_to(fitting)}
         cut = seam if len(options) == 2 else 0
         options.append(
             [

@@ -7,7 +7,7 @@ from pycudnn._families.box import CHUNK_BYTES, PER_STEP, BoxLayout, lay_out, swe
 from pycudnn._families.grouped.product import CHUNK, GridAxis, Product
 from pycudnn._families.grouped.tiling import Cells, Tiling
 from pycudnn._launch.elementwise import divisors
-from pycudnn._runtime.device import Limits
+from pycudnn._runtime.device import ALL_BANKS_BYTES, Limits
 from pycudnn._strides import Shape, ceil_div, round_up
 from pycudnn._task import Task
 
@@ -15,7 +15,6 @@ from pycudnn._task import Task
 POSITIONS = 16
 _CHANNEL, _DEPTH, _ROW, _COLUMN = range(4)
 _PLACE_BYTES = 12
-_ALL_BANKS_BYTES = 128
 _POINTWISE = (GridAxis(),) * 3
 
 
@@ -143,8 +142,8 @@ class Boxing:
 
 def _pitch(least: int, step: int, wanted: int) -> int:
     """From `least` on, the first pitch of which `step` end in the bank where `wanted` bytes do; else `least`."""
-    pitches = range(least, least + _ALL_BANKS_BYTES, CHUNK_BYTES)
-    return next((each for each in pitches if (step * each - wanted) % _ALL_BANKS_BYTES == 0), least)
+    pitches = range(least, least + ALL_BANKS_BYTES, CHUNK_BYTES)
+    return next((each for each in pitches if (step * each - wanted) % ALL_BANKS_BYTES == 0), least)
 
 
 def _extents(shape: Shape) -> tuple[int, ...]:

@@ -10,10 +10,9 @@ from typing import NamedTuple
 from pycudnn._families.box import CHUNK_BYTES
 from pycudnn._families.grouped.boxes import POSITIONS, Boxing
 from pycudnn._families.grouped.product import CHUNK
-from pycudnn._runtime.device import WARP, Limits
+from pycudnn._runtime.device import SECTOR_BYTES, WARP, Limits
 from pycudnn._strides import ceil_div
 
-_SECTOR_BYTES = 32
 # One multiprocessor's share of the memory's bandwidth.
 _CYCLES_PER_BYTE = 0.064
 
@@ -86,9 +85,12 @@ class Weights(NamedTuple):
     launch: float = 6240.0
 
 
-def cycles(work: Work, schedule: Schedule, weights: Weights) -> float:
+_FITTED = Weights()
+
+
+def cycles(work: Work, schedule: Schedule, w: Weights = _FITTED) -> float:
     """Takes arrays as well as numbers, so that fitting can use it."""
-    w, blocks = weights, schedule.blocks
+    blocks = schedule.blocks
     multiplying = w.product * work.products + w.matrix_load * work.matrix_loads + w.store * work.stores
     multiplying = (multiplying + w.tile * work.tiles) * (1 + w.idle * work.idle + w.warp_skew * schedule.warp_skew)
     moving = (
@@ -110,7 +112,7 @@ def partitions_for(boxing: Boxing, limits: Limits, resident: int) -> int:
 
 
 def predicted_cycles(boxing: Boxing, limits: Limits, resident: int) -> float:
-    return cycles(*demand(boxing, limits, resident, partitions_for(boxing, limits, resident)), _WEIGHTS)
+    return cycles(*demand(boxing, limits, resident, partitions_for(boxing, limits, resident)))
 
 
 def demand(boxing: Boxing, limits: Limits, resident: int, partitions: int) -> tuple[Work, Schedule]:
@@ -160,7 +162,7 @@ def _work(boxing: Boxing) -> Work:
         chunks += written / CHUNK_BYTES
         beginnings += 1
         runs += box.runs
-        ragged_runs = box.runs * (box.run_alignment % _SECTOR_BYTES != 0)
+        ragged_runs = box.runs * (box.run_alignment % SECTOR_BYTES != 0)
         torn_runs = box.runs * (box.run_alignment % CHUNK_BYTES != 0) * (not product.has_lines)
     return Work(
         products=tiles * pairs * columns,
@@ -178,6 +180,3 @@ def _work(boxing: Boxing) -> Work:
         ragged_runs=ragged_runs,
         torn_runs=torn_runs,
     )
-
-
-_WEIGHTS = Weights()

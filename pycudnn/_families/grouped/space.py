@@ -11,7 +11,7 @@ from pycudnn._families.grouped.boxes import POSITIONS, Boxing, Sizes
 from pycudnn._families.grouped.product import CHUNK, Product
 from pycudnn._families.grouped.tiling import Tiling
 from pycudnn._runtime.device import WARP, Limits
-from pycudnn._strides import Shape, ceil_div
+from pycudnn._strides import Shape, ceil_div, even_share
 from pycudnn._task import Task
 
 MOST_WIDTH = 64
@@ -96,7 +96,7 @@ def _slicings(product: Product) -> Iterator[tuple[int, int, tuple[int, int, int]
     for tiles in _even_parts(all_tiles, _MOST_TILES):
         column_slices = ceil_div(all_tiles, tiles)
         if may_cut:
-            column_slices = _evened(column_slices, _MOST_BLOCK_CHANNELS // (tiles * CHUNK))
+            column_slices = even_share(column_slices, _MOST_BLOCK_CHANNELS // (tiles * CHUNK))
         warp_groups = [each for each in (1, 2, 4) if each == 1 or (column_slices == 1 and each * tiles <= 4)]
         for groups, group_slices, terms in itertools.product(warp_groups, group_counts, term_slices):
             if least <= groups * group_slices <= min(most, product.groups) and terms <= _MOST_SLICES:
@@ -106,7 +106,7 @@ def _slicings(product: Product) -> Iterator[tuple[int, int, tuple[int, int, int]
 def boxings(tiling: Tiling, sizes: Sizes, limits: Limits) -> Iterator[Boxing]:
     """A few that fit shared memory, since each new size pays for them all. Their boxes cut each axis about evenly."""
     product = tiling.product
-    widths = list(dict.fromkeys(_evened(sizes.grid[2], most) for most in _COLUMNS))
+    widths = list(dict.fromkeys(even_share(sizes.grid[2], most) for most in _COLUMNS))
     # Channels-last, tall boxes have less halo and longer sweeps. Contiguous, wide ones have longer runs.
     is_tall = product.task.channels_last and sizes.grid[1] >= _TALL
     fitting = (list(_of_width(tiling, sizes, width, limits)) for width in (widths[::-1] if is_tall else widths))
@@ -128,21 +128,17 @@ def box_like(model: Shape, sizes: Sizes) -> Shape:
     """It has about as many positions, and cuts each axis of these sizes about evenly."""
     depth, rows, columns = model
     # The rows that the grid lacks, as a sequence's does, become columns.
-    width = _evened(sizes.grid[2], min(columns * max(rows // sizes.grid[1], 1), _COLUMNS[0]))
+    width = even_share(sizes.grid[2], min(columns * max(rows // sizes.grid[1], 1), _COLUMNS[0]))
     return _box(sizes, depth, rows * columns // width, width)
 
 
 def _box(sizes: Sizes, depth: int, lines: int, width: int) -> Shape:
     """Of so many lines at each depth. Those that an image has no rows for add to the depth."""
     depths, rows, _ = sizes.grid
-    height = _evened(rows, lines)
-    return _evened(depths, depth * (lines // height)), height, width
+    height = even_share(rows, lines)
+    return even_share(depths, depth * (lines // height)), height, width
 
 
 def _even_parts(count: int, most: int) -> list[int]:
     """The sizes up to `most` of the parts that cut a count about evenly, the largest first."""
-    return list(dict.fromkeys(_evened(count, each) for each in range(most, 0, -1)))
-
-
-def _evened(size: int, most: int) -> int:
-    return ceil_div(size, ceil_div(size, most))
+    return list(dict.fromkeys(even_share(count, each) for each in range(most, 0, -1)))

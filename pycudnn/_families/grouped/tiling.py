@@ -9,7 +9,7 @@ from pycudnn._families.box import CHUNK_BYTES
 from pycudnn._families.compiling import AXIS_MACROS, output_macros
 from pycudnn._families.grouped.product import CHUNK, Cell, Product
 from pycudnn._runtime.device import WARP, Limits
-from pycudnn._runtime.source import Constant, Source
+from pycudnn._runtime.source import C_TYPES, Constant, Source
 from pycudnn._strides import ceil_div
 
 # Addresses, counters and the factors on their way to the tensor cores.
@@ -149,7 +149,7 @@ class Tiling:
             "RESIDENT_BLOCKS": resident_blocks,
         }
         if product.reduces:
-            macros |= {"T": output_macros(task)["T"], "GIVEN_CELLS": self.grid[:4], "TABLE_PITCH": self._row_pitch}
+            macros |= {"T": C_TYPES[task.dtype], "GIVEN_CELLS": self.grid[:4], "TABLE_PITCH": self._row_pitch}
             return Source.of("grouped_filter", **macros)
         finished = task.bare if product.has_lines else task
         macros |= {"BIAS": bias and finished.bias, "ACCUMULATE": finished.accumulate, **output_macros(finished)}
