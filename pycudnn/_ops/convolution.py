@@ -130,7 +130,7 @@ class Convolution(Operation):
         if self.has_parts:
             return together([self._part(each).specialization(options, limits) for each in self._needed_passes])
         product = grouped.specialization(self.task, limits)
-        return Specialization("grouped", (product, options.allow_banded)) if product else None
+        return Specialization("grouped", (product, options.allow_banded), serves_every_size=True) if product else None
 
     def slices(self, forms: Mapping[str, Strided]) -> dict[str, Slice]:
         if not (forms and (self._is_only_bias or depthwise.specialization(self.task))):

@@ -56,6 +56,8 @@ class Specialization(NamedTuple):
     family: str
     # Equal for operations that get the same kernels.
     key: Hashable
+    # Whether they take their sizes at run time, so that all sizes of a layer get the same.
+    serves_every_size: bool = False
 
 
 class Operation(ABC):
@@ -136,4 +138,4 @@ class Operation(ABC):
 def together(parts: Sequence[Specialization | None]) -> Specialization | None:
     """Of an operation that is made of others. One family must serve them all, since a pin is what builds them."""
     families = {part and part.family for part in parts}
-    return Specialization(family, tuple(parts)) if len(families) == 1 and (family := families.pop()) else None
+    return first._replace(key=tuple(parts)) if len(families) == 1 and (first := parts[0]) else None

@@ -151,18 +151,18 @@ def choose_for_call(
     if is_captured:
         return choose(operation, replace(job.options, workspace_limit=options.workspace_limit), device, None), None
     if on_disk.has(key):
-        if job.family == "grouped":
+        if specialization.serves_every_size:
             return _without_a_build(operation, options, device, testbed, has_run, is_captured)
         choice = choose(operation, options, device, testbed)
         is_complete = not slices or on_disk.has(whole_key)
         return choice, None if is_complete else _demand_for(whole_key, job, device)
     # Later sizes reuse the kernels, and a thread would be a large part of their cost.
-    looks_ahead = is_training and job.family == "depthwise" and _sizes_before(operation, device) == 0
+    looks_ahead = is_training and not specialization.serves_every_size and _sizes_before(operation, device) == 0
     with lookahead.compiling_ahead(operation, _provisional(options), device) if looks_ahead else nullcontext():
         choice = choose(operation, _provisional(options), device, testbed)
     demand = _demand_for(whole_key, job, device) if choice.is_stand_in else None
-    if demand and job.family == "grouped":
-        demand.review()  # Its kernel serves any size, so each size counts as the layer coming again.
+    if demand and specialization.serves_every_size:
+        demand.review()  # Each size counts as the layer coming again.
     return choice, demand
 
 
