@@ -31,7 +31,7 @@ class Arguments:
     options: Options
     # The names of those that hold integers.
     indices: Collection[str] = ()
-    # Whether a call of this kind has run already, with a kernel for any size.
+    # Whether a call of this kind has run already, with a stand-in.
     has_run: bool = False
 
     @cached_property

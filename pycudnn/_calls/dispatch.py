@@ -90,7 +90,7 @@ class Function:
         return self._calls.get_or_build(key, lambda: self._bind(arguments))
 
     def _rebound(self, key: tuple[Any, ...], arguments: Arguments, stand_in: Call) -> Call:
-        """With the specialised kernels."""
+        """With the choice that the stand-in stood in for."""
         try:
             self._calls.put(key, call := self._bind(arguments))
         except Error as error:
