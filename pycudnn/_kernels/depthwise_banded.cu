@@ -1,4 +1,4 @@
-// Large 16-bit depthwise filters on the tensor cores: 2-D, unstrided and undilated.
+// Large 16-bit depthwise filters on the tensor cores: 2-D or 3-D, unstrided and undilated.
 //
 // One filter row turns an input row into an output row through a banded (Toeplitz) matrix. Cut into 8x8 matrices,
 // it is the same all along each *diagonal*, and a lane holds a diagonal in one word. The other side of the product is
@@ -11,6 +11,9 @@
 // A block keeps BLOCK_CHANNELS channels for its whole life, shared out among its warps, and walks its partition of the
 // *items*, each one box of the batch. While it computes one, the next is on its way into registers.
 //
+// A box has one depth, and a 3-D filter is FILTER_DEPTH 2-D *slabs*. Items follow one another in depth, and the last
+// FILTER_DEPTH windows stay in a ring in shared memory, so each item fetches only one.
+//
 //   pass             FLIPPED  REDUCES  window  tile
 //   forward          no       no       x       y
 //   data gradient    yes      no       dy      dx
@@ -20,12 +23,16 @@
 #include <epilogue.cuh>
 #include <planes.cuh>
 
-using Window = Planes<WINDOW_PLANES, WINDOW_GAPS>;
-using Tile = Planes<TILE_PLANES>;
+using Window = Planes<WINDOW_PLANES, WINDOW_STRIDES>;
+using Tile = Planes<TILE_PLANES, TILE_STRIDES>;
 // What is read under the tile: dy, the residual or the old output.
-using Given = Planes<TILE_PLANES, GIVEN_GAPS>;
+using Given = Planes<TILE_PLANES, GIVEN_STRIDES>;
 
-constexpr int TAPS = FILTER_ROWS * FILTER_COLUMNS, STRIPS = Tile::ROWS / STRIP, STEPS = STRIP + FILTER_ROWS - 1;
+// The rows of all slabs.
+constexpr int FILTER_LINES = FILTER_DEPTH * FILTER_ROWS, TAPS = FILTER_LINES * FILTER_COLUMNS;
+constexpr int STRIPS = Tile::ROWS / STRIP, STEPS = STRIP + FILTER_ROWS - 1;
+// Item i needs the windows of the items from i - PAD_DEPTH to i + LEAD. So the deeper tensor says how many there are.
+constexpr int DEPTHS = larger(Window::DEPTH, Tile::DEPTH), LEAD = FILTER_DEPTH - 1 - PAD_DEPTH;
 constexpr int CHANNEL_BLOCKS = ceil_div(CHANNELS, BLOCK_CHANNELS);
 constexpr int WARP_CHANNELS = BLOCK_CHANNELS / WARPS;
 
@@ -48,15 +55,32 @@ struct Arguments : Residual<T> {
 };
 
 struct Item {
-    Corner tile, window;
+    unsigned index;
     int batch;
+    Corner tile, window;
 
-    INLINE Item(unsigned index, int channel, int batch) : batch(batch) {
-        const int column = index % COLUMN_BOXES * (8 * Tile::OCTETS);
-        const int row = index / COLUMN_BOXES % ROW_BOXES * Tile::ROWS;
-        const int image = index / (COLUMN_BOXES * ROW_BOXES) * IMAGES;
-        tile = {image, channel, row, column};
-        window = {image, channel, clamp(row - PAD_ROWS, 0, Window::HEIGHT - Window::ROWS), column - SHIFT};
+    INLINE Item(unsigned index, int channel, int batch) : index(index), batch(batch) {
+        const int depth = index % DEPTHS, column = index / DEPTHS % COLUMN_BOXES * (8 * Tile::OCTETS);
+        const int row = index / (DEPTHS * COLUMN_BOXES) % ROW_BOXES * Tile::ROWS;
+        const int image = index / (DEPTHS * COLUMN_BOXES * ROW_BOXES) * IMAGES;
+        tile = {image, channel, depth, row, column};
+        window = {image, channel, depth, clamp(row - PAD_ROWS, 0, Window::HEIGHT - Window::ROWS), column - SHIFT};
+    }
+
+    INLINE Item ahead(int count) const { return {index + count, tile.channel, batch}; }
+
+    // Where its window lies in the ring.
+    INLINE int in_ring() const { return index % FILTER_DEPTH * WINDOW_BYTES; }
+};
+
+// The items of a partition. Without a ring they interleave, so that blocks read their neighbours' halos at one time.
+struct Partition {
+    int first, end, step;
+
+    INLINE Partition(int index, int partitions, int items) : first(index), end(items), step(partitions) {
+        if (FILTER_DEPTH == 1) return;
+        const int share = items / partitions, spare = items % partitions;
+        first = index * share + smaller(index, spare), end = first + share + (index < spare), step = 1;
     }
 };
 
@@ -88,16 +112,17 @@ constexpr int tile_octet(int window_octet, int diagonal) {
     return octet >= 0 && octet < Tile::OCTETS ? octet : -1;
 }
 
-INLINE const unsigned char* window_row(const Item& item, int channel, int strip, int step) {
+INLINE const unsigned char* window_row(const Item& item, int channel, int slab, int strip, int step) {
     const int image = strip / STRIPS, row = strip % STRIPS * STRIP + step + item.tile.row - PAD_ROWS - item.window.row;
-    const bool present = image < IMAGES && unsigned(row) < unsigned(Window::ROWS);
-    return Window::row_address(channel, image * Window::ROWS + row, present);
+    const bool in_depth = unsigned(item.tile.depth + slab - PAD_DEPTH) < unsigned(Window::DEPTH);
+    const bool present = in_depth && image < IMAGES && unsigned(row) < unsigned(Window::ROWS);
+    return Window::row_address(channel, image * Window::ROWS + row, present, item.ahead(slab - PAD_DEPTH).in_ring());
 }
 
 // A channel's filter in shared memory. Word i of a row has its taps i + FIRST_TAP - 7 and the next, or zeros, so a
 // lane's share of any diagonal is one word.
 struct Bands {
-    static constexpr int ROW_WORDS = 8 * DIAGONALS + 6, WORDS = FILTER_ROWS * ROW_WORDS;
+    static constexpr int ROW_WORDS = 8 * DIAGONALS + 6, WORDS = FILTER_LINES * ROW_WORDS;
 
     unsigned *words, *own_words;
 
@@ -111,9 +136,9 @@ struct Bands {
         for (int first = 0; first < ROW_WORDS; first += WARP) {
             const int word = first + lane(), tap = word + FIRST_TAP - 7;
             const T* taps = filter + (FLIPPED ? TAPS - 1 - tap : tap);
-            unsigned pairs[FILTER_ROWS];
+            unsigned pairs[FILTER_LINES];
 #pragma unroll
-            for (int row = 0; row < FILTER_ROWS; ++row) {
+            for (int row = 0; row < FILTER_LINES; ++row) {
                 const auto bits = [&](int next) {
                     const bool exists = unsigned(tap + next) < FILTER_COLUMNS;
                     return exists ? taps[ALONG * (row * FILTER_COLUMNS + next)].bits : 0u;
@@ -122,12 +147,12 @@ struct Bands {
             }
             if (word >= ROW_WORDS) continue;
 #pragma unroll
-            for (int row = 0; row < FILTER_ROWS; ++row) words[row * ROW_WORDS + word] = pairs[row];
+            for (int row = 0; row < FILTER_LINES; ++row) words[row * ROW_WORDS + word] = pairs[row];
         }
     }
 
-    INLINE unsigned diagonal(int filter_row, int d) const {
-        return own_words[filter_row * ROW_WORDS + 8 * d];
+    INLINE unsigned diagonal(int slab, int filter_row, int d) const {
+        return own_words[(slab * FILTER_ROWS + filter_row) * ROW_WORDS + 8 * d];
     }
 };
 
@@ -152,22 +177,23 @@ INLINE void write_row(int channel, int row, const float (&sums)[Tile::OCTETS][4]
     }
 }
 
+using Sums = float[STRIP][Tile::OCTETS][4];
+
 // A product is 16 deep: an octet of the rows of two steps.
 template <class Meanwhile>
-INLINE void convolve(const Item& item, int channel, const Arguments& args, float bias, Meanwhile meanwhile) {
-    float sums[STRIP][Tile::OCTETS][4] = {};
+INLINE void add_slab(Sums& sums, const Item& item, int channel, int slab, Meanwhile meanwhile) {
     const Bands filter(channel);
     const int l = lane_for_rows();
     unrolled<STEPS, 2>([&](auto constant) {
         constexpr int step = decltype(constant)::VALUE;
         meanwhile();
         if (!meets_window(step) && !meets_window(step + 1)) return;
-        const unsigned char* rows = window_row(item, channel, l % 16, step + l / 16);
+        const unsigned char* rows = window_row(item, channel, slab, l % 16, step + l / 16);
         unsigned bands[STRIP][DIAGONALS][2];
 #pragma unroll
         for (int i = 0; i < STRIP * DIAGONALS * 2; ++i) {
             const int row = i / 2 / DIAGONALS, d = i / 2 % DIAGONALS, own_step = step + i % 2;
-            if (contributes(own_step, row)) bands[row][d][i % 2] = filter.diagonal(own_step - row, d);
+            if (contributes(own_step, row)) bands[row][d][i % 2] = filter.diagonal(slab, own_step - row, d);
         }
 #pragma unroll
         for (int o = 0; o < Window::OCTETS; ++o) {
@@ -183,6 +209,12 @@ INLINE void convolve(const Item& item, int channel, const Arguments& args, float
             }
         }
     });
+}
+
+template <class Meanwhile>
+INLINE void convolve(const Item& item, int channel, const Arguments& args, float bias, Meanwhile meanwhile) {
+    Sums sums = {};
+    unrolled<FILTER_DEPTH, 1>([&](auto slab) { add_slab(sums, item, channel, slab.VALUE, meanwhile); });
 #pragma unroll
     for (int row = 0; row < STRIP; ++row)
         write_row(channel, row, sums[row], float(args.alpha), bias, float(args.beta));
@@ -193,12 +225,12 @@ INLINE void convolve(const Item& item, int channel, const Arguments& args, float
 struct FilterGradient {
     static constexpr int OCTETS = FILTER_COLUMNS <= 8 ? 1 : FILTER_COLUMNS <= 16 ? 2 : 4;
     using Gram = float[DIAGONALS][4];
-    float totals[FILTER_ROWS] = {};
+    using Factors = unsigned[STRIP][Tile::OCTETS][2];
+    float totals[FILTER_LINES] = {};
 
-    // A product is 16 high: an octet of the rows of two steps. So gram[r] has the filter rows r - 1 and r.
     template <class Meanwhile>
     INLINE void add(const Item& item, int channel, Meanwhile meanwhile) {
-        unsigned given[STRIP][Tile::OCTETS][2];
+        Factors given;
 #pragma unroll
         for (int row = 0; row < STRIP; ++row) {
             const int strip = lane() % 16;
@@ -206,6 +238,12 @@ struct FilterGradient {
 #pragma unroll
             for (int j = 0; j < Tile::OCTETS; ++j) load_matrices<2, true>(rows + j * Tile::OCTET_BYTES, given[row][j]);
         }
+        unrolled<FILTER_DEPTH, 1>([&](auto slab) { add_slab(given, item, channel, slab.VALUE, meanwhile); });
+    }
+
+    // A product is 16 high: an octet of the rows of two steps. So gram[r] has the filter rows r - 1 and r.
+    template <class Meanwhile>
+    INLINE void add_slab(const Factors& given, const Item& item, int channel, int slab, Meanwhile meanwhile) {
         Gram gram[FILTER_ROWS + 1] = {};
         const int l = lane_for_rows();
         unrolled<STEPS, 2>([&](auto constant) {
@@ -213,7 +251,7 @@ struct FilterGradient {
             meanwhile();
             // Left to itself, the assembler puts off the diagonals' sums until their terms no longer fit the registers.
             if (step == 0 || CRAMPED) end_stretch(item.batch);
-            const unsigned char* rows = window_row(item, channel, l / 16 * 8 + l % 8, step + l / 8 % 2);
+            const unsigned char* rows = window_row(item, channel, slab, l / 16 * 8 + l % 8, step + l / 8 % 2);
 #pragma unroll
             for (int o = 0; o < Window::OCTETS; ++o) {
                 if (!meets_window(step) && !meets_window(step + 1)) continue;
@@ -229,14 +267,14 @@ struct FilterGradient {
 #pragma unroll
             for (int i = 1; i <= 2; ++i) {
                 const int done = step + i - STRIP;
-                if (done >= 0 && done < FILTER_ROWS) add_diagonals(done, gram[done], gram[done + 1]);
+                if (done >= 0 && done < FILTER_ROWS) add_diagonals(slab * FILTER_ROWS + done, gram[done], gram[done + 1]);
             }
         });
     }
 
     // In each of its two tile columns, a lane holds one element per octet of taps. That goes to the lane of the same
     // columns whose row is the tap's. Then the lanes of a row trade octets until each is left with one.
-    INLINE void add_diagonals(int filter_row, const Gram& lower, const Gram& upper) {
+    INLINE void add_diagonals(int line, const Gram& lower, const Gram& upper) {
         const int k = lane() / 4, first_column = lane() % 4 * 2;
         float shares[OCTETS] = {};
 #pragma unroll
@@ -264,13 +302,13 @@ struct FilterGradient {
                 shares[i] = (is_upper ? high : low) + value_of_lane(is_upper ? low : high, lane() ^ half);
             }
         }
-        totals[filter_row] += shares[0];
+        totals[line] += shares[0];
     }
 
     INLINE void write(float* taps) {
         const int column = lane() % OCTETS * 8 + lane() / 4;
 #pragma unroll
-        for (int row = 0; row < FILTER_ROWS; ++row) {
+        for (int row = 0; row < FILTER_LINES; ++row) {
 #pragma unroll
             for (int other = OCTETS; other < 4; other *= 2) totals[row] += value_of_lane(totals[row], lane() ^ other);
             if (lane() % 4 < OCTETS && column < FILTER_COLUMNS) taps[row * FILTER_COLUMNS + column] = totals[row];
@@ -281,7 +319,7 @@ struct FilterGradient {
 // Channels-last, a multiprocessor holds one large block, and no other fills its pauses. So the last item's output and
 // the next one's inputs are moved a little at a time, at the MOMENTS before the first two thirds of the steps.
 constexpr bool SPREADS = CHANNELS_LAST;
-constexpr int MOMENTS = SPREADS ? ceil_div(2 * WARP_CHANNELS * ceil_div(STEPS, 2), 3) : 1;
+constexpr int MOMENTS = SPREADS ? ceil_div(2 * WARP_CHANNELS * FILTER_DEPTH * ceil_div(STEPS, 2), 3) : 1;
 
 // What is in registers on its way between the tensors and shared memory. With no `moment`, all of it moves at once.
 struct Traffic {
@@ -290,18 +328,30 @@ struct Traffic {
     Window::InFlight window;
     Tile::InFlight given, output;
 
+    // Fills the ring with all but the last of the windows that a partition's first item needs.
+    INLINE void prime(const Item& first, const Arguments& args) {
+#pragma unroll 1
+        for (int ahead = -smaller(first.tile.depth, PAD_DEPTH); ahead < LEAD; ++ahead) {
+            const Item item = first.ahead(ahead);
+#pragma unroll
+            for (int turn = 0; turn < Window::TURNS; ++turn)
+                Window::fetch(window, turn, args.window, item.window, item.batch);
+            Window::place(window, item.in_ring());
+        }
+    }
+
     INLINE void fetch(const Item& item, const Arguments& args, int moment = -1) {
         const T* const tile = REDUCES ? args.given : RESIDUAL ? args.residual() : args.output;
 #pragma unroll
         for (int turn = 0; turn < TURNS; ++turn) {
             if (moment >= 0 && turn * MOMENTS / TURNS != moment) continue;
-            if (turn < Window::TURNS) Window::fetch(window, turn, args.window, item.window, item.batch);
+            if (turn < Window::TURNS) Window::fetch(window, turn, args.window, item.ahead(LEAD).window, item.batch);
             else Given::fetch(given, turn - Window::TURNS, tile, item.tile, item.batch);
         }
     }
 
-    INLINE void place() const {
-        Window::place(window);
+    INLINE void place(const Item& item) const {
+        Window::place(window, item.ahead(LEAD).in_ring());
         if (READS_TILE) Tile::place(given);
     }
 
@@ -319,11 +369,13 @@ KERNEL(THREADS, RESIDENT_BLOCKS) depthwise_banded(const Arguments args) {
     if (REDUCES) admit_next_kernel();  // the fold
     const int first_channel = blockIdx.x % CHANNEL_BLOCKS * BLOCK_CHANNELS, partition = blockIdx.x / CHANNEL_BLOCKS;
     const int own = threadIdx.x / WARP * WARP_CHANNELS;
-    const int items = ceil_div(args.batch, IMAGES) * (ROW_BOXES * COLUMN_BOXES);
+    const int items = ceil_div(args.batch, IMAGES) * (ROW_BOXES * COLUMN_BOXES * DEPTHS);
+    const Partition walk(partition, args.partitions, items);
     const auto item = [&](int index) { return Item(index, first_channel, args.batch); };
 
     Traffic traffic;
-    traffic.fetch(item(partition), args);
+    if (FILTER_DEPTH > 1) traffic.prime(item(walk.first), args);
+    traffic.fetch(item(walk.first), args);
     float biases[WARP_CHANNELS];
 #pragma unroll
     for (int c = 0; c < WARP_CHANNELS; ++c) {
@@ -333,15 +385,15 @@ KERNEL(THREADS, RESIDENT_BLOCKS) depthwise_banded(const Arguments args) {
     }
 
     FilterGradient gradients[WARP_CHANNELS];
-    int index = partition;
+    int index = walk.first;
 #pragma unroll 1
     do {
-        traffic.place();
+        traffic.place(item(index));
         __syncthreads();
         int moment = 0;
         const auto meanwhile = [&] {
-            if (!REDUCES && SPREADS && index != partition) traffic.send(item(index - args.partitions), args, moment);
-            if (index + args.partitions < items) traffic.fetch(item(index + args.partitions), args, moment);
+            if (!REDUCES && SPREADS && index != walk.first) traffic.send(item(index - walk.step), args, moment);
+            if (index + walk.step < walk.end) traffic.fetch(item(index + walk.step), args, moment);
             ++moment;
         };
         unrolled<WARP_CHANNELS, 1>([&](auto constant) {
@@ -352,9 +404,9 @@ KERNEL(THREADS, RESIDENT_BLOCKS) depthwise_banded(const Arguments args) {
         __syncthreads();
         if (!REDUCES) Tile::take(traffic.output);
         if (!REDUCES && !SPREADS) traffic.send(item(index), args);
-        index += args.partitions;
-    } while (index < items);
-    if (!REDUCES && SPREADS) traffic.send(item(index - args.partitions), args);
+        index += walk.step;
+    } while (index < walk.end);
+    if (!REDUCES && SPREADS) traffic.send(item(index - walk.step), args);
 
 #pragma unroll
     for (int c = 0; c < WARP_CHANNELS; ++c) {

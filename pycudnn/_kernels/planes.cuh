@@ -1,4 +1,4 @@
-// A box of a 16-bit tensor in shared memory, one *plane* per channel whatever the tensor's layout.
+// A box of a 16-bit tensor at one depth in shared memory, one *plane* per channel whatever the tensor's layout.
 //
 // A plane is cut into *octets* of eight columns. An octet holds the rows of all the box's images one after
 // another, 16 bytes each, which is the form that load_matrices reads. No padding rows are kept.
@@ -13,16 +13,16 @@ constexpr int power_of_two_above(int count) { return count > 1 ? 2 * power_of_tw
 
 // Where a box begins in its tensor. Its columns may begin before the tensor's.
 struct Corner {
-    int image, channel, row, column;
+    int image, channel, depth, row, column;
 };
 
-// HEIGHT and WIDTH are the tensor's. One access to it takes VECTOR channels if it is channels-last, else columns.
-// PITCH is the rows from one octet to the next, and AT where the planes begin in shared memory. The GAPs say
-// by how much the tensor's strides exceed those of a packed one.
-template <int HEIGHT_, int WIDTH, int ROWS_, int OCTETS_, int VECTOR, int PITCH, int AT, Offset IMAGE_GAP = 0,
-          Offset CHANNEL_GAP = 0, Offset ROW_GAP = 0, Offset COLUMN_GAP = 0>
+// DEPTH, HEIGHT, WIDTH and the strides are the tensor's. One access to it takes VECTOR channels if it is
+// channels-last, else columns. PITCH is the rows from one octet to the next, and AT where the planes begin in
+// shared memory.
+template <int DEPTH_, int HEIGHT_, int WIDTH, int ROWS_, int OCTETS_, int VECTOR, int PITCH, int AT,
+          Offset IMAGE_STRIDE, Offset CHANNEL_STRIDE, Offset DEPTH_STRIDE, Offset ROW_STRIDE, Offset COLUMN_STRIDE>
 struct Planes {
-    static constexpr int HEIGHT = HEIGHT_, ROWS = ROWS_, OCTETS = OCTETS_;
+    static constexpr int DEPTH = DEPTH_, HEIGHT = HEIGHT_, ROWS = ROWS_, OCTETS = OCTETS_;
     static constexpr int OCTET_BYTES = 16 * PITCH, PLANE_BYTES = OCTETS * OCTET_BYTES;
 
     // A thread moves one *piece* per turn: two columns of VECTOR channels, or VECTOR columns of all the block's
@@ -36,7 +36,7 @@ struct Planes {
         CHANNELS_LAST ? ceil_div(STACKED, TURN_ROWS) * OCTET_TURNS : ceil_div(VECTORS * STACKED, THREADS);
     static constexpr int ACCESSES = CHANNELS_LAST ? 2 : BLOCK_CHANNELS;
     static constexpr typename Select<CHANNELS_LAST, int, Offset>::Type ACCESS_STRIDE =
-        CHANNELS_LAST ? CHANNELS + COLUMN_GAP : HEIGHT * WIDTH + CHANNEL_GAP;
+        CHANNELS_LAST ? COLUMN_STRIDE : CHANNEL_STRIDE;
 
     using Vector = Pack<T, VECTOR>;
     using InFlight = Vector[TURNS][ACCESSES];
@@ -73,31 +73,23 @@ struct Planes {
         const int channel = CHANNELS_LAST ? vector * VECTOR : 0;
         const int image = IMAGES > 1 ? unsigned(stacked) / ROWS : 0, row = stacked - image * ROWS;
         const bool exists = stacked < STACKED && octet < OCTETS;
-        const int packed = CHANNELS_LAST ? ((image * HEIGHT + row) * WIDTH + column) * CHANNELS + channel
-                                         : (image * CHANNELS * HEIGHT + row) * WIDTH + column;
-        return {packed + int(gaps({image, channel, row, column})),
+        return {int(offset({image, channel, 0, row, column})),
                 plane(channel) + octet * OCTET_BYTES + row_offset(stacked) + 2 * in_octet,
                 exists,
-                exists && corner.image + image < batch && corner.row + row < HEIGHT,
+                exists && corner.image + image < batch && corner.depth < DEPTH && corner.row + row < HEIGHT,
                 corner.channel + channel,
                 corner.column + column};
     }
 
-    static INLINE Offset gaps(Corner at) {
-        return at.image * IMAGE_GAP + at.channel * CHANNEL_GAP + at.row * ROW_GAP + at.column * COLUMN_GAP;
-    }
-
-    static INLINE Offset origin(Corner at) {
-        const Offset packed =
-            CHANNELS_LAST ? ((Offset(at.image) * HEIGHT + at.row) * WIDTH + at.column) * CHANNELS + at.channel
-                          : ((Offset(at.image) * CHANNELS + at.channel) * HEIGHT + at.row) * WIDTH + at.column;
-        return packed + gaps(at);
+    static INLINE Offset offset(Corner at) {
+        return at.image * IMAGE_STRIDE + at.channel * CHANNEL_STRIDE + at.depth * DEPTH_STRIDE + at.row * ROW_STRIDE +
+               at.column * COLUMN_STRIDE;
     }
 
     // From the tensor to registers, without waiting for the data. What the tensor lacks becomes zero.
     static INLINE void fetch(InFlight& vectors, int turn, const T* tensor, Corner corner, int batch) {
         const Piece at = piece(turn, corner, batch);
-        const T* first = tensor + origin(corner) + at.in_tensor;
+        const T* first = tensor + offset(corner) + at.in_tensor;
 #pragma unroll
         for (int a = 0; a < ACCESSES; ++a) {
             vectors[turn][a] = {};
@@ -105,11 +97,12 @@ struct Planes {
         }
     }
 
-    // From registers to the planes.
-    static INLINE void place(const InFlight& vectors) {
+    // From registers to the planes, or to another set of them that lies `beyond` bytes further on.
+    static INLINE void place(const InFlight& vectors, int beyond = 0) {
 #pragma unroll
         for (int turn = 0; turn < TURNS; ++turn) {
-            const Piece at = piece(turn, {}, 0);
+            Piece at = piece(turn, {}, 0);
+            at.in_shared += beyond;
             const Vector* from = vectors[turn];
             if (!at.exists) continue;
 #if CHANNELS_LAST
@@ -152,7 +145,7 @@ struct Planes {
     // From registers to the tensor.
     static INLINE void send(const InFlight& vectors, int turn, T* tensor, Corner corner, int batch) {
         const Piece at = piece(turn, corner, batch);
-        T* first = tensor + origin(corner) + at.in_tensor;
+        T* first = tensor + offset(corner) + at.in_tensor;
 #pragma unroll
         for (int a = 0; a < ACCESSES; ++a)
             if (at.has(a)) store_whole(first + a * ACCESS_STRIDE, vectors[turn][a]);
@@ -165,8 +158,8 @@ struct Planes {
 
     // Where load_matrices finds a row in the first octet. One that is not `present` comes from the zeros at the start
     // of shared memory, in the banks that it would have.
-    static INLINE const unsigned char* row_address(int channel, int row, bool present) {
+    static INLINE const unsigned char* row_address(int channel, int row, bool present, int beyond = 0) {
         const int own = plane(channel) + row_offset(row);
-        return shared_memory() + (present ? own : own & 127);
+        return shared_memory() + (present ? own + beyond : own & 127);
     }
 };

@@ -111,8 +111,8 @@ def test_default_tilings(gpu, memory, x_shape, taps, direction, layout):
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize("direction", PASSES)
-def test_a_banded_block_walks_many_items(gpu, memory, direction, layout):
-    shapes = (27, 72, 14, 30), (72, 1, 7, 9)
+@pytest.mark.parametrize("shapes", [((27, 72, 14, 30), (72, 1, 7, 9)), ((5, 72, 7, 14, 30), (72, 1, 5, 3, 3))])
+def test_a_banded_block_walks_many_items(gpu, memory, shapes, direction, layout):
     problem = pycudnn.Problem(*shapes, dtype="float16", layout=layout, direction=direction, padding="same", groups=72)
     task = lower(problem)
     few_blocks = banded.build(task, banded.ranked_bandings(task, gpu.limits)[0], gpu, partitions=2)

@@ -114,7 +114,7 @@ def test_tensor_cores_take_large_16_bit_filters_from_ampere_on(arch, shared_byte
 def test_cuda_cores_keep_the_rest():
     assert default_kinds(large_filter(), described(75)) == ["tiled"]
     assert default_kinds(large_filter(), described_h100(), allow_banded=False) == ["tiled"]
-    for other in ({"dtype": "float32"}, {"taps": 5}, {"stride": 2}, {"dilation": 2}):
+    for other in ({"dtype": "float32"}, {"taps": 4}, {"stride": 2}, {"dilation": 2}):
         assert not ranked_bandings(lower(large_filter(**other)), described_h100().limits)
 
 
@@ -125,7 +125,7 @@ def test_every_filter_size_has_a_banding_and_batch_sizes_share_a_few(direction, 
         task = lower(large_filter(layout=layout, direction=direction, **arguments))
         return ranked_bandings(task, described_h100().limits)[0]
 
-    assert len({best(taps=taps) for taps in range(7, 32)}) == 25
+    assert len({best(taps=taps) for taps in range(5, 32)}) == 27
     assert len({best(batch=batch).source(1, False) for batch in range(1, 201)}) <= 4
 
 

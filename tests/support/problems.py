@@ -1,5 +1,6 @@
 """Seeded random problems. The seed's remainders go through directions, layouts and dtypes in turn."""
 
+import math
 import random
 from dataclasses import replace
 
@@ -91,13 +92,16 @@ def large_filter_problem(seed):
     """One that the banded kernel takes. The seed's remainders go through directions, layouts and dtypes in turn."""
     rng = random.Random(seed)
     direction, layout, dtype = PASSES[seed % 3], LAYOUTS[seed // 3 % 2], ("bfloat16", "float16")[seed // 6 % 2]
-    taps = [rng.choice((7, 7, 7, 8, 9, 13, rng.randint(7, 31))) for _ in range(2)]
-    padding = [rng.choice((k // 2, k // 2, 0, (rng.randrange(k), rng.randrange(k + 3)))) for k in taps]
+    taps = [rng.choice((5, 5, 7, 7, 8, 9, 13, rng.randint(5, 31))) for _ in range(2)]
     sizes = [rng.choice((rng.randint(1, 20), 2 * rng.randint(1, 20), 8 * rng.randint(1, 9))) for _ in taps]
+    if seed % 5 in (1, 3):
+        taps = rng.choice(((3, 3, 3), (3, 3, 3), (5, 5, 5), (1, 5, 7), (2, 4, 6), (7, 3, 3), (3, 7, 7), (4, 3, 9)))
+        sizes = [rng.randint(1, 7), *(min(size, 40) for size in sizes)]
+    padding = [rng.choice((k // 2, k // 2, 0, (rng.randrange(k), rng.randrange(k + 3)))) for k in taps]
     groups = rng.choice((2, 6, 8, 12, 24, 40, 72) if layout == "channels_last" else (1, 3, 4, 9))
     try:
         return pycudnn.Problem(
-            (rng.randint(1, max(1000 // (sizes[0] * sizes[1]), 2) % 21 + 1), groups, *sizes),
+            (rng.randint(1, max(1000 // math.prod(sizes), 2) % 21 + 1), groups, *sizes),
             (groups, 1, *taps),
             dtype=dtype,
             layout=layout,

@@ -109,7 +109,9 @@ def best_grid(banding: Banding, task: Task, limits: Limits, resident: int) -> tu
 
 def demand(banding: Banding, task: Task, limits: Limits, resident: int, partitions: int) -> tuple[Work, Schedule]:
     blocks = ceil_div(partitions * banding.channel_blocks, limits.multiprocessors)
-    per_block, at_once = ceil_div(banding.items(task), partitions), min(blocks, resident)
+    per_block, at_once = float(ceil_div(banding.items(task), partitions)), min(blocks, resident)
+    # Filling the ring moves windows, but computes nothing.
+    per_block += (banding.slabs - 1) / 2
     nbytes = (task.x.nbytes + task.y.nbytes) / limits.multiprocessors
     return _work(banding, resident), Schedule(
         items=per_block * blocks,
@@ -126,21 +128,21 @@ def demand(banding: Banding, task: Task, limits: Limits, resident: int, partitio
 
 
 def _work(banding: Banding, resident: int) -> Work:
-    (rows, columns), (products, row_loads) = banding.axes, banding.work
+    (_, rows, columns), (products, row_loads) = banding.axes, banding.work
     channels, writes = banding.block_channels, not banding.reduces
     moved = [banding.window, *[banding.tile] * (1 + banding.adds_to_output)]
     runs, last = sum(_runs(banding, planes) for planes in moved), banding.task.channels_last
     return Work(
         products=channels * products,
         row_loads=channels * row_loads,
-        band_loads=channels * writes * rows.taps * len(banding.diagonals),
+        band_loads=channels * writes * banding.filter_lines * len(banding.diagonals),
         output_octets=channels * banding.strip * banding.octets,
-        diagonal_sums=channels * banding.reduces * rows.taps * ceil_div(columns.taps, OCTET),
+        diagonal_sums=channels * banding.reduces * banding.filter_lines * ceil_div(columns.taps, OCTET),
         accesses=banding.warps * sum(map(banding.accesses, moved)),
         turns=banding.warps * sum(map(banding.turns, moved)),
         pixels=runs * last,
         runs=runs * (not last),
-        lone_steps=channels * banding.is_cramped(resident) * (rows.taps + banding.strip) / 2,
+        lone_steps=channels * banding.is_cramped(resident) * banding.slabs * (rows.taps + banding.strip) / 2,
     )
 
 

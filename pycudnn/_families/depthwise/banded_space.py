@@ -1,6 +1,7 @@
 """The bandings worth considering for a task. They follow from its sizes and the device's limits alone."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from pycudnn._dtypes import ITEMSIZE
@@ -10,8 +11,10 @@ from pycudnn._strides import ceil_div, even_share
 from pycudnn._task import Task
 
 _FIRST_ARCH = 80
-# Below these the CUDA cores are near enough to the speed of memory, and keep a NaN within its receptive field.
-_TAPS = range(7, 32)
+# With fewer, the CUDA cores are near enough to the speed of memory, and keep a NaN within its receptive field.
+_LEAST_TAPS = 25
+# Along depth, rows and columns.
+_TAPS = (range(1, 8), range(3, 32), range(3, 32))
 _STRIP_ROWS = range(1, 9)
 # (channels, warps) of a block, contiguous and channels-last. There, fewer than 32 channels slow memory down.
 _BLOCKS = (((2, 2), (4, 4), (8, 8)), ((8, 8), (16, 8), (16, 16), (32, 8), (32, 16), (64, 16)))
@@ -24,25 +27,25 @@ _MOST_COUNT = 2**30
 
 
 def can_be_banded(task: Task, limits: Limits) -> bool:
-    sample = _sample_size(task)
+    positions = task.batch * math.prod(max(axis.x_size, axis.y_size) for axis in task.axes)
     return (
         limits.arch >= _FIRST_ARCH
         and task.direction != "backward"
         and ITEMSIZE[task.dtype] == 2
         and task.x_channels == task.y_channels == task.groups
-        and len(task.axes) == 2
-        and all(axis.stride == axis.dilation == 1 and axis.taps in _TAPS for axis in task.axes)
-        and all(axis.before < axis.taps for axis in task.axes)
+        and task.taps >= _LEAST_TAPS
+        and all(axis.taps in taps for axis, taps in zip(task.padded_axes(3), _TAPS, strict=True))
+        and all(axis.stride == axis.dilation == 1 and axis.before < axis.taps for axis in task.axes)
         # Shared memory has one tile for either.
         and not (task.accumulate and task.residual)
         # Channels move in pairs at least.
         and not (task.channels_last and (task.groups % 2 or task.alignment < 4))
-        and max(sample, task.batch * sample // task.groups, task.w.size) < _MOST_COUNT
+        and max(_sample_size(task), positions, task.w.size) < _MOST_COUNT
     )
 
 
 def bandings(task: Task, limits: Limits) -> Iterator[Banding]:
-    rows, columns = as_forward(task)
+    _, rows, columns = as_forward(task)
     all_octets = ceil_div(columns.y_size, OCTET)
     widths = {even_share(all_octets, most) for most in (2, 4, _MOST_OCTETS)}
     for strip, octets in itertools.product(_STRIP_ROWS[: rows.y_size], sorted(widths)):

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 from pycudnn._families.compiling import output_macros
 from pycudnn._runtime.device import ALL_BANKS_BYTES, WARP, Limits
 from pycudnn._runtime.source import Source
-from pycudnn._strides import Shape, ceil_div, round_up
+from pycudnn._strides import Shape, ceil_div, packed_strides, round_up
 from pycudnn._task import Axis, Task
 
 # A matrix product takes one row from each of this many strips, and columns by the octet.
 STRIPS = 16
 OCTET = 8
-NO_GAPS = (0, 0, 0, 0)
 _ROW_BYTES = 16
 _REGISTER_FILE = 1 << 16
 # With more filter rows or fewer spare registers, a filter gradient spills unless its steps are kept apart.
@@ -23,8 +22,9 @@ _SPARE_REGISTERS = 28
 
 
 class Planes(NamedTuple):
-    """The template arguments of planes.cuh, but for the place in shared memory."""
+    """The template arguments of planes.cuh, up to the place in shared memory."""
 
+    depth: int
     height: int
     width: int
     rows: int
@@ -38,10 +38,10 @@ class Planes(NamedTuple):
 
 
 def as_forward(task: Task) -> tuple[Axis, ...]:
-    """The axes with the window as x and the tile as y. A data gradient is the forward pass of the flipped filter."""
+    """Three axes with the window as x and the tile as y. A data gradient is the forward pass of the flipped filter."""
     if task.direction != "backward_data":
-        return task.axes
-    return tuple(Axis(a.y_size, a.x_size, a.taps, before=a.taps - 1 - a.before) for a in task.axes)
+        return task.padded_axes(3)
+    return tuple(Axis(a.y_size, a.x_size, a.taps, before=a.taps - 1 - a.before) for a in task.padded_axes(3))
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,9 @@ class Banding:
     octets: int
     # How many columns before the tile's box the window's begins.
     shift: int
-    # By how much the strides of that tensor exceed a packed one's.
-    window_gaps: Shape = NO_GAPS
-    given_gaps: Shape = NO_GAPS
+    # Empty unless that tensor is a slice.
+    window_strides: Shape = ()
+    given_strides: Shape = ()
 
     @property
     def name(self) -> str:
@@ -68,12 +68,21 @@ class Banding:
 
     @property
     def spelling(self) -> list[Any]:
-        """Its fields between the task and the gaps."""
+        """Its fields between the task and the strides."""
         return [getattr(self, field.name) for field in fields(self)[1:-2]]
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
         return as_forward(self.task)
+
+    @property
+    def slabs(self) -> int:
+        return self.axes[0].taps
+
+    @property
+    def filter_lines(self) -> int:
+        """The rows of all slabs."""
+        return self.slabs * self.axes[1].taps
 
     @property
     def reduces(self) -> bool:
@@ -99,20 +108,19 @@ class Banding:
     @cached_property
     def boxes(self) -> tuple[int, int]:
         """Per image, down and across."""
-        rows, columns = self.axes
+        _, rows, columns = self.axes
         return ceil_div(rows.y_size, self.strips * self.strip), ceil_div(columns.y_size, OCTET * self.octets)
 
     def items(self, task: Task) -> int:
-        return ceil_div(task.batch, self.images) * math.prod(self.boxes)
+        return ceil_div(task.batch, self.images) * math.prod(self.boxes) * max(self.tile.depth, self.window.depth)
 
     @cached_property
     def tile(self) -> Planes:
-        rows, columns = self.axes
-        return self._planes(rows.y_size, columns.y_size, self.strips * self.strip, self.octets, 0)
+        return self._planes([axis.y_size for axis in self.axes], self.strips * self.strip, self.octets, 0)
 
     @cached_property
     def window(self) -> Planes:
-        (rows, columns), height = self.axes, self.tile.rows
+        (_, rows, columns), height = self.axes, self.tile.rows
         # Past the padding, all boxes need as many rows as the one before or fewer.
         tops = range(0, min(rows.y_size, max(rows.before, 0) + height), height)
         needed = max(
@@ -121,24 +129,24 @@ class Banding:
         )
         reach = min(OCTET * self.octets, columns.y_size) + columns.taps - 1 - columns.before
         octets = ceil_div(self.shift + min(reach, columns.x_size + (self.boxes[1] > 1) * reach), OCTET)
-        return self._planes(rows.x_size, columns.x_size, max(needed, 1), max(octets, 1), self.shift)
+        return self._planes([axis.x_size for axis in self.axes], max(needed, 1), max(octets, 1), self.shift)
 
-    def _planes(self, height: int, width: int, rows: int, octets: int, shift: int) -> Planes:
-        task = self.task
+    def _planes(self, sizes: list[int], rows: int, octets: int, shift: int) -> Planes:
+        task, (depth, height, width) = self.task, sizes
         # The swizzle exchanges rows within aligned groups.
         stacked = round_up(self.images * rows, math.gcd(self.strip, 8))
         if task.channels_last:
             vector = math.gcd(task.alignment // 2, task.groups, self.block_channels)
-            return Planes(height, width, rows, octets, vector, stacked)
+            return Planes(depth, height, width, rows, octets, vector, stacked)
         # With this remainder, the rows and octets that a warp moves at once lie in different banks.
         remainder = octets if octets % 2 else 8 // math.gcd(octets, 8)
         pitch = stacked + (remainder - stacked) % 8 * (octets > 1)
-        return Planes(height, width, rows, octets, math.gcd(task.alignment // 2, width, shift), pitch)
+        return Planes(depth, height, width, rows, octets, math.gcd(task.alignment // 2, width, shift), pitch)
 
     @cached_property
     def diagonals(self) -> range:
         """By how many octets the window may be ahead of the tile that it contributes to."""
-        columns = self.axes[1]
+        columns = self.axes[2]
         lead = self.shift - columns.before
         first = max(lead // OCTET, 1 - self.octets)
         last = min(ceil_div(lead + columns.taps - 1, OCTET), self.window.octets - 1)
@@ -153,11 +161,12 @@ class Banding:
     @cached_property
     def work(self) -> tuple[int, int]:
         """Per channel and item: the matrix products, and the loads of the window's rows."""
-        rows = self.axes[0]
+        rows = self.axes[1]
         # The first and last step that meet more than padding.
         first, last = rows.before - (self.boxes[0] * self.strips - 1) * self.strip, rows.before + rows.x_size - 1
         pairs = [range(max(first, row) // 2, min(last, row + rows.taps - 1) // 2 + 1) for row in range(self.strip)]
-        return sum(map(len, pairs)) * sum(self.octets_met), len(set().union(*pairs)) * self.window.octets
+        products, loads = sum(map(len, pairs)) * sum(self.octets_met), len(set().union(*pairs)) * self.window.octets
+        return self.slabs * products, self.slabs * loads
 
     @property
     def warp_channels(self) -> int:
@@ -178,14 +187,14 @@ class Banding:
     @cached_property
     def registers(self) -> int:
         """An estimate: what is on its way, the sums and factors of one step, and a margin for addresses."""
-        rows, diagonals = self.axes[0], len(self.diagonals)
+        rows, diagonals = self.axes[1], len(self.diagonals)
         live_rows = min(self.strip, rows.taps)
         window, tile = (self.accesses(each) * ceil_div(each.vector, 2) for each in (self.window, self.tile))
         # Where boxes cut the rows, the bounds checks differ from item to item.
         turns = self.turns(self.window) + self.turns(self.tile)
         checks = (self.boxes[1] > 1) * (12 * (not self.reduces) if self.task.channels_last else 3 * turns)
         if self.reduces:
-            sums = 4 * (live_rows + 1) * diagonals + rows.taps * self.warp_channels
+            sums = 4 * (live_rows + 1) * diagonals + self.filter_lines * self.warp_channels
             return 36 + checks + window + tile + sums + 2 * self.strip * self.octets
         # Channels-last, part of the last output is still waiting when the next window begins to arrive.
         output = tile * self.adds_to_output + (3 * tile // 4 if self.task.channels_last else 10)
@@ -194,16 +203,23 @@ class Banding:
     @property
     def band_words(self) -> int:
         """The size of one channel's filter in shared memory."""
-        return 0 if self.reduces else self.axes[0].taps * (OCTET * len(self.diagonals) + 6)
+        return 0 if self.reduces else self.filter_lines * (OCTET * len(self.diagonals) + 6)
+
+    def _box_bytes(self, planes: Planes) -> int:
+        skew = ALL_BANKS_BYTES * self.task.channels_last * ceil_div(self.block_channels // planes.vector, 8)
+        return self.block_channels * planes.plane_bytes + skew
+
+    @property
+    def _window_bytes(self) -> int:
+        return round_up(self._box_bytes(self.window), ALL_BANKS_BYTES)
 
     @cached_property
     def _offsets(self) -> tuple[int, int, int, int]:
-        """Shared memory holds zeros, the window, the tile and the bands. These are where each ends."""
-        skew = ALL_BANKS_BYTES * self.task.channels_last * ceil_div(self.block_channels // self.tile.vector, 8)
+        """Shared memory holds zeros, a window per slab, the tile and the bands. These are where each ends."""
         zeros = round_up(max(self.window.plane_bytes, self.tile.plane_bytes), ALL_BANKS_BYTES) + ALL_BANKS_BYTES
-        window = zeros + round_up(self.block_channels * self.window.plane_bytes + skew, ALL_BANKS_BYTES)
-        tile = window + self.block_channels * self.tile.plane_bytes + skew
-        return zeros, window, tile, tile + 4 * self.block_channels * self.band_words
+        windows = zeros + self.slabs * self._window_bytes
+        tile = windows + self._box_bytes(self.tile)
+        return zeros, windows, tile, tile + 4 * self.block_channels * self.band_words
 
     @property
     def shared_bytes(self) -> int:
@@ -214,11 +230,14 @@ class Banding:
 
     def is_cramped(self, resident_blocks: int) -> bool:
         spare_registers = min(_REGISTER_FILE // (resident_blocks * self.threads), 255) - self.registers
-        return self.reduces and (self.axes[0].taps > _FEW_ROWS or spare_registers < _SPARE_REGISTERS)
+        return self.reduces and (self.axes[1].taps > _FEW_ROWS or spare_registers < _SPARE_REGISTERS)
+
+    def _packed_strides(self, planes: Planes) -> Shape:
+        return packed_strides((1, self.task.groups, planes.depth, planes.height, planes.width), self.task.channels_last)
 
     def source(self, resident_blocks: int, bias: bool) -> Source:
         """The compiler may use all the registers that `resident_blocks` leave to a thread."""
-        task, (rows, columns), (window_at, tile_at, bands_at, _) = self.task, self.axes, self._offsets
+        task, (depths, rows, columns), (window_at, tile_at, bands_at, _) = self.task, self.axes, self._offsets
         return Source.of(
             "depthwise_banded",
             **output_macros(task),
@@ -230,8 +249,10 @@ class Banding:
             CHANNELS=task.groups,
             BLOCK_CHANNELS=self.block_channels,
             WARPS=self.warps,
+            FILTER_DEPTH=depths.taps,
             FILTER_ROWS=rows.taps,
             FILTER_COLUMNS=columns.taps,
+            PAD_DEPTH=depths.before,
             PAD_ROWS=rows.before,
             PAD_COLUMNS=columns.before,
             IMAGES=self.images,
@@ -244,8 +265,10 @@ class Banding:
             ZERO_BYTES=window_at,
             WINDOW_PLANES=(*self.window, window_at),
             TILE_PLANES=(*self.tile, tile_at),
-            WINDOW_GAPS=self.window_gaps,
-            GIVEN_GAPS=self.given_gaps,
+            WINDOW_BYTES=self._window_bytes,
+            WINDOW_STRIDES=self.window_strides or self._packed_strides(self.window),
+            TILE_STRIDES=self._packed_strides(self.tile),
+            GIVEN_STRIDES=self.given_strides or self._packed_strides(self.tile),
             BANDS_AT=bands_at,
             RESIDENT_BLOCKS=resident_blocks,
             CRAMPED=self.is_cramped(resident_blocks),

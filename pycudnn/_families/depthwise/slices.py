@@ -5,12 +5,12 @@ from struct import pack
 
 from pycudnn._families.compiling import without_spills
 from pycudnn._families.depthwise import space
-from pycudnn._families.depthwise.banding import NO_GAPS, Banding, Planes
+from pycudnn._families.depthwise.banding import Banding, Planes
 from pycudnn._families.depthwise.launch import SliceKernel
 from pycudnn._families.depthwise.tiling import Tiling
 from pycudnn._runtime.device import Device
 from pycudnn._slices import Slice
-from pycudnn._strides import Shape, byte_span, packed_strides
+from pycudnn._strides import Shape, byte_span
 from pycudnn._task import Task
 from pycudnn.errors import NotSupportedError
 
@@ -47,21 +47,25 @@ def _fields(tensor: Slice | None) -> bytes:
 
 
 def banded(banding: Banding, bias: bool, device: Device, window: Slice | None, given: Slice | None) -> SliceKernel:
-    window_gaps, given_gaps = _gaps(window, banding.window, banding), _gaps(given, banding.tile, banding)
-    twin = replace(banding, window_gaps=window_gaps, given_gaps=given_gaps)
+    twin = replace(
+        banding,
+        window_strides=_plane_strides(window, banding.window, banding.images),
+        given_strides=_plane_strides(given, banding.tile, banding.images),
+    )
     return SliceKernel(without_spills(twin, bias, device), twin.shared_bytes)
 
 
-def _gaps(tensor: Slice | None, planes: Planes, banding: Banding) -> Shape:
+def _plane_strides(tensor: Slice | None, planes: Planes, images: int) -> Shape:
+    """For image, channel, depth, row and column."""
     if tensor is None:
-        return NO_GAPS
+        return ()
     # Narrower accesses would need more registers than the banding has.
     if tensor.alignment < (access_bytes := planes.vector * tensor.itemsize):
         raise NotSupportedError(f"it is aligned to {tensor.alignment} bytes, and the kernel reads {access_bytes}")
-    lowest, past = byte_span((banding.images, *tensor.shape[1:]), tensor.strides, 1)
+    lowest, past = byte_span((images, *tensor.shape[1:]), tensor.strides, 1)
     _require_near(past - lowest)
-    packed = packed_strides(tensor.shape, banding.task.channels_last)
-    return tuple(stride - usual for stride, usual in zip(tensor.strides, packed, strict=True))
+    image, channel, *spatial = tensor.strides
+    return image, channel, *[0] * (3 - len(spatial)), *spatial
 
 
 def _require_near(distance: int) -> None:
