@@ -63,6 +63,15 @@ struct Axis {
         return scaled % STRIDE == 0 ? scaled / STRIDE : -1;
     }
 
+    // The slabs whose windows do not lie in the padding.
+    static constexpr Range slabs_inside(int tile, int size) {
+        if (SLABS == 1) return {0, 1};
+        const int lowest = IN_X ? tile + BEFORE - (size - 1) * STRIDE : BEFORE - tile * STRIDE;
+        const int highest = lowest + (size - 1) * (IN_X ? STRIDE : 1);
+        const int begin = larger(ceil_div(lowest, DILATION), 0);
+        return {begin, smaller(floor_div(highest, DILATION) + 1, SLABS) - begin};
+    }
+
     // Where the last tile begins. Knowing it removes most bounds checks, and the taps that only meet padding.
     static constexpr int LAST_SET = (TILE_SIZE - 1) / (STEP * TILE) * (STEP * TILE);
     static constexpr int LAST_TILE = smaller(LAST_SET + STEP - 1, TILE_SIZE - 1);

@@ -208,21 +208,28 @@ struct Block {
         if (GivenBox::IS_SLICE)
             residual = {first_added, given_box.stride(CHANNEL), given_box.stride(ROW), given_box.stride(COLUMN)};
         tile.begin(carried);
-#pragma unroll 1
-        for (unsigned step = 0; step < SLABS / SLAB_THREADS; ++step) {
-            const unsigned slab = REDUCES ? own_slab : step;
-            const int wd = Depths::window_start(d, slab / Rows::SLABS);
-            const int wh = Rows::window_start(h, slab % Rows::SLABS), ww = Columns::window_start(w, 0);
+        const auto sweep = [&](int depth_slab, int row_slab) {
+            const int wd = Depths::window_start(d, depth_slab);
+            const int wh = Rows::window_start(h, row_slab), ww = Columns::window_start(w, 0);
             const bool present = Depths::window_has(wd, 0, window_box.size(DEPTH));
             if (SLABS > 1) {
-                if (!present || (Rows::WINDOW == 1 && !Rows::window_has(wh, 0, window_box.size(ROW)))) continue;
-                if (WRITES) load_slab(carried.weights, slab, 1);
+                if (!present || (Rows::WINDOW == 1 && !Rows::window_has(wh, 0, window_box.size(ROW)))) return;
+                if (WRITES) load_slab(carried.weights, depth_slab * Rows::SLABS + row_slab, 1);
             }
             const SharedView window = view(window_box, window_buffer(stage), args.window, item.n, item.windows,
                                            group * WINDOW_PER_GROUP, wd, wh, ww);
             tile.sweep(carried, window, wh, ww, present, residual);
-        }
-        if (WRITES && SLABS > 1) {
+        };
+        if constexpr (SLABS == SLAB_THREADS) {
+            sweep(own_slab / Rows::SLABS, own_slab % Rows::SLABS);
+        } else {
+            // Each thread begins at its own first slab. In step, a warp would wait for every slab that any row needs.
+            const Range rows = Rows::slabs_inside(h, window_box.size(ROW));
+#pragma unroll 1
+            for (int depth_slab = 0; depth_slab < Depths::SLABS; ++depth_slab) {
+#pragma unroll 1
+                for (int row = 0; row < rows.count; ++row) sweep(depth_slab, rows.begin + row);
+            }
 #pragma unroll
             for (int j = 0; j < Rows::TILE; ++j) tile.store_row(j, residual);
         }

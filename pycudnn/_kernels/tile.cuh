@@ -132,7 +132,7 @@ struct Tile {
     // One slab of the filter, over the window that begins at (window_row, window_column).
     INLINE void sweep(Carried& carried, const SharedView& window, int window_row, int window_column, bool present,
                       const ResidualView& residual) {
-        // Columns that are loaded in pairs start on an even one, which may be one before the window.
+        // Columns that are loaded together start on a multiple of their number, which may be before the window.
         constexpr int FIRST_COLUMN = -(Columns::lowest(0) & (WINDOW_SPREAD - 1));
 #pragma unroll
         for (int r = 0; r < Rows::WINDOW; ++r) {

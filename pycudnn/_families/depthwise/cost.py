@@ -262,7 +262,9 @@ def _share_not_skipped(tiling: Tiling) -> float:
         return 1.0
     disagreement = min((ceil_div(min(slots_in_warp, tiling.slots), tiling.tiles[2]) - 1) / rows.tiles, 1)
     inside = rows.share_inside * depths.share_inside
-    return inside + (1 - inside) * disagreement
+    # A thread that loops over the rows of the filter leaves out its own padding, whatever the others do.
+    most = min(rows.window_size / rows.slabs, 1) if rows.rolled and thread.writes else 1
+    return inside + max(most - inside, 0) * disagreement
 
 
 def _weight_conflicts(tiling: Tiling) -> int:

@@ -19,6 +19,7 @@ _MOST_REGISTERS = 200
 # Past this the unrolled code outgrows the instruction cache and takes seconds to compile.
 _MOST_PRODUCTS = 3000
 _MOST_UNROLLED_TAPS = 81
+_WIDE_TAPS = 9
 _MOST_THREADS = 512
 _MOST_MULTIPLIER = 8
 _MOST_STRIDE = 8
@@ -66,7 +67,9 @@ def thread_tiles(task: Task) -> Iterator[ThreadTile]:
         heights = []
     if rows.taps > 1 and (rows.taps * columns.taps > 49 or not heights):
         heights.append((True, 1))
-    widths = _tile_sizes(columns, (1, 2, 4, 7, 8, 14, 16, 32) if columns.static else (4, 7, 8, 14, 16, 22, 30))
+    targets = (1, 2, 4, 7, 8, 14, 16, 32) if columns.static else (4, 7, 8, 14, 16, 22, 30)
+    # A tile that spans the row forms no products with its padding, of which a wide filter has much.
+    widths = _tile_sizes(columns, (*targets, 64) if columns.static and columns.taps > _WIDE_TAPS else targets)
     for lane_groups, (rolled, height), width in itertools.product(_lane_groups(task), heights, widths):
         tile = thread_tile(task, lane_groups, rolled, height, width)
         if is_practical(tile):

@@ -63,15 +63,13 @@ class ThreadTile:
 
     @cached_property
     def spreads(self) -> tuple[int, int]:
-        """Columns per access to the tile tensor and the window tensor: two where 16-bit pairs line up."""
+        """Columns per access to the tile tensor and the window tensor: as many as line up in every tile."""
         columns, task = self.axes[2], self.task
-        if task.channels_last or ITEMSIZE[task.dtype] != 2 or task.alignment < 4 or not columns.static:
+        if task.channels_last or not columns.static or columns.step > 1:
             return 1, 1
-        single = columns.tiles == 1
-        advance = columns.window_start(columns.tile) - columns.window_start(0)
-        tile_pairs = columns.step == 1 and columns.tile % 2 == 0 and columns.tile_size % 2 == 0
-        window_pairs = columns.step == 1 and (single or advance % 2 == 0) and columns.window_size % 2 == 0
-        return 1 + tile_pairs, 1 + window_pairs
+        most = min(task.alignment, CHUNK_BYTES) // ITEMSIZE[task.dtype]
+        advance = (columns.window_start(columns.tile) - columns.window_start(0)) * (columns.tiles > 1)
+        return math.gcd(most, columns.tile, columns.tile_size), math.gcd(most, advance, columns.window_size)
 
     @cached_property
     def products(self) -> int:
