@@ -85,7 +85,9 @@ def _matmul_alone(task: Task, device: Device) -> Iterator[Candidate]:
 
 def unlisted(name: str, task: Task, device: Device) -> Iterator[Candidate]:
     """What a name spells, although no family proposes it."""
-    return unfused.propose(partial(graph.unlisted, name), task, device)
+    yield from depthwise.unlisted(name, task, device)
+    if task.direction != "backward":
+        yield from unfused.propose(partial(graph.unlisted, name), task, device)
 
 
 def _is_asked(name: str, family: str | None, task: Task, device: Device) -> bool:

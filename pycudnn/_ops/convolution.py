@@ -212,7 +212,7 @@ class Convolution(Operation):
                 yield (candidate if details else _unpinned(candidate, task)).wrapped(self._with_own_names)
             if candidate.name == pin:
                 return
-        if pin and task.direction != "backward":
+        if pin:
             yield from (candidate.wrapped(self._with_own_names) for candidate in unlisted(pin, task, device))
 
     def _with_own_names(self, program: Program) -> Program:

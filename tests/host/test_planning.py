@@ -243,3 +243,21 @@ def test_the_kernel_for_any_size_is_the_same_for_tiny_and_huge_images(taps, stri
     limits, sizes = described_h100().limits, (2, 5, 12, 89, 800)
     cases = itertools.product((1, 16), (8, 96, 768), sizes, sizes)
     assert len({source(*case) for case in cases}) == 1
+
+
+@pytest.mark.parametrize(
+    ("layout", "direction", "taps", "details"),
+    [
+        ("channels_last", "backward", 5, "fused,tile=1x7x4,box=32x1x1x7,slots=7,stages=3"),
+        ("contiguous", "forward", 5, "tiled,tile=1x7x14,box=16x1x4x2,slots=8,stages=2"),
+        ("contiguous", "backward_data", 3, "tiled,tile=1x7x14,box=8x1x4x2,slots=8,stages=2"),
+        ("contiguous", "backward_filter", 7, "banded,box=4x3x30x32,strip=6,shift=4,warps=4"),
+        ("contiguous", "forward", 7, "banded,box=2x1x28x16,strip=2,shift=4,warps=2"),
+    ],
+)
+def test_a_kernel_can_be_pinned_wherever_it_ranks(layout, direction, taps, details):
+    """All but the last were the first choice of an earlier release."""
+    problem, name = large_filter(taps=taps, layout=layout, direction=direction), f"depthwise:{details}"
+    assert choose(Convolution(problem), Options(algorithm=name), described_h100(), None).name == name
+    with pytest.raises(pycudnn.NotSupportedError):
+        choose(Convolution(problem), Options(algorithm=f"{name}0"), described_h100(), None)

@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
+from itertools import chain, islice
 
 from pycudnn._families import notes
 from pycudnn._families.candidate import Candidate
 from pycudnn._families.depthwise import any_size, banded, choice, general, space, tiled
+from pycudnn._families.depthwise.banding import Banding
+from pycudnn._families.depthwise.tiling import Tiling
 from pycudnn._runtime.device import Device, Limits
 from pycudnn._task import Task
 from pycudnn.errors import NotSupportedError
@@ -51,15 +54,24 @@ def _specialised(task: Task, device: Device) -> Iterator[Candidate]:
     # A fused kernel on the CUDA cores is no match for two passes on the tensor cores.
     if task.direction == "backward" and bands_win(replace(task, direction="backward_data", bias=False), limits):
         return
-    tilings = [
-        Candidate(f"depthwise:{tiling.name}", partial(tiled.build, task, tiling, device), is_own_kernel=True)
-        for tiling in choice.ranked_tilings(task, limits)
-    ]
-    bandings = [
-        Candidate(f"depthwise:{each.name}", partial(banded.build, task, each, device), banded=True, is_own_kernel=True)
-        for each in banded.ranked_bandings(task, limits)
-    ]
-    yield from bandings + tilings if bands_win(task, limits) else tilings + bandings
+    tilings, bandings = choice.ranked_tilings(task, limits), banded.ranked_bandings(task, limits)
+    variants = (*bandings, *tilings) if bands_win(task, limits) else (*tilings, *bandings)
+    yield from (_candidate(each, task, device) for each in variants)
+
+
+def unlisted(name: str, task: Task, device: Device) -> Iterator[Candidate]:
+    """The specialised kernel of that name, wherever it ranks. So a pin outlives a change of the cost models."""
+    if task.is_depthwise and name.startswith("depthwise:"):
+        variants = chain(banded.all_bandings(task, device.limits), choice.all_tilings(task, device.limits))
+        named = (each for each in variants if f"depthwise:{each.name}" == name)
+        yield from (_candidate(each, task, device) for each in islice(named, 1))
+
+
+def _candidate(variant: Tiling | Banding, task: Task, device: Device) -> Candidate:
+    name = f"depthwise:{variant.name}"
+    if isinstance(variant, Banding):
+        return Candidate(name, partial(banded.build, task, variant, device), banded=True, is_own_kernel=True)
+    return Candidate(name, partial(tiled.build, task, variant, device), is_own_kernel=True)
 
 
 def bands_win(task: Task, limits: Limits) -> bool:

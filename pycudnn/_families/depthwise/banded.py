@@ -1,5 +1,6 @@
 """Chooses among the bandings of a task, and launches depthwise_banded.cu."""
 
+from collections.abc import Iterable
 from functools import partial
 
 from pycudnn._cache import Cache
@@ -30,6 +31,10 @@ def ranked_bandings(task: Task, limits: Limits) -> tuple[Banding, ...]:
 
     key = "bandings", typical, limits
     return _rankings.get_or_build(key, lambda: remembered(key, rank, lambda spelling: Banding(typical, *spelling)))
+
+
+def all_bandings(task: Task, limits: Limits) -> Iterable[Banding]:
+    return bandings(size_class(task), limits) if can_be_banded(task, limits) else ()
 
 
 def predicted_cycles(banding: Banding, task: Task, limits: Limits) -> float:

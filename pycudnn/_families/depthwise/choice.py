@@ -3,7 +3,8 @@
 Predicting them all would take longer than compiling one. So tiles are sifted first, then blocks, then stages.
 """
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
@@ -31,6 +32,13 @@ def ranked_tilings(task: Task, limits: Limits) -> tuple[Tiling, ...]:
     return _rankings.get_or_build(
         key, lambda: remembered(key, partial(_rank, typical, limits), partial(space.tiling_of, typical))
     )
+
+
+def all_tilings(task: Task, limits: Limits) -> Iterator[Tiling]:
+    """Every one that a ranking could hold."""
+    tiles = space.thread_tiles(space.size_class(task)) if space.can_be_tiled(task) else ()
+    for tile, block, stages in itertools.product(tiles, BLOCKS, STAGES):
+        yield from (tiling for tiling in space.tilings(tile, *block, stages) if space.fits(tiling, limits))
 
 
 def predicted_cycles(tiling: Tiling, task: Task, limits: Limits) -> float:
