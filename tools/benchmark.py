@@ -20,7 +20,7 @@ import sys
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from itertools import islice, repeat
+from itertools import islice, product, repeat
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -30,26 +30,29 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import pycudnn
 from pycudnn._families import depthwise, grouped
 from pycudnn._families.cudnn import graph
+from pycudnn._launch.in_place import reading_in_place
+from pycudnn._ops.convolution import Convolution
 from pycudnn._runtime.device import described_h100
 from pycudnn._runtime.gpu import gpu
 from pycudnn._search.result import attempt
 from pycudnn._task import lower
 from tools import layers, results
+from tools.layers import SLICES
 from tools.results import Row, layer_speed_ups
 
 # About what Hopper's tensor cores reach in 16 bits.
 _OPERATIONS_PER_US = 700e6
-_SLICES = ("channel_slice", "crop")
 
 
-def precompile(problem: pycudnn.Problem, options: pycudnn.Options, with_cudnn: bool) -> None:
+def precompile(problem: pycudnn.Problem, options: pycudnn.Options, with_cudnn: bool, with_slices: bool) -> None:
     """Warms the disk caches: ours, and NVRTC's own, which serves cuDNN's run-time engines for torch too."""
     task, most = lower(problem), 1 if options.search == "heuristic" else None
     if task.is_depthwise and not (problem.transposed and problem.direction == "backward"):
         place = depthwise.AnySize.ALONE if options.specialize == "never" else depthwise.AnySize.LAST
         candidates = list(depthwise.propose_fast(task, described_h100(), place))
-        for candidate in candidates[:most]:
-            attempt(candidate, options, described_h100())
+        programs = [attempt(candidate, options, described_h100()).program for candidate in candidates[:most]]
+        for program, kind in product(filter(None, programs), SLICES * with_slices):
+            reading_in_place(program, Convolution(problem).slices(layers.slice_forms(problem, kind)))
     elif problem.direction != "backward":
         for candidate in islice(grouped.propose_if_it_wins(task, described_h100()), most):
             attempt(candidate, options, described_h100())
@@ -69,8 +72,8 @@ def measure(case: layers.Case, options: pycudnn.Options, with_torch: bool, with_
     call, tf32 = measuring.pycudnn_call(problem, options), not case.kind.endswith(("mainstream", "depthwise"))
     row["us"] = measuring.device_time(call, sets)
     errors = [measuring.worst_error(problem, sets[-1], tf32)]
-    for name in _SLICES * with_slices:
-        sliced = [measuring.as_slices(problem, each, is_crop=name == "crop") for each in sets]
+    for name in SLICES * with_slices:
+        sliced = [measuring.as_slices(problem, each, layers.slice_forms(problem, name)) for each in sets]
         row[f"{name}_us"] = measuring.device_time(call, sliced)
         errors.append(measuring.worst_error(problem, sliced[-1], tf32))
     row["error"] = max(errors)
@@ -90,7 +93,7 @@ def measure(case: layers.Case, options: pycudnn.Options, with_torch: bool, with_
 def describe(row: Row) -> str:
     rivals = "".join(
         f"  {name} {row[f'{name}_us'] / row['us']:5.2f}x"
-        for name in ("torch", "separate", *_SLICES)
+        for name in ("torch", "separate", *SLICES)
         if f"{name}_us" in row
     )
     return (
@@ -113,7 +116,7 @@ def summarize(rows: list[Row]) -> None:
         for rival in ("torch", "separate"):
             if speedups := [row[f"{rival}_us"] / row["us"] for row in group if f"{rival}_us" in row]:
                 line += f"  {rival} {statistics.geometric_mean(speedups):5.2f}x (least pass {min(speedups):.2f}x)"
-        for sliced in _SLICES:
+        for sliced in SLICES:
             if ratios := [row[f"{sliced}_us"] / row["us"] for row in group if f"{sliced}_us" in row]:
                 line += f"  {sliced} {statistics.geometric_mean(ratios):.2f}x the time (at most {max(ratios):.2f}x)"
         if "torch_us" in group[0]:
@@ -125,7 +128,7 @@ def run(cases: list[layers.Case], options: pycudnn.Options, with_torch: bool, wi
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
         # torch has kernels of its own for contiguous depthwise layers.
         with_cudnn = (with_torch and "last" in c.format if c.kind in layers.KINDS[:2] else True for c in cases)
-        list(pool.map(precompile, (case.problem for case in cases), repeat(options), with_cudnn))
+        list(pool.map(precompile, (case.problem for case in cases), repeat(options), with_cudnn, repeat(with_slices)))
     rows = []
     for case in cases:
         try:
@@ -137,11 +140,11 @@ def run(cases: list[layers.Case], options: pycudnn.Options, with_torch: bool, wi
     return rows
 
 
-def record(rows: list[Row], options: pycudnn.Options) -> None:
+def record(rows: list[Row], options: pycudnn.Options, with_slices: bool) -> None:
     for kind in {layers.wider_kind(row["kind"]) for row in rows}:
         of_kind = [row for row in rows if layers.wider_kind(row["kind"]) == kind]
         unusual = ["exhaustive"] * (options.search == "exhaustive") + ["any size"] * (options.specialize == "never")
-        results.record(", ".join([kind, *unusual]), of_kind)
+        results.record(", ".join([kind, *unusual, *["slices"] * with_slices]), of_kind)
 
 
 def main() -> None:
@@ -158,8 +161,8 @@ def main() -> None:
     results.add_flag(parser)
     arguments = parser.parse_args()
     cases = layers.chosen_cases(parser, arguments)
-    if arguments.record and (arguments.no_torch or arguments.first_calls):
-        parser.error("--record cannot go with --no-torch or --first-calls")
+    if arguments.record and (arguments.first_calls or (arguments.no_torch and not arguments.slices)):
+        parser.error("--record cannot go with --first-calls, nor with --no-torch unless it is for --slices")
     if arguments.list:
         print(*cases, sep="\n")
         return
@@ -191,7 +194,7 @@ def main() -> None:
         if wrong := sum(not row["error"] <= 1 for row in rows):
             sys.exit(f"{wrong} cases gave wrong values")
         if arguments.record:
-            record(rows, options)
+            record(rows, options, arguments.slices)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 import pycudnn
 from pycudnn._families import patches
-from pycudnn._task import lower
+from pycudnn._operands import Strided
+from pycudnn._strides import round_up
+from pycudnn._task import lower, problem_operands
 from pycudnn._workloads import spelling
 from pycudnn.problem import DIRECTIONS, PASSES
 
@@ -20,6 +22,7 @@ REPORTED_LAYERS = LAYERS.with_name("reported_layers.csv")
 COLUMNS = ("model", "input", "weight", "stride", "padding", "dilation", "groups", "transposed", "bias")
 KINDS = ("mainstream", "other_depthwise", "grouped", "dense")
 ROLES = ("narrow groups", "stem", "head", "patchify")
+SLICES = ("channel_slice", "crop")
 _FEW_CHANNELS = 8
 FORMATS = {
     "bf16-last": ("bfloat16", "channels_last"),
@@ -112,6 +115,19 @@ def role_of(problem: pycudnn.Problem) -> str | None:
     if patches.applies(lower(problem)):
         return "patchify"
     return "stem" if channels < _FEW_CHANNELS else "head" if filters < _FEW_CHANNELS else None
+
+
+def slice_forms(problem: pycudnn.Problem, kind: str) -> dict[str, Strided]:
+    """Those of x and dy, if they are inputs, when cut out of larger tensors whose strides are aligned."""
+    forms = {}
+    for name, operand in problem_operands(problem).inputs.items():
+        if operand.batch_axis is not None:
+            batch, channels, *sizes = operand.shape
+            larger = (
+                (channels, *(round_up(size + 2, 8) for size in sizes)) if kind == "crop" else (2 * channels, *sizes)
+            )
+            forms[name] = Strided(operand.shape, operand._replace(shape=(batch, *larger)).strides, operand.dtype)
+    return forms
 
 
 def wider_kind(kind: str) -> str:

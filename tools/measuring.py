@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 import pycudnn
-from pycudnn._operands import Operand
-from pycudnn._strides import round_up
+from pycudnn._operands import Operand, Strided
 from pycudnn._task import problem_operands
 from pycudnn.reference import _taps
 
@@ -51,18 +50,14 @@ def _tensors(form: Operand, count: int, random: bool) -> list[Any]:
     return [memory.as_strided(form.shape, form.strides, index * pitch) for index in range(count)]
 
 
-def as_slices(problem: pycudnn.Problem, operands: Operands, is_crop: bool) -> Operands:
-    """The same inputs, with x and dy cut out of larger tensors of NaN whose strides are aligned. Outputs become NaN."""
+def as_slices(problem: pycudnn.Problem, operands: Operands, forms: Mapping[str, Strided]) -> Operands:
+    """The same inputs, some of them in other forms, with NaN in the gaps. The outputs become NaN."""
     sliced = dict(operands)
-    for name, operand in problem_operands(problem).items():
-        if operand.is_written:
-            operands[name].fill_(math.nan)
-        elif operand.batch_axis is not None:
-            batch, channels, *sizes = operand.shape
-            larger = (channels, *(round_up(size + 2, 8) for size in sizes)) if is_crop else (2 * channels, *sizes)
-            whole = operand._replace(shape=(batch, *larger))
-            memory = operands[name].new_full((whole.size,), math.nan)
-            sliced[name] = memory.as_strided(operand.shape, whole.strides).copy_(operands[name])
+    for name in problem_operands(problem).outputs:
+        operands[name].fill_(math.nan)
+    for name, form in forms.items():
+        memory = operands[name].new_full((form.shape[0] * form.strides[0],), math.nan)
+        sliced[name] = memory.as_strided(form.shape, form.strides).copy_(operands[name])
     return sliced
 
 
