@@ -8,17 +8,21 @@ import pycudnn
 from pycudnn import Options, Plan, Problem
 from pycudnn.problem import LAYOUTS, PASSES
 
+IMAGES = (32, 256, 28, 28)
 SPECIALISED = Options(specialize="now")
 CUDA_CORES = Options(algorithm="depthwise", allow_banded=False, specialize="now")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("direction", PASSES)
-@pytest.mark.parametrize(("dtype", "size", "taps"), [("bfloat16", 28, 7), ("float16", 28, 7), ("bfloat16", 28, 29)])
-def test_it_is_the_default_and_as_precise_as_the_cuda_cores(torch, dtype, size, taps, direction, layout):
+@pytest.mark.parametrize(
+    ("dtype", "x_shape", "taps"),
+    [("bfloat16", IMAGES, 7), ("float16", IMAGES, 7), ("bfloat16", IMAGES, 29), ("bfloat16", (2, 256, 16, 28, 28), 5)],
+)
+def test_it_is_the_default_and_as_precise_as_the_cuda_cores(torch, dtype, x_shape, taps, direction, layout):
     from tools.measuring import in_float64, operand_sets, pycudnn_call  # It needs torch.
 
-    shapes = (32, 256, size, size), (256, 1, taps, taps)
+    shapes = x_shape, (256, 1, *[taps] * (len(x_shape) - 2))
     problem = Problem(*shapes, dtype=dtype, layout=layout, direction=direction, padding=taps // 2, groups=256)
     operands = operand_sets(problem)[0]
     name = list(operands)[-1]
@@ -45,3 +49,13 @@ def test_a_nan_stays_in_the_rows_that_it_reaches_or_on_request_in_its_window(tor
     spread = pycudnn.conv(x, w, padding=3, groups=256, options=SPECIALISED).isnan()
     assert spread[window].all()
     assert torch.equal(spread.any(3), window.any(3))
+
+
+@pytest.mark.parametrize("depth", [0, 15])
+def test_a_nan_at_the_end_of_a_volume_keeps_out_of_the_next_one_in_the_ring(torch, depth):
+    x = torch.randn(6, 64, 16, 56, 56, dtype=torch.bfloat16, device="cuda")
+    w = torch.randn(64, 1, 5, 5, 5, dtype=torch.bfloat16, device="cuda")
+    x[3, 9, depth, 10, 12] = math.nan
+    rows = torch.zeros(x.shape[:4], dtype=torch.bool, device="cuda")
+    rows[3, 9, max(depth - 2, 0) : depth + 3, 8:13] = True
+    assert torch.equal(pycudnn.conv(x, w, padding=2, groups=64, options=SPECIALISED).isnan().any(4), rows)

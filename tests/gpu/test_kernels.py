@@ -29,7 +29,7 @@ def test_any_tiling_for_any_size(gpu, memory, seed):
     check_random_tiling(seed, gpu, memory, with_epilogue=seed % 7 == 6, for_any_size=True)
 
 
-@pytest.mark.seeds(72)
+@pytest.mark.seeds(96)
 def test_any_banding(gpu, memory, seed):
     check_random_banding(seed, gpu, memory)
 

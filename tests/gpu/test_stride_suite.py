@@ -13,6 +13,7 @@ from tests.support.suite import FUNCTIONS, assert_all_right
 LARGE_FILTERS = {
     "7x7": (Layer((3, 16, 16, 16), (16, 1, 7, 7), padding=3, groups=16), "bfloat16"),
     "13x11": (Layer((3, 8, 14, 15), (8, 1, 13, 11), padding=6, groups=8), "float16"),
+    "3x3x3": (Layer((2, 8, 5, 6, 8), (8, 1, 3, 3, 3), padding=1, groups=8), "bfloat16"),
 }
 # With the family that they are for.
 NARROW_LAYERS = {

@@ -1,6 +1,6 @@
 """The `depthwise` family: our own kernels, for groups with a single channel on one side."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
@@ -16,6 +16,8 @@ from pycudnn._task import Task
 from pycudnn.errors import NotSupportedError
 
 ANY_SIZE = "depthwise:any_size"
+
+_Variant = Tiling | Banding
 
 
 class AnySize(Enum):
@@ -55,19 +57,20 @@ def _specialised(task: Task, device: Device) -> Iterator[Candidate]:
     if task.direction == "backward" and bands_win(replace(task, direction="backward_data", bias=False), limits):
         return
     tilings, bandings = choice.ranked_tilings(task, limits), banded.ranked_bandings(task, limits)
-    variants = (*bandings, *tilings) if bands_win(task, limits) else (*tilings, *bandings)
+    variants: Iterable[_Variant] = (*bandings, *tilings) if bands_win(task, limits) else (*tilings, *bandings)
     yield from (_candidate(each, task, device) for each in variants)
 
 
 def unlisted(name: str, task: Task, device: Device) -> Iterator[Candidate]:
     """The specialised kernel of that name, wherever it ranks. So a pin outlives a change of the cost models."""
     if task.is_depthwise and name.startswith("depthwise:"):
-        variants = chain(banded.all_bandings(task, device.limits), choice.all_tilings(task, device.limits))
+        limits = device.limits
+        variants = chain[_Variant](banded.all_bandings(task, limits), choice.all_tilings(task, limits))
         named = (each for each in variants if f"depthwise:{each.name}" == name)
         yield from (_candidate(each, task, device) for each in islice(named, 1))
 
 
-def _candidate(variant: Tiling | Banding, task: Task, device: Device) -> Candidate:
+def _candidate(variant: _Variant, task: Task, device: Device) -> Candidate:
     name = f"depthwise:{variant.name}"
     if isinstance(variant, Banding):
         return Candidate(name, partial(banded.build, task, variant, device), banded=True, is_own_kernel=True)
