@@ -18,8 +18,8 @@ from pycudnn.problem import Problem
 
 # The part of a description that is in the key as it stands.
 _SETTING = ("deterministic", "NVIDIA_TF32_OVERRIDE", "gpu", "cudnn", "nvrtc")
-# Sources whose kernels keep their names and their ranking go by the earlier hash, so stored winners keep serving.
-_SAME_KERNELS = {"9337bafecdf8bdd3": "528cc52236af75b5"}
+# Sources whose kernels keep their names and lose no speed go by the earlier hash, so stored winners keep serving.
+_SAME_KERNELS = {"452d648d16599f86": "528cc52236af75b5"}
 
 
 class Subject(NamedTuple):
