@@ -22,6 +22,8 @@ from pycudnn._task import Axis, Task
 from pycudnn.errors import NotSupportedError
 
 _RANKED = 2
+# Such a product lasts no longer than a launch. Given a workspace, cuBLASLt picks slower kernels for it in float32.
+_SHORT_SUM, _FEW_PRODUCTS = 128, 2**20
 
 
 class _Factors(NamedTuple):
@@ -62,7 +64,8 @@ def propose_fused(task: Task, device: Device) -> Iterator[Candidate]:
     has_them = task.activation in (None, "relu") and task.bias_dtype is None
     can_fuse = has_them and suits(task) and not unfused.may_lose_nan(task, device)
     if unfused.can_gain(task) and can_fuse and not reshaped.is_huge(task):
-        yield from propose(task, device)
+        is_tiny = task.x_channels <= _SHORT_SUM and task.y.size * task.x_channels < _FEW_PRODUCTS
+        yield from propose(task, device, splits=(not is_tiny, is_tiny))
 
 
 def applies(task: Task) -> bool:
