@@ -184,7 +184,7 @@ template <class Meanwhile>
 INLINE void add_slab(Sums& sums, const Item& item, int channel, int slab, Meanwhile meanwhile) {
     const Bands filter(channel);
     const int l = lane_for_rows();
-    unrolled<STEPS, 2>([&](auto constant) {
+    unrolled<STEPS, 2>([&](auto constant) INLINED {
         constexpr int step = decltype(constant)::VALUE;
         meanwhile();
         if (!meets_window(step) && !meets_window(step + 1)) return;
@@ -214,7 +214,7 @@ INLINE void add_slab(Sums& sums, const Item& item, int channel, int slab, Meanwh
 template <class Meanwhile>
 INLINE void convolve(const Item& item, int channel, const Arguments& args, float bias, Meanwhile meanwhile) {
     Sums sums = {};
-    unrolled<FILTER_DEPTH, 1>([&](auto slab) { add_slab(sums, item, channel, slab.VALUE, meanwhile); });
+    unrolled<FILTER_DEPTH, 1>([&](auto slab) INLINED { add_slab(sums, item, channel, slab.VALUE, meanwhile); });
 #pragma unroll
     for (int row = 0; row < STRIP; ++row)
         write_row(channel, row, sums[row], float(args.alpha), bias, float(args.beta));
@@ -238,7 +238,7 @@ struct FilterGradient {
 #pragma unroll
             for (int j = 0; j < Tile::OCTETS; ++j) load_matrices<2, true>(rows + j * Tile::OCTET_BYTES, given[row][j]);
         }
-        unrolled<FILTER_DEPTH, 1>([&](auto slab) { add_slab(given, item, channel, slab.VALUE, meanwhile); });
+        unrolled<FILTER_DEPTH, 1>([&](auto slab) INLINED { add_slab(given, item, channel, slab.VALUE, meanwhile); });
     }
 
     // A product is 16 high: an octet of the rows of two steps. So gram[r] has the filter rows r - 1 and r.
@@ -246,7 +246,7 @@ struct FilterGradient {
     INLINE void add_slab(const Factors& given, const Item& item, int channel, int slab, Meanwhile meanwhile) {
         Gram gram[FILTER_ROWS + 1] = {};
         const int l = lane_for_rows();
-        unrolled<STEPS, 2>([&](auto constant) {
+        unrolled<STEPS, 2>([&](auto constant) INLINED {
             constexpr int step = decltype(constant)::VALUE;
             meanwhile();
             // Left to itself, the assembler puts off the diagonals' sums until their terms no longer fit the registers.
@@ -391,12 +391,12 @@ KERNEL(THREADS, RESIDENT_BLOCKS) depthwise_banded(const Arguments args) {
         traffic.place(item(index));
         __syncthreads();
         int moment = 0;
-        const auto meanwhile = [&] {
+        const auto meanwhile = [&]() INLINED {
             if (!REDUCES && SPREADS && index != walk.first) traffic.send(item(index - walk.step), args, moment);
             if (index + walk.step < walk.end) traffic.fetch(item(index + walk.step), args, moment);
             ++moment;
         };
-        unrolled<WARP_CHANNELS, 1>([&](auto constant) {
+        unrolled<WARP_CHANNELS, 1>([&](auto constant) INLINED {
             constexpr int c = decltype(constant)::VALUE;
             if constexpr (REDUCES) gradients[c].add(item(index), own + c, meanwhile);
             else convolve(item(index), own + c, args, biases[c], meanwhile);

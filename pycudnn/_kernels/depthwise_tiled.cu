@@ -208,7 +208,7 @@ struct Block {
         if (GivenBox::IS_SLICE)
             residual = {first_added, given_box.stride(CHANNEL), given_box.stride(ROW), given_box.stride(COLUMN)};
         tile.begin(carried);
-        const auto sweep = [&](int depth_slab, int row_slab) {
+        const auto sweep = [&](int depth_slab, int row_slab) INLINED {
             const int wd = Depths::window_start(d, depth_slab);
             const int wh = Rows::window_start(h, row_slab), ww = Columns::window_start(w, 0);
             const bool present = Depths::window_has(wd, 0, window_box.size(DEPTH));

@@ -4,6 +4,8 @@
 // Takes the threads per block and, optionally, how many blocks a multiprocessor must hold.
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define INLINE __device__ __forceinline__
+// For a lambda. A large one may otherwise be called, and all that it refers to then lives in local memory.
+#define INLINED __attribute__((always_inline))
 
 INLINE unsigned char* shared_memory() {
     extern __shared__ __align__(16) unsigned char memory[];

@@ -4,6 +4,7 @@
 
 #define KERNEL(...) static void
 #define INLINE inline
+#define INLINED
 
 struct Dimension { unsigned x; };
 static Dimension threadIdx, blockIdx, blockDim, gridDim;
