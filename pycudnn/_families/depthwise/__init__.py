@@ -1,5 +1,6 @@
 """The `depthwise` family: our own kernels, for groups with a single channel on one side."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from enum import Enum, auto
@@ -8,7 +9,7 @@ from itertools import chain, islice
 
 from pycudnn._families import notes
 from pycudnn._families.candidate import Candidate
-from pycudnn._families.depthwise import any_size, banded, choice, general, space, tiled
+from pycudnn._families.depthwise import any_size, banded, choice, cost, general, space, tiled
 from pycudnn._families.depthwise.banding import Banding
 from pycudnn._families.depthwise.tiling import Tiling
 from pycudnn._runtime.device import Device, Limits
@@ -53,11 +54,10 @@ def _for_any_size(task: Task, device: Device) -> Iterator[Candidate]:
 def _specialised(task: Task, device: Device) -> Iterator[Candidate]:
     """The tiled and the banded kernel, the one that is predicted to be faster first."""
     limits = device.limits
-    # A fused kernel on the CUDA cores is no match for two passes on the tensor cores.
-    if task.direction == "backward" and bands_win(replace(task, direction="backward_data", bias=False), limits):
+    if task.direction == "backward" and _two_passes_win(task, limits):
         return
     tilings, bandings = choice.ranked_tilings(task, limits), banded.ranked_bandings(task, limits)
-    variants: Iterable[_Variant] = (*bandings, *tilings) if bands_win(task, limits) else (*tilings, *bandings)
+    variants: Iterable[_Variant] = (*bandings, *tilings) if _bands_win(task, limits) else (*tilings, *bandings)
     yield from (_candidate(each, task, device) for each in variants)
 
 
@@ -77,12 +77,29 @@ def _candidate(variant: _Variant, task: Task, device: Device) -> Candidate:
     return Candidate(name, partial(tiled.build, task, variant, device), is_own_kernel=True)
 
 
-def bands_win(task: Task, limits: Limits) -> bool:
-    if not (bandings := banded.ranked_bandings(task, limits)):
+def _bands_win(task: Task, limits: Limits) -> bool:
+    return (cycles := _banded_cycles(task, limits)) < math.inf and cycles < _tiled_cycles(task, limits)
+
+
+def _two_passes_win(task: Task, limits: Limits) -> bool:
+    """With the tensor cores they can beat the fused kernel, although they read dy again."""
+    passes = [replace(task, direction=each, bias=False) for each in ("backward_data", "backward_filter")]
+    if not _bands_win(passes[0], limits):
         return False
-    typical, tilings = bandings[0].task, choice.ranked_tilings(task, limits)
-    cycles = banded.predicted_cycles(bandings[0], typical, limits)
-    return not tilings or cycles < choice.predicted_cycles(tilings[0], typical, limits)
+    cycles = sum(min(_banded_cycles(each, limits), _tiled_cycles(each, limits)) for each in passes)
+    return cycles + task.bias * cost.reading_cycles(space.size_class(task).y.nbytes, limits) < _tiled_cycles(
+        task, limits
+    )
+
+
+def _banded_cycles(task: Task, limits: Limits) -> float:
+    ranked = banded.ranked_bandings(task, limits)
+    return banded.predicted_cycles(ranked[0], space.size_class(task), limits) if ranked else math.inf
+
+
+def _tiled_cycles(task: Task, limits: Limits) -> float:
+    ranked = choice.ranked_tilings(task, limits)
+    return choice.predicted_cycles(ranked[0], space.size_class(task), limits) if ranked else math.inf
 
 
 def propose_general(task: Task, device: Device) -> Iterator[Candidate]:

@@ -1,8 +1,12 @@
 """Predicts a banding's time, in the terms and on the scale of cost.py."""
 
+import math
+from collections import Counter
+from functools import lru_cache
+from statistics import fmean
 from typing import NamedTuple
 
-from pycudnn._families.depthwise.banding import OCTET, Banding, Planes
+from pycudnn._families.depthwise.banding import OCTET, STRIPS, Banding, Planes
 from pycudnn._runtime.device import SECTOR_BYTES, Limits
 from pycudnn._strides import ceil_div, even_share
 from pycudnn._task import Task
@@ -13,6 +17,8 @@ class Work(NamedTuple):
 
     products: float
     row_loads: float
+    # What those take again, where rows share banks.
+    replays: float
     band_loads: float
     output_octets: float
     diagonal_sums: float
@@ -46,30 +52,31 @@ class Schedule(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """Fitted by tools/tune_kernels.py on an H200. Times are in cycles."""
+    """Fitted by tools/tune_kernels.py on an H100. Times are in cycles."""
 
-    product: float = 0.866
-    row_load: float = 2.46
-    band_load: float = 0.504
-    output_octet: float = 0.381
-    diagonal_sum: float = 2.99
-    access: float = 1.16
-    turn: float = 6.33
-    lone_step: float = 1.73
-    few_warps: float = 2.54
-    pixel: float = 1.14
-    run: float = 1.51
-    narrow_byte: float = 0.0107
-    byte: float = 0.0481
-    overlap: float = 1.9
-    few_blocks: float = 0.278
-    ramp: float = 1.9
-    band_word: float = 0.0816
-    partial_sum: float = 0.754
-    wave: float = 2190.0
-    latency: float = 645.0
-    fold: float = 2650.0
-    launch: float = 117.0
+    product: float = 0.737
+    row_load: float = 1.99
+    replay: float = 1.03
+    band_load: float = 0.638
+    output_octet: float = 0.538
+    diagonal_sum: float = 2.87
+    access: float = 1.21
+    turn: float = 5.49
+    lone_step: float = 1.87
+    few_warps: float = 3.03
+    pixel: float = 1.32
+    run: float = 2.14
+    narrow_byte: float = 0.00376
+    byte: float = 0.0664
+    overlap: float = 2.03
+    few_blocks: float = 0.261
+    ramp: float = 1.92
+    band_word: float = 0.0857
+    partial_sum: float = 0.771
+    wave: float = 1790.0
+    latency: float = 520.0
+    fold: float = 3920.0
+    launch: float = 578.0
 
 
 _FITTED = Weights()
@@ -79,6 +86,7 @@ def cycles(work: Work, schedule: Schedule, w: Weights = _FITTED) -> float:
     instructions = (
         w.product * work.products
         + w.row_load * work.row_loads
+        + w.replay * work.replays
         + w.band_load * work.band_loads
         + w.output_octet * work.output_octets
         + w.diagonal_sum * work.diagonal_sums
@@ -135,6 +143,7 @@ def _work(banding: Banding, resident: int) -> Work:
     return Work(
         products=channels * products,
         row_loads=channels * row_loads,
+        replays=channels * row_loads * (_conflicts(banding.window.rows, banding.strips, banding.strip) - 1),
         band_loads=channels * writes * banding.filter_lines * len(banding.diagonals),
         output_octets=channels * banding.strip * banding.octets,
         diagonal_sums=channels * banding.reduces * banding.filter_lines * ceil_div(columns.taps, OCTET),
@@ -144,6 +153,15 @@ def _work(banding: Banding, resident: int) -> Work:
         runs=runs * (not last),
         lone_steps=channels * banding.is_cramped(resident) * banding.slabs * (rows.taps + banding.strip) / 2,
     )
+
+
+@lru_cache(1024)
+def _conflicts(image_rows: int, strips: int, strip: int) -> float:
+    """How many of the eight rows of a matrix share banks, on average. The swizzle is that of planes.cuh."""
+    firsts = [each // strips * image_rows + each % strips * strip for each in range(STRIPS)]
+    matrices = ({row + step for row in half} for half in (firsts[:OCTET], firsts[OCTET:]) for step in range(OCTET))
+    swizzle = math.gcd(strip, OCTET) - 1
+    return fmean(max(Counter((row ^ row >> 3 & swizzle) % OCTET for row in rows).values()) for rows in matrices)
 
 
 def _runs(banding: Banding, planes: Planes) -> int:

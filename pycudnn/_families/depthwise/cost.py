@@ -68,43 +68,43 @@ class Schedule(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """Fitted by tools/tune_kernels.py on an H200. Times are in cycles."""
+    """Fitted by tools/tune_kernels.py on an H100. Times are in cycles."""
 
-    product: float = 0.759
-    long_code: float = 0.107
-    conversion: float = 1.58
-    access: float = 1.86
-    check: float = 0.88
-    tile: float = 26.3
-    sweep: float = 23.1
-    chunk: float = 18.2
-    awkward_chunk: float = 35.5
-    item: float = 3.58
-    conflict: float = 0.312
-    wave: float = 747.0
-    weight_load: float = 0.788
-    few_warps: float = 2.6
-    warp_skew: float = 0.777
-    shared: float = 0.783
-    byte: float = 0.0587
-    halo_byte: float = 0.00976
-    ragged_byte: float = 0.00084
-    run: float = 0.82
-    store_segment: float = 0.379
-    few_bytes: float = 487.0
-    overlap: float = 3.66
-    few_blocks: float = 0.138
-    unbuffered: float = 0.177
-    imbalance: float = 0.0786
-    compute_imbalance: float = 0.69
-    last_wave_gap: float = 0.165
-    few_waves: float = 0.0936
-    ramp: float = 0.717
-    reduced_value: float = 0.0575
-    partial_sum: float = 0.758
-    serial_sum: float = 4.19
-    latency: float = 227.0
-    launch: float = 2160.0
+    product: float = 0.892
+    long_code: float = 0.0697
+    conversion: float = 1.57
+    access: float = 1.27
+    check: float = 1.24
+    tile: float = 12.9
+    sweep: float = 36.2
+    chunk: float = 22.7
+    awkward_chunk: float = 51.5
+    item: float = 22.8
+    conflict: float = 0.198
+    wave: float = 71.2
+    weight_load: float = 2.57
+    few_warps: float = 2.85
+    warp_skew: float = 0.35
+    shared: float = 1.02
+    byte: float = 0.0845
+    halo_byte: float = 0.00622
+    ragged_byte: float = 0.000945
+    run: float = 0.584
+    store_segment: float = 0.42
+    few_bytes: float = 343.0
+    overlap: float = 4.32
+    few_blocks: float = 0.0755
+    unbuffered: float = 0.175
+    imbalance: float = 0.0649
+    compute_imbalance: float = 0.664
+    last_wave_gap: float = 0.11
+    few_waves: float = 0.0738
+    ramp: float = 0.588
+    reduced_value: float = 0.055
+    partial_sum: float = 0.69
+    serial_sum: float = 4.65
+    latency: float = 70.7
+    launch: float = 4020.0
 
 
 _FITTED = Weights()
@@ -150,6 +150,11 @@ def cycles(work: Work, schedule: Schedule, w: Weights = _FITTED) -> float:
     )
     starts = w.conflict * schedule.conflicts + w.wave * schedule.waves
     return steady * (1 + stalls) + ramp + reduction + starts + w.latency * schedule.depth + w.launch
+
+
+def reading_cycles(nbytes: int, limits: Limits) -> float:
+    """Of a kernel that does little but read so much."""
+    return _FITTED.byte * nbytes / limits.multiprocessors + _FITTED.launch
 
 
 def best_grid(tiling: Tiling, task: Task, limits: Limits, resident: int) -> tuple[float, int]:
