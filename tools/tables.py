@@ -115,6 +115,27 @@ def depthwise(runs: Runs) -> str:
     return by_format(lines, [runs["depthwise"]])
 
 
+def depthwise_kinds(runs: Runs) -> str:
+    def having(pattern: str) -> list[Row]:
+        return [row for row in runs["depthwise"]["rows"] if re.search(rf" w\d+x1x{pattern} ", row["layer"])]
+
+    filters = {"1-D": r"\d+", **{f"{n}x{n}": f"{n}x{n}" for n in (3, 5, 7, 31)}, "3-D": r"\d+x\d+x\d+"}
+    return by_format([(title, having(pattern), copies) for title, pattern in filters.items()], [runs["depthwise"]])
+
+
+def slices(runs: Runs) -> str:
+    def against_packed(key: str, pick: Callable[[Iterable[float]], float]) -> Measure:
+        return lambda rows: times(pick(row[key] / row["us"] for row in rows))
+
+    run = runs["depthwise, slices"]
+    lines = [
+        (f"{title}, {word}", run["rows"], against_packed(key, pick))
+        for title, key in (("Channel slice", "channel_slice_us"), ("Crop", "crop_us"))
+        for word, pick in (("mean", geometric_mean), ("most", max))
+    ]
+    return by_format(lines, [run])
+
+
 def dense(runs: Runs) -> str:
     rows, run = with_role(runs, None), runs["dense and grouped"]
     measures = {"Mean speed-up": mean_speed_up, "Least of a layer": least_layer, "Least of a pass": least_pass}
@@ -254,7 +275,7 @@ TABLES = {
     for each in (
         *(layers_in_short, depthwise, dense, models_in_short, models, penalty, host),
         *(narrow, regnet, new_steps, first_steps, new_calls, settling, memory, any_size),
-        fused_depthwise,
+        *(depthwise_kinds, slices, fused_depthwise),
         *(causal_passes, causal_decode, causal_models),
     )
 }
