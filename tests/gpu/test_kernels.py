@@ -10,7 +10,7 @@ from pycudnn._families.depthwise import banded, general
 from pycudnn._task import TRANSPOSED_NAMES, lower
 from pycudnn.problem import DIRECTIONS, PASSES
 from tests.support import causal
-from tests.support.checks import check_family, check_random_banding, check_random_tiling
+from tests.support.checks import check_family, check_random_banding, check_random_tiling, first_that_builds
 from tests.support.copies import LARGE_COPIES, check_large_copy
 from tests.support.grouped import check_a_nan_keeps_to_its_group, check_random_boxing, narrow_problem
 from tests.support.harness import check_program, oracle_for
@@ -115,7 +115,7 @@ def test_default_tilings(gpu, memory, x_shape, taps, direction, layout):
 def test_a_banded_block_walks_many_items(gpu, memory, shapes, direction, layout):
     problem = pycudnn.Problem(*shapes, dtype="float16", layout=layout, direction=direction, padding="same", groups=72)
     task = lower(problem)
-    few_blocks = banded.build(task, banded.ranked_bandings(task, gpu.limits)[0], gpu, partitions=2)
+    _, few_blocks = first_that_builds(banded.ranked_bandings(task, gpu.limits), task, gpu, partitions=2)
     check_program(few_blocks, "depthwise:banded", oracle_for(problem, 0), gpu, memory)
 
 

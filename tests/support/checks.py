@@ -84,6 +84,13 @@ def check_random_tiling(seed, device, memory=None, with_epilogue=False, for_any_
         check_program(program, name, oracle, device, memory)
 
 
+def first_that_builds(bandings, task, device, partitions=None):
+    for banding in bandings:
+        with suppress(NotSupportedError):  # It spills registers.
+            return banding, banded.build(task, banding, device, partitions)
+    raise AssertionError("every banding spills registers")
+
+
 def check_random_banding(seed, device, memory=None, with_epilogue=False, on_slices=False):
     """One banding, drawn from the whole space, of one random problem with a large filter."""
     problem = large_filter_problem(seed)
@@ -96,10 +103,7 @@ def check_random_banding(seed, device, memory=None, with_epilogue=False, on_slic
     task = lower(problem)
     assert can_be_banded(task, device.limits)
     drawn = list(bandings(replace(task, batch=(1, 6, 32, 128)[seed % 7 % 4]), device.limits))
-    for banding in random.Random(seed).sample(drawn, len(drawn)):
-        with suppress(NotSupportedError):  # It spills registers.
-            program = banded.build(task, banding, device)
-            break
+    banding, program = first_that_builds(random.Random(seed).sample(drawn, len(drawn)), task, device)
     program = program.bound(**TRANSPOSED_NAMES) if problem.transposed else program
     name, oracle = f"depthwise:{banding.name}", oracle_for(problem, seed // 12)
     if on_slices:

@@ -1,11 +1,10 @@
 """Checks of sequences at new lengths that run alike on the host and on a GPU. Each takes the name of torch's device."""
 
 import random
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import cycle
 from unittest import mock
 
-import pytest
 import torch
 
 import pycudnn.torch
@@ -102,19 +101,21 @@ def a_span_ends_where_the_arrays_get_too_large(device):
             assert in_python.call_count == count, length
 
 
-def a_gradient_of_the_wrong_shape_is_refused(device):
-    x, w = whole_numbers(device, 5, 4, 100), whole_numbers(device, 4, 1, 3)
+def a_gradient_of_the_wrong_shape_is_left_to_torch(device):
+    x, w, room = whole_numbers(device, 5, 4, 100), whole_numbers(device, 4, 1, 3), whole_numbers(device, 4096)
 
     def backward(batch, length):
-        dy = whole_numbers(device, batch, 4, length)
-        return torch.ops.aten.convolution_backward(dy, x, w, None, [1], [1], [1], False, [0], 4, [True, True, False])
+        # On a GPU, torch's own kernel raises nothing, and may read past the end of dy.
+        dy = room[: batch * 4 * length].view(batch, 4, length)
+        with suppress(RuntimeError):
+            torch.ops.aten.convolution_backward(dy, x, w, None, [1], [1], [1], False, [0], 4, [True, True, False])
+        return pycudnn.torch.stats()["torch"]
 
     with cold(), enabled() as in_python:
-        backward(5, 100)
-        for count, sizes in enumerate(((5, 99), (5, 101), (4, 100), (5, 0)), 2):
-            with pytest.raises(RuntimeError):
-                backward(*sizes)
-            assert in_python.call_count == count
+        left_before = backward(5, 100)
+        for count, sizes in enumerate(((5, 99), (5, 101), (4, 100), (5, 0)), 1):
+            assert backward(*sizes) == left_before + count
+            assert in_python.call_count == 1 + count
 
 
 def lengths_that_never_repeat_are_specialised_together(device):
@@ -141,6 +142,6 @@ C_CHECKS = (
     new_lengths_and_batches_stay_in_c,
     what_a_span_does_not_cover_goes_to_python,
     a_span_ends_where_the_arrays_get_too_large,
-    a_gradient_of_the_wrong_shape_is_refused,
+    a_gradient_of_the_wrong_shape_is_left_to_torch,
     lengths_that_never_repeat_are_specialised_together,
 )
