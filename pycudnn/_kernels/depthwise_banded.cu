@@ -342,10 +342,12 @@ struct Traffic {
 
     INLINE void fetch(const Item& item, const Arguments& args, int moment = -1) {
         const T* const tile = REDUCES ? args.given : RESIDUAL ? args.residual() : args.output;
+        // Working out the same corner again makes large 2-D boxes spill.
+        const Corner newest = LEAD ? item.ahead(LEAD).window : item.window;
 #pragma unroll
         for (int turn = 0; turn < TURNS; ++turn) {
             if (moment >= 0 && turn * MOMENTS / TURNS != moment) continue;
-            if (turn < Window::TURNS) Window::fetch(window, turn, args.window, item.ahead(LEAD).window, item.batch);
+            if (turn < Window::TURNS) Window::fetch(window, turn, args.window, newest, item.batch);
             else Given::fetch(given, turn - Window::TURNS, tile, item.tile, item.batch);
         }
     }

@@ -19,7 +19,7 @@ from pycudnn.problem import Problem
 # The part of a description that is in the key as it stands.
 _SETTING = ("deterministic", "NVIDIA_TF32_OVERRIDE", "gpu", "cudnn", "nvrtc")
 # Sources whose kernels keep their names and lose no speed go by the earlier hash, so stored winners keep serving.
-_SAME_KERNELS = {"ad74bc76db674feb": "528cc52236af75b5"}
+_SAME_KERNELS = {"e94ec800a04040ba": "528cc52236af75b5"}
 
 
 class Subject(NamedTuple):
