@@ -68,7 +68,7 @@ class Schedule(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """Fitted by tools/tune_kernels.py on an H100. Times are in cycles."""
+    """Fitted by tools/tune_kernels.py. Times are in an H100's cycles. The defaults are for contiguous tensors."""
 
     product: float = 0.892
     long_code: float = 0.0697
@@ -107,10 +107,48 @@ class Weights(NamedTuple):
     launch: float = 4020.0
 
 
-_FITTED = Weights()
+_CONTIGUOUS = Weights()
+# One set for both layouts picks tilings that are up to a fifth slower for one of them.
+_CHANNELS_LAST = Weights(
+    product=0.8045,
+    long_code=0.1134,
+    conversion=1.675,
+    access=1.972,
+    check=0.9328,
+    tile=27.88,
+    sweep=24.49,
+    chunk=19.29,
+    awkward_chunk=37.63,
+    item=3.795,
+    conflict=0.3307,
+    wave=791.8,
+    weight_load=0.8353,
+    few_warps=2.6,
+    warp_skew=0.777,
+    shared=0.83,
+    byte=0.06222,
+    halo_byte=0.01035,
+    ragged_byte=0.0008904,
+    run=0.8692,
+    store_segment=0.4017,
+    few_bytes=487.0,
+    overlap=3.66,
+    few_blocks=0.138,
+    unbuffered=0.177,
+    imbalance=0.0786,
+    compute_imbalance=0.69,
+    last_wave_gap=0.165,
+    few_waves=0.0936,
+    ramp=0.717,
+    reduced_value=0.06095,
+    partial_sum=0.8035,
+    serial_sum=4.441,
+    latency=240.6,
+    launch=2290.0,
+)
 
 
-def cycles(work: Work, schedule: Schedule, w: Weights = _FITTED) -> float:
+def cycles(work: Work, schedule: Schedule, w: Weights) -> float:
     instructions = (
         work.products * (w.product + w.long_code * work.code_products / 1000)
         + w.conversion * work.conversions
@@ -154,7 +192,7 @@ def cycles(work: Work, schedule: Schedule, w: Weights = _FITTED) -> float:
 
 def reading_cycles(nbytes: int, limits: Limits) -> float:
     """Of a kernel that does little but read so much."""
-    return _FITTED.byte * nbytes / limits.multiprocessors + _FITTED.launch
+    return _CONTIGUOUS.byte * nbytes / limits.multiprocessors + _CONTIGUOUS.launch
 
 
 def best_grid(tiling: Tiling, task: Task, limits: Limits, resident: int) -> tuple[float, int]:
@@ -165,8 +203,8 @@ def best_grid(tiling: Tiling, task: Task, limits: Limits, resident: int) -> tupl
     """
     items = tiling.items(task)
     even = {in_waves(waves, tiling, items, limits, resident) for waves in _WAVES}
-    work = _work(tiling, task, limits)
-    return min((cycles(work, _schedule(tiling, items, limits, resident, count)), count) for count in even)
+    work, weights = _work(tiling, task, limits), _CHANNELS_LAST if task.channels_last else _CONTIGUOUS
+    return min((cycles(work, _schedule(tiling, items, limits, resident, count), weights), count) for count in even)
 
 
 def in_waves(waves: float, tiling: Tiling, items: int, limits: Limits, resident: int) -> int:
