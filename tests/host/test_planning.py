@@ -15,7 +15,7 @@ from pycudnn._families import grouped, propose
 from pycudnn._families.compiling import without_spills
 from pycudnn._families.cudnn import errata
 from pycudnn._families.depthwise import any_size
-from pycudnn._families.depthwise.banded import ranked_bandings
+from pycudnn._families.depthwise.banded import all_bandings, ranked_bandings
 from pycudnn._families.depthwise.choice import ranked_tilings
 from pycudnn._ops.convolution import Convolution
 from pycudnn._runtime.device import DescribedDevice, described_h100
@@ -95,6 +95,12 @@ def test_knobs_that_the_heuristics_do_not_list_can_be_pinned(monkeypatch):
 def large_filter(batch=128, taps=7, **arguments):
     arguments = {"dtype": "bfloat16", "padding": "same", "groups": 192} | arguments
     return Problem((batch, 192, 28, 28), (192, 1, taps, taps), **arguments)
+
+
+@pytest.mark.parametrize(("taps", "narrowest"), [(5, 16), (7, 8)])
+def test_only_a_large_filter_may_read_less_than_a_sector_of_channels(taps, narrowest):
+    task = lower(large_filter(taps=taps, layout="channels_last"))
+    assert min(each.block_channels for each in all_bandings(task, described_h100().limits)) == narrowest
 
 
 def default_kinds(problem, device, **options):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from pycudnn._dtypes import ITEMSIZE
 from pycudnn._families.depthwise.banding import OCTET, STRIPS, Banding, as_forward
-from pycudnn._runtime.device import Limits
+from pycudnn._runtime.device import SECTOR_BYTES, Limits
 from pycudnn._strides import ceil_div, even_share
 from pycudnn._task import Task
 
@@ -18,6 +18,8 @@ _TAPS = (range(1, 8), range(3, 32), range(3, 32))
 _STRIP_ROWS = range(1, 9)
 # (channels, warps) of a block, contiguous and channels-last. There, fewer than 32 channels slow memory down.
 _BLOCKS = (((2, 2), (4, 4), (8, 8)), ((8, 8), (16, 8), (16, 16), (32, 8), (32, 16), (64, 16)))
+# Runs shorter than a sector triple the time of a copy. Only the arithmetic of so many taps can hide that.
+_LEAST_TAPS_FOR_SHORT_RUNS = 49
 _MOST_OCTETS = 8
 _MOST_REGISTERS = 256
 # Past this the unrolled code takes seconds to compile.
@@ -60,13 +62,19 @@ def bandings(task: Task, limits: Limits) -> Iterator[Banding]:
         shift = min(shifted, key=_cost_of_shift).shift
         # A box that is not quite full can share a small layer out more evenly.
         image_counts = {even_share(task.batch, most) for most in range(most_images, 2 * most_images // 3, -1)}
-        for block, images in itertools.product(_BLOCKS[task.channels_last], sorted(image_counts)):
+        for block, images in itertools.product(_blocks(task), sorted(image_counts)):
             banding = Banding(task, *block, images, strips, strip, octets, shift)
             is_small = (
                 banding.registers <= _MOST_REGISTERS and banding.work[0] * banding.warp_channels <= _MOST_PRODUCTS
             )
             if is_small and banding.resident_blocks(limits):
                 yield banding
+
+
+def _blocks(task: Task) -> list[tuple[int, int]]:
+    needs_sectors = task.channels_last and task.taps < _LEAST_TAPS_FOR_SHORT_RUNS
+    least_channels = min(SECTOR_BYTES // ITEMSIZE[task.dtype], task.groups) if needs_sectors else 0
+    return [block for block in _BLOCKS[task.channels_last] if block[0] >= least_channels]
 
 
 def _sample_size(task: Task) -> int:
