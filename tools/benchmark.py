@@ -73,7 +73,8 @@ def measure(case: layers.Case, options: pycudnn.Options, with_torch: bool, with_
     row["us"] = measuring.device_time(call, sets)
     errors = [measuring.worst_error(problem, sets[-1], tf32)]
     for name in SLICES * with_slices:
-        sliced = [measuring.as_slices(problem, each, layers.slice_forms(problem, name)) for each in sets]
+        forms = layers.slice_forms(problem, name)
+        sliced = [measuring.as_slices(problem, each, forms) for each in sets]
         row[f"{name}_us"] = measuring.device_time(call, sliced)
         errors.append(measuring.worst_error(problem, sliced[-1], tf32))
     row["error"] = max(errors)

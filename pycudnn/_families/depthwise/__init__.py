@@ -86,10 +86,9 @@ def _two_passes_win(task: Task, limits: Limits) -> bool:
     passes = [replace(task, direction=each, bias=False) for each in ("backward_data", "backward_filter")]
     if not _bands_win(passes[0], limits):
         return False
-    cycles = sum(min(_banded_cycles(each, limits), _tiled_cycles(each, limits)) for each in passes)
-    return cycles + task.bias * cost.reading_cycles(space.size_class(task).y.nbytes, limits) < _tiled_cycles(
-        task, limits
-    )
+    gradients = sum(min(_banded_cycles(each, limits), _tiled_cycles(each, limits)) for each in passes)
+    bias_gradient = cost.reading_cycles(space.size_class(task).y.nbytes, limits) if task.bias else 0
+    return gradients + bias_gradient < _tiled_cycles(task, limits)
 
 
 def _banded_cycles(task: Task, limits: Limits) -> float:
