@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from itertools import cycle
 from unittest import mock
 
+import pytest
 import torch
 
 import pycudnn.torch
@@ -105,16 +106,17 @@ def a_gradient_of_the_wrong_shape_is_left_to_torch(device):
     x, w, room = whole_numbers(device, 5, 4, 100), whole_numbers(device, 4, 1, 3), whole_numbers(device, 4096)
 
     def backward(batch, length):
-        # On a GPU, torch's own kernel raises nothing, and may read past the end of dy.
         dy = room[: batch * 4 * length].view(batch, 4, length)
-        with suppress(RuntimeError):
-            torch.ops.aten.convolution_backward(dy, x, w, None, [1], [1], [1], False, [0], 4, [True, True, False])
-        return pycudnn.torch.stats()["torch"]
+        torch.ops.aten.convolution_backward(dy, x, w, None, [1], [1], [1], False, [0], 4, [True, True, False])
 
     with cold(), enabled() as in_python:
-        left_before = backward(5, 100)
+        backward(5, 100)
+        left_before = pycudnn.torch.stats()["torch"]
         for count, sizes in enumerate(((5, 99), (5, 101), (4, 100), (5, 0)), 1):
-            assert backward(*sizes) == left_before + count
+            # On a GPU, torch's own kernel may raise nothing, and read past the end of dy.
+            with pytest.raises(RuntimeError) if x.is_cpu else suppress(RuntimeError):
+                backward(*sizes)
+            assert pycudnn.torch.stats()["torch"] == left_before + count
             assert in_python.call_count == 1 + count
 
 
