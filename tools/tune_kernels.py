@@ -2,7 +2,7 @@
 
     python tools/tune_kernels.py draw samples.jsonl [filters]      # no GPU: draws and compiles tilings
     python tools/tune_kernels.py measure samples.jsonl times.jsonl  # on a GPU, best with the same kernel cache
-    python tools/tune_kernels.py fit times.jsonl ...                # needs SciPy; prints the Weights
+    python tools/tune_kernels.py fit times.jsonl ...                # needs SciPy; prints the weights
 
 `--kernel` says which kernel all three are for: tiled or banded, the depthwise ones, or grouped.
 Both files are scratch: they hold for one checkout only.
@@ -10,11 +10,12 @@ Both files are scratch: they hold for one checkout only.
 
 import argparse
 import json
+import math
 import random
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -51,12 +52,16 @@ from pycudnn.problem import arguments_of
 from tools import layers
 
 Sample = dict[str, Any]
+# A model's Work and Schedule, and the microseconds measured.
+Timing = tuple[Any, Any, float]
 
 LIMITS = described_h100().limits
 CYCLES_PER_US = 1980
 RANDOM_DRAWS = 120
 # Variants predicted to be slower than the best by more than this teach the model little.
 PLAUSIBLE = 1.3
+# A fit is checked on each of so many parts of the layers, after fitting it to the others.
+FOLDS = 3
 
 
 class Tunable(Protocol):
@@ -64,6 +69,12 @@ class Tunable(Protocol):
 
     # The module that predicts its time.
     cost: Any
+
+    @property
+    def weights(self) -> Mapping[str, Any]:
+        """The model's sets of weights, by name."""
+
+    def set_of(self, task: Task) -> str: ...
 
     def favourites(self, task: Task) -> Sequence[Any]: ...
 
@@ -75,7 +86,7 @@ class Tunable(Protocol):
     def compiled(self, task: Task, variant: Any, device: Device) -> Kernel: ...
 
     def programs(self, task: Task, variant: Any, device: Device) -> dict[int, Program]:
-        """By partitions: as many as the rule gives it, and fewer and more."""
+        """By partitions: the grids that it may get."""
 
     def demand(self, task: Task, variant: Any, registers: int, partitions: int) -> tuple[Any, Any]: ...
 
@@ -87,6 +98,13 @@ class Depthwise:
     ranked: Callable[[Task, Limits], Sequence[Any]]
     some_variants: Callable[[Task, random.Random], Iterable[Any]]
     from_spelling: Callable[[Task, list[Any]], Any]
+
+    @property
+    def weights(self) -> Mapping[str, Any]:
+        return {"contiguous": self.cost.FITTED[False], "channels_last": self.cost.FITTED[True]}
+
+    def set_of(self, task: Task) -> str:
+        return "channels_last" if task.channels_last else "contiguous"
 
     def favourites(self, task: Task) -> Sequence[Any]:
         return self.ranked(task, LIMITS) if task.is_depthwise else ()
@@ -102,8 +120,9 @@ class Depthwise:
         return without_spills(variant, task.bias, device)
 
     def programs(self, task: Task, variant: Any, device: Device) -> dict[int, Program]:
-        usual = self.launch.usual_partitions(task, variant, self.compiled(task, variant, device), device)
-        grids = {min(max(int(usual * factor), 1), variant.items(task)) for factor in (1, 0.25, 0.5, 2, 4)}
+        registers = self.compiled(task, variant, device).registers
+        resident = device.limits.resident_blocks(variant.threads, registers, variant.shared_bytes)
+        grids = self.cost.grids(variant, variant.items(task), device.limits, resident)
         return {partitions: self.launch.build(task, variant, device, partitions) for partitions in grids}
 
     def demand(self, task: Task, variant: Any, registers: int, partitions: int) -> tuple[Any, Any]:
@@ -114,6 +133,13 @@ class Depthwise:
 
 class Grouped:
     cost: Any = grouped_cost
+
+    @property
+    def weights(self) -> Mapping[str, Any]:
+        return {"both layouts": grouped_cost.Weights()}
+
+    def set_of(self, _: Task) -> str:
+        return "both layouts"
 
     def favourites(self, task: Task) -> Sequence[Any]:
         if not grouped.wins(task, LIMITS):
@@ -169,7 +195,7 @@ def draw(name: str, case: layers.Case, count: int, seed: int) -> list[Sample]:
 
 
 def _some_tilings(task: Task, rng: random.Random) -> Iterable[Tiling]:
-    tiles = list(space.thread_tiles(task))
+    tiles = [tile for tile in space.thread_tiles(task) if tile.is_unrolled]
     for _ in range(RANDOM_DRAWS):
         tilings = space.tilings(rng.choice(tiles), *rng.choice(choice.BLOCKS), rng.choice(choice.STAGES))
         yield from (tiling for tiling in tilings if space.fits(tiling, LIMITS))
@@ -204,43 +230,73 @@ def measure(kernel: Tunable, samples: list[Sample], output: Path) -> None:
                 print(json.dumps({**sample, "times": list(times.items())}), file=log)
 
 
-def fit(kernel: Tunable, samples: list[Sample]) -> None:
-    from scipy.optimize import least_squares
+class Timings:
+    """Measured times, and what the model counts for each. A *case* is one pass of one layer in one file."""
 
-    model = kernel.cost
-    cases: dict[str, list[tuple[Any, Any, float]]] = defaultdict(list)
+    def __init__(self, model: Any, cases: Sequence[Sequence[Timing]]) -> None:
+        work, schedule, us = zip(*(timing for case in cases for timing in case), strict=True)
+        self._model, self._measured = model, np.log(np.array(us) * CYCLES_PER_US)
+        self._demand = model.Work(*np.array(work, float).T), model.Schedule(*np.array(schedule, float).T)
+        self._case_of = np.repeat(range(len(cases)), [len(case) for case in cases])
+        self._ends = np.cumsum([len(case) for case in cases])[:-1]
+        self._excess = np.concatenate([each - each.min() for each in np.split(self._measured, self._ends)])
+
+    def _predicted(self, weights: Any) -> Any:
+        return np.log(self._model.cycles(*self._demand, self._model.Weights(*weights)))
+
+    def regrets(self, weights: Any) -> list[float]:
+        """For each case, the time of the model's pick over that of the fastest variant."""
+        cases = zip(*(np.split(each, self._ends) for each in (self._excess, self._predicted(weights))), strict=True)
+        return [math.exp(excess[predicted.argmin()]) for excess, predicted in cases]
+
+    def fitted(self, start: Any) -> Any:
+        from scipy.optimize import least_squares
+
+        # It is mostly the order within a case that matters, and most among its fastest variants.
+        importance = np.exp(-5 * self._excess)
+
+        def residuals(changes: Any) -> Any:
+            errors = self._predicted(start * np.exp(changes)) - self._measured
+            offsets = np.bincount(self._case_of, errors * importance) / np.bincount(self._case_of, importance)
+            return np.concatenate([(errors - 0.8 * offsets[self._case_of]) * np.sqrt(importance), 0.06 * changes])
+
+        return start * np.exp(least_squares(residuals, np.zeros(len(start)), loss="soft_l1", f_scale=0.05, ftol=1e-5).x)
+
+
+def fit(kernel: Tunable, samples: list[Sample]) -> None:
+    """Prints each weight with its value in each of the model's sets."""
+    layers_by_set: dict[str, dict[str, dict[str, list[Timing]]]] = {each: {} for each in kernel.weights}
     for sample in samples:
-        task = lower(pycudnn.Problem(**sample["problem"]))
+        problem = pycudnn.Problem(**sample["problem"])
+        task = lower(problem)
         variant = kernel.variant_of(task, sample["variant"])
-        cases[sample["file"] + sample["case"]] += [
+        of_layer = layers_by_set[kernel.set_of(task)].setdefault(layers.layer_name(problem), defaultdict(list))
+        of_layer[sample["file"] + sample["case"]] += [
             (*kernel.demand(task, variant, sample["registers"], count), us) for count, us in sample["times"]
         ]
-    rows = [(index, *row) for index, of_case in enumerate(cases.values()) for row in of_case]
-    case_of, measured = np.array([row[0] for row in rows]), np.log([row[3] * CYCLES_PER_US for row in rows])
-    work = model.Work(*np.array([row[1] for row in rows], float).T)
-    schedule = model.Schedule(*np.array([row[2] for row in rows], float).T)
-    slices = [case_of == index for index in range(len(cases))]
-    # Only the order within a case matters, and most among its fastest variants.
-    importance = np.exp(-2 * (measured - np.array([measured[each].min() for each in slices])[case_of]))
-    start = np.log(model.Weights())
+    columns = [
+        _fit_set(kernel.cost, name, weights, [list(each.values()) for each in layers_by_set[name].values()])
+        for name, weights in kernel.weights.items()
+    ]
+    for name, *values in zip(kernel.cost.Weights._fields, *columns, strict=True):
+        print(f'    "{name}": ({", ".join(str(float(f"{value:.3g}")) for value in values)}),')
 
-    def predicted(log_weights: Any) -> Any:
-        return np.log(model.cycles(work, schedule, model.Weights(*np.exp(log_weights))))
 
-    def residuals(log_weights: Any) -> Any:
-        errors = predicted(log_weights) - measured
-        offsets = np.bincount(case_of, errors * importance) / np.bincount(case_of, importance)
-        return np.concatenate([(errors - 0.8 * offsets[case_of]) * np.sqrt(importance), 0.05 * (log_weights - start)])
+def _fit_set(model: Any, name: str, weights: Any, by_layer: list[list[list[Timing]]]) -> Any:
+    def timings(folds: Container[int]) -> Timings:
+        return Timings(model, [case for i, layer in enumerate(by_layer) if i % FOLDS in folds for case in layer])
 
-    fitted = least_squares(residuals, start, loss="soft_l1", f_scale=0.05).x
-    for label, log_weights in (("before", start), ("after", fitted)):
-        guesses = predicted(log_weights)
-        regrets = [np.exp(measured[each][guesses[each].argmin()] - measured[each].min()) for each in slices]
-        print(
-            f"{label}: its pick takes {statistics.geometric_mean(regrets):.3f} of the best, {max(regrets):.2f} at worst"
-        )
-    for name, value in zip(model.Weights._fields, np.exp(fitted), strict=True):
-        print(f"    {name}: float = {float(f'{value:.3g}')}")
+    if len(by_layer) < FOLDS:
+        print(f"{name}: unchanged, since fewer than {FOLDS} layers were measured")
+        return weights
+    start, every = np.array(weights), set(range(FOLDS))
+    fitted = timings(every).fitted(start)
+    left_out = [regret for fold in every for regret in timings({fold}).regrets(timings(every - {fold}).fitted(start))]
+    rows = {"before": timings(every).regrets(start), "after": timings(every).regrets(fitted), "left out": left_out}
+    for label, regrets in rows.items():
+        mean = statistics.geometric_mean(regrets)
+        print(f"{name}, {label}: its pick takes {mean:.3f} of the best, {max(regrets):.2f} at worst")
+    return fitted
 
 
 def read(paths: list[Path]) -> list[Sample]:

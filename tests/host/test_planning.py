@@ -11,12 +11,12 @@ import pytest
 
 import pycudnn
 from pycudnn import Options, Problem, _families
-from pycudnn._families import grouped, propose
+from pycudnn._families import depthwise, grouped, propose
 from pycudnn._families.compiling import without_spills
 from pycudnn._families.cudnn import errata
 from pycudnn._families.depthwise import any_size
 from pycudnn._families.depthwise.banded import all_bandings, ranked_bandings
-from pycudnn._families.depthwise.choice import ranked_tilings
+from pycudnn._families.depthwise.choice import all_tilings, ranked_tilings
 from pycudnn._ops.convolution import Convolution
 from pycudnn._runtime.device import DescribedDevice, described_h100
 from pycudnn._search import choose
@@ -101,6 +101,16 @@ def large_filter(batch=128, taps=7, **arguments):
 def test_only_a_large_filter_may_read_less_than_a_sector_of_channels(taps, narrowest):
     task = lower(large_filter(taps=taps, layout="channels_last"))
     assert min(each.block_channels for each in all_bandings(task, described_h100().limits)) == narrowest
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward_filter"])
+def test_a_tile_that_nvrtc_does_not_unroll_is_not_ranked_but_can_be_pinned(direction):
+    layer = Problem((16, 256, 33, 33), (256, 1, 9, 9), dtype="float32", padding=4, groups=256, direction=direction)
+    task, device = lower(layer), described_h100()
+    name = next(each.name for each in all_tilings(task, device.limits) if each.name.startswith("tiled,tile=1x2x11,"))
+    assert all(each.thread.is_unrolled for each in ranked_tilings(task, device.limits))
+    assert not any(each.thread.is_unrolled for each in all_tilings(task, device.limits) if each.name == name)
+    assert [each.name for each in depthwise.unlisted(f"depthwise:{name}", task, device)] == [f"depthwise:{name}"]
 
 
 def default_kinds(problem, device, **options):

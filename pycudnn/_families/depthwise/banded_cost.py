@@ -6,7 +6,9 @@ from functools import lru_cache
 from statistics import fmean
 from typing import NamedTuple
 
+from pycudnn._families.depthwise import weights
 from pycudnn._families.depthwise.banding import OCTET, STRIPS, Banding, Planes
+from pycudnn._families.depthwise.cost import smooth_maximum
 from pycudnn._runtime.device import SECTOR_BYTES, Limits
 from pycudnn._strides import ceil_div, even_share
 from pycudnn._task import Task
@@ -24,8 +26,7 @@ class Work(NamedTuple):
     diagonal_sums: float
     accesses: float
     turns: float
-    # Separate runs of global memory: channels-last pixels, and others.
-    pixels: float
+    # Separate runs of global memory.
     runs: float
     # Steps that the assembler may not interleave.
     lone_steps: float
@@ -45,44 +46,44 @@ class Schedule(NamedTuple):
     band_words: float
     # Per multiprocessor, were the whole task shared out evenly.
     compulsory_bytes: float
-    # The same, if they move in runs of one sector at most.
+    # What they would grow by, were each channels-last run to take two whole sectors.
     narrow_bytes: float
     partial_sums: float
     folds: float
 
 
 class Weights(NamedTuple):
-    """Fitted by tools/tune_kernels.py on an H100. Times are in cycles."""
+    """What each count costs, mostly in cycles. weights.py has the values."""
 
-    product: float = 0.737
-    row_load: float = 1.99
-    replay: float = 1.03
-    band_load: float = 0.638
-    output_octet: float = 0.538
-    diagonal_sum: float = 2.87
-    access: float = 1.21
-    turn: float = 5.49
-    lone_step: float = 1.87
-    few_warps: float = 3.03
-    pixel: float = 1.32
-    run: float = 2.14
-    narrow_byte: float = 0.00376
-    byte: float = 0.0664
-    overlap: float = 2.03
-    few_blocks: float = 0.261
-    ramp: float = 1.92
-    band_word: float = 0.0857
-    partial_sum: float = 0.771
-    wave: float = 1790.0
-    latency: float = 520.0
-    fold: float = 3920.0
-    launch: float = 578.0
-
-
-_FITTED = Weights()
+    product: float
+    row_load: float
+    replay: float
+    band_load: float
+    output_octet: float
+    diagonal_sum: float
+    access: float
+    turn: float
+    lone_step: float
+    few_warps: float
+    run: float
+    narrow_byte: float
+    byte: float
+    overlap: float
+    few_blocks: float
+    ramp: float
+    band_word: float
+    partial_sum: float
+    wave: float
+    barrier: float
+    lone_barrier: float
+    fold: float
+    launch: float
 
 
-def cycles(work: Work, schedule: Schedule, w: Weights = _FITTED) -> float:
+FITTED = weights.by_layout(Weights, weights.BANDED)
+
+
+def cycles(work: Work, schedule: Schedule, w: Weights) -> float:
     instructions = (
         w.product * work.products
         + w.row_load * work.row_loads
@@ -95,24 +96,26 @@ def cycles(work: Work, schedule: Schedule, w: Weights = _FITTED) -> float:
         + w.lone_step * work.lone_steps
     )
     issue = schedule.items * instructions * (1 + w.few_warps / schedule.warps)
-    moving = w.pixel * work.pixels + w.run * work.runs
-    shared = w.byte * schedule.compulsory_bytes + w.narrow_byte * schedule.narrow_bytes
-    # Smooth maxima: of the multiprocessor's own way to memory and its share of the whole, then of that and issue.
-    memory: float = ((schedule.items * moving) ** w.overlap + shared**w.overlap) ** (1 / w.overlap)
-    steady: float = (issue**w.overlap + memory**w.overlap) ** (1 / w.overlap)
+    share = w.byte * schedule.compulsory_bytes + w.narrow_byte * schedule.narrow_bytes
+    memory = smooth_maximum(w.overlap, share, schedule.items * w.run * work.runs)
+    steady = smooth_maximum(w.overlap, memory, issue)
     # The first load and the last arithmetic overlap with nothing.
     ramp = w.ramp * issue * memory / (issue + memory) / schedule.depth
-    starts = w.band_word * schedule.band_words + w.wave * schedule.waves + w.latency * schedule.depth + w.launch
+    barriers = (w.barrier + w.lone_barrier / schedule.blocks) * schedule.depth
+    starts = w.band_word * schedule.band_words + w.wave * schedule.waves + w.launch
     reduction = w.partial_sum * schedule.partial_sums + w.fold * schedule.folds
-    return steady * (1 + w.few_blocks / schedule.blocks) + ramp + starts + reduction
+    return steady * (1 + w.few_blocks / schedule.blocks) + ramp + barriers + starts + reduction
 
 
 def best_grid(banding: Banding, task: Task, limits: Limits, resident: int) -> tuple[float, int]:
     """The least predicted cycles, and into how many partitions each channel block's items are split for that."""
-    items, once = banding.items(task), resident * limits.multiprocessors / banding.channel_blocks
-    counts = {min(max(int(once * waves), 1), items) for waves in (0.5, 1, 2, 3)}
-    even = {even_share(items, count) for count in counts}
-    return min((cycles(*demand(banding, task, limits, resident, count)), count) for count in even)
+    counts, w = grids(banding, banding.items(task), limits, resident), FITTED[task.channels_last]
+    return min((cycles(*demand(banding, task, limits, resident, count), w), count) for count in counts)
+
+
+def grids(banding: Banding, items: int, limits: Limits, resident: int) -> set[int]:
+    once = resident * limits.multiprocessors / banding.channel_blocks
+    return {even_share(items, min(max(int(once * waves), 1), items)) for waves in (0.5, 1, 2, 3)}
 
 
 def demand(banding: Banding, task: Task, limits: Limits, resident: int, partitions: int) -> tuple[Work, Schedule]:
@@ -129,7 +132,7 @@ def demand(banding: Banding, task: Task, limits: Limits, resident: int, partitio
         waves=ceil_div(blocks, resident),
         band_words=blocks * banding.block_channels * banding.band_words,
         compulsory_bytes=nbytes,
-        narrow_bytes=nbytes * (task.channels_last and 2 * banding.block_channels <= SECTOR_BYTES),
+        narrow_bytes=nbytes * task.channels_last * max(SECTOR_BYTES / banding.block_channels - 1, 0),
         partial_sums=banding.reduces * partitions * task.w.size / limits.multiprocessors,
         folds=banding.reduces,
     )
@@ -139,7 +142,6 @@ def _work(banding: Banding, resident: int) -> Work:
     (_, rows, columns), (products, row_loads) = banding.axes, banding.work
     channels, writes = banding.block_channels, not banding.reduces
     moved = [banding.window, *[banding.tile] * (1 + banding.adds_to_output)]
-    runs, last = sum(_runs(banding, planes) for planes in moved), banding.task.channels_last
     return Work(
         products=channels * products,
         row_loads=channels * row_loads,
@@ -149,8 +151,7 @@ def _work(banding: Banding, resident: int) -> Work:
         diagonal_sums=channels * banding.reduces * banding.filter_lines * ceil_div(columns.taps, OCTET),
         accesses=banding.warps * sum(map(banding.accesses, moved)),
         turns=banding.warps * sum(map(banding.turns, moved)),
-        pixels=runs * last,
-        runs=runs * (not last),
+        runs=sum(_runs(banding, planes) for planes in moved),
         lone_steps=channels * banding.is_cramped(resident) * banding.slabs * (rows.taps + banding.strip) / 2,
     )
 

@@ -16,8 +16,10 @@ from pycudnn._runtime.device import Limits
 from pycudnn._task import Task
 
 # (threads per block, tiles per thread)
-BLOCKS = ((128, 1), (64, 1), (256, 1), (128, 2), (64, 4), (128, 4))
+BLOCKS = ((128, 1), (64, 1), (256, 1), (128, 2), (64, 4), (128, 4), (512, 1), (256, 4))
 STAGES = (2, 1, 3)
+# A tile is judged by the first of these. The second are for one whose usual blocks are too large.
+_USUAL_BLOCKS, _FRUGAL_BLOCKS = ((128, 1), (256, 1)), ((64, 1), (128, 4))
 _TILES_RANKED = 6
 
 _rankings = Cache[tuple[Tiling, ...]](1024, "tilings")
@@ -46,21 +48,28 @@ def predicted_cycles(tiling: Tiling, task: Task, limits: Limits) -> float:
 
 
 def _rank(task: Task, limits: Limits) -> tuple[Tiling, ...]:
+    timed = space.timed_size(task)
+
     @cache
     def cycles(tiling: Tiling) -> float:
-        return predicted_cycles(tiling, task, limits)
+        return predicted_cycles(tiling, timed, limits)
 
     def best(tilings: Iterable[Tiling], count: int) -> list[Tiling]:
         return sorted(dict.fromkeys(tiling for tiling in tilings if space.fits(tiling, limits)), key=cycles)[:count]
 
+    def blocks(tile: ThreadTile, shapes: Iterable[tuple[int, int]], every_width: bool = True) -> Iterator[Tiling]:
+        """With two stages, where those fit."""
+        for shape in shapes:
+            for tiling in space.tilings(tile, *shape, 2, every_width):
+                yield tiling if space.fits(tiling, limits) else replace(tiling, stages=1)
+
     def sift(tile: ThreadTile) -> list[Tiling]:
-        usual = space.tilings(tile, *BLOCKS[0], STAGES[0], every_width=False)
-        return best(usual, 1) or best(space.tilings(tile, *BLOCKS[1], stages=1), 1)
+        return best(blocks(tile, _USUAL_BLOCKS, every_width=False), 1) or best(blocks(tile, _FRUGAL_BLOCKS), 1)
 
     def refine(tile: ThreadTile) -> list[Tiling]:
-        blocks = [tiling for block in BLOCKS for tiling in space.tilings(tile, *block, stages=1)]
-        promising = best(blocks, 3)
+        promising = best(blocks(tile, BLOCKS), 3)
         return best((replace(tiling, stages=stages) for tiling in promising for stages in STAGES), 1)
 
-    sifted = best((tiling for tile in space.thread_tiles(task) for tiling in sift(tile)), _TILES_RANKED)
+    tiles = (tile for tile in space.thread_tiles(task) if tile.is_unrolled)
+    sifted = best((tiling for tile in tiles for tiling in sift(tile)), _TILES_RANKED)
     return tuple(best((tiling for each in sifted for tiling in refine(each.thread)), _TILES_RANKED))

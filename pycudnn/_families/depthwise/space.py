@@ -45,6 +45,15 @@ def size_class(task: Task) -> Task:
     )
 
 
+def timed_size(typical: Task) -> Task:
+    """What a class's tilings are ranked for. A class of sequences is wide, and its larger ones take longest."""
+    if len(typical.axes) > 1:
+        return typical
+    (axis,) = typical.axes
+    doubled = axis._replace(x_size=2 * axis.x_size, y_size=2 * axis.y_size)
+    return replace(typical, batch=2 * typical.batch, axes=(doubled,))
+
+
 def _nearest(size: int, classes: tuple[int, ...]) -> int:
     return min(classes, key=lambda typical: abs(math.log(size / typical)))
 
@@ -111,8 +120,7 @@ def _tile_sizes(axis: TiledAxis, targets: tuple[int, ...]) -> list[int]:
         sizes.add(round_up(size, unit))
         if target % 2 == 0 and size > 1:  # 16-bit columns move in pairs where the tile is even.
             sizes.add(round_up(size, math.lcm(unit, 2)))
-    spans = {size: (axis.highest((size - 1) * axis.step) - axis.lowest(0)) // axis.step for size in sorted(sizes)}
-    return [size for size, span in spans.items() if span < _MOST_WINDOW]
+    return [size for size in sorted(sizes) if axis.window(size) <= _MOST_WINDOW]
 
 
 def _lane_groups(task: Task) -> list[int]:

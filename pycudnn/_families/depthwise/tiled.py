@@ -35,5 +35,5 @@ def usual_partitions(task: Task, tiling: Tiling, kernel: Kernel, device: Device)
     """A kernel for any size takes one wave: predicting the best grid would slow each new size, and gain 1%."""
     resident = device.limits.resident_blocks(tiling.threads, kernel.registers, tiling.shared_bytes)
     if isinstance(tiling, AnySizeTiling):
-        return cost.in_waves(1, tiling, tiling.items(task), device.limits, max(resident, 1))
+        return cost.partitions_for(max(resident, 1), tiling, tiling.items(task), device.limits)
     return cost.best_grid(tiling, task, device.limits, max(resident, 1))[1]

@@ -14,6 +14,9 @@ from pycudnn._runtime.source import Constant, Source
 from pycudnn._strides import Shape, ceil_div, round_up
 from pycudnn._task import Task
 
+# Found with NVRTC 13.0.
+_MOST_UNROLLED_TERMS = 1450
+
 
 @dataclass(frozen=True)
 class ThreadTile:
@@ -76,6 +79,12 @@ class ThreadTile:
         """Multiply-adds in the unrolled code."""
         passes = self.writes + self.reduces
         return self.axes[1].work[0] * self.axes[2].work[0] * self.lane_groups * self.multiplier * passes
+
+    @property
+    def is_unrolled(self) -> bool:
+        """If not, NVRTC leaves a loop over the window's columns: slow to compile, and three times as slow to run."""
+        _, rows, columns = self.axes
+        return rows.tile == 1 or columns.window(columns.tile) * self.slab_weights <= _MOST_UNROLLED_TERMS
 
     @cached_property
     def registers(self) -> int:
