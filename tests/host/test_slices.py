@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from pycudnn import Options, Problem, View, conv_backward
+from pycudnn._families.depthwise import space, tiled
 from pycudnn._launch.in_place import reading_in_place
 from pycudnn._operands import Strided
 from pycudnn._ops.convolution import Convolution
@@ -11,6 +12,7 @@ from pycudnn._runtime.device import described_h100
 from pycudnn._search import choose
 from pycudnn._slices import Slice
 from pycudnn._strides import packed_strides
+from pycudnn._task import lower
 from pycudnn.problem import LAYOUTS
 from tests.support.checks import check_random_banding, check_random_tiling
 from tests.support.harness import oracle_for
@@ -73,6 +75,20 @@ def _bias_gradient_of_short_rows():
 
 def test_a_vector_of_the_bias_gradient_may_span_rows(sanitized):
     sanitized(_bias_gradient_of_short_rows)
+
+
+def _slice_of_a_tiling_that_fills_shared_memory():
+    problem = Problem((3, 6, 70, 70), (6, 1, 3, 3), dtype="float16", layout="channels_last", padding=1, groups=6)
+    task, device = lower(problem), host_device()
+    tiling = space.tiling_of(space.size_class(task), [2, False, 7, 7, (1, 10, 10), 6, 100, 3])
+    program = tiled.build(task, tiling, device, partitions=1)
+    forms = {"x": Strided(problem.x_shape, packed_strides((3, 12, 70, 70), True), problem.dtype)}
+    assert reading_in_place(program, Convolution(problem).slices(forms))[1] == {"x"}
+    check_in_place(program, f"depthwise:{tiling.name}", oracle_for(problem, 0), forms, device, None)
+
+
+def test_a_twin_takes_fewer_stages_if_its_gaps_need_the_room(sanitized):
+    sanitized(_slice_of_a_tiling_that_fills_shared_memory)
 
 
 def _images_far_apart(file, taps, sign):

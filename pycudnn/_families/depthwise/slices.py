@@ -24,6 +24,9 @@ def tiled(tiling: Tiling, bias: bool, device: Device, window: Slice | None, give
     task = replace(task, alignment=min(task.alignment, *(each.alignment for each in (window, given) if each)))
     twin = space.tiling_of(task, tiling.spelling)
     twin = replace(twin, window_strides=_box_strides(window, task), given_strides=_box_strides(given, task))
+    # Gaps can take room in shared memory too. Fewer stages change no bits.
+    while twin.stages > 1 and twin.shared_bytes > device.limits.shared_bytes_per_block:
+        twin = replace(twin, stages=twin.stages - 1)
     if twin.shared_bytes > device.limits.shared_bytes_per_block:
         raise NotSupportedError(f"its boxes would take {twin.shared_bytes} bytes of shared memory")
     return SliceKernel(without_spills(twin, bias, device), twin.shared_bytes, _fields(window) + _fields(given))
