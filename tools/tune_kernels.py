@@ -10,12 +10,10 @@ Both files are scratch: they hold for one checkout only.
 
 import argparse
 import json
-import math
 import random
-import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,8 +21,6 @@ from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Protocol
-
-import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -50,18 +46,14 @@ from pycudnn._search.timing import Stopwatch
 from pycudnn._task import Task, lower
 from pycudnn.problem import arguments_of
 from tools import layers
+from tools.fitting import Timing, fitted_weights
 
 Sample = dict[str, Any]
-# A model's Work and Schedule, and the microseconds measured.
-Timing = tuple[Any, Any, float]
 
 LIMITS = described_h100().limits
-CYCLES_PER_US = 1980
 RANDOM_DRAWS = 120
 # Variants predicted to be slower than the best by more than this teach the model little.
 PLAUSIBLE = 1.3
-# A fit is checked on each of so many parts of the layers, after fitting it to the others.
-FOLDS = 3
 
 
 class Tunable(Protocol):
@@ -230,41 +222,8 @@ def measure(kernel: Tunable, samples: list[Sample], output: Path) -> None:
                 print(json.dumps({**sample, "times": list(times.items())}), file=log)
 
 
-class Timings:
-    """Measured times, and what the model counts for each. A *case* is one pass of one layer in one file."""
-
-    def __init__(self, model: Any, cases: Sequence[Sequence[Timing]]) -> None:
-        work, schedule, us = zip(*(timing for case in cases for timing in case), strict=True)
-        self._model, self._measured = model, np.log(np.array(us) * CYCLES_PER_US)
-        self._demand = model.Work(*np.array(work, float).T), model.Schedule(*np.array(schedule, float).T)
-        self._case_of = np.repeat(range(len(cases)), [len(case) for case in cases])
-        self._ends = np.cumsum([len(case) for case in cases])[:-1]
-        self._excess = np.concatenate([each - each.min() for each in np.split(self._measured, self._ends)])
-
-    def _predicted(self, weights: Any) -> Any:
-        return np.log(self._model.cycles(*self._demand, self._model.Weights(*weights)))
-
-    def regrets(self, weights: Any) -> list[float]:
-        """For each case, the time of the model's pick over that of the fastest variant."""
-        cases = zip(*(np.split(each, self._ends) for each in (self._excess, self._predicted(weights))), strict=True)
-        return [math.exp(excess[predicted.argmin()]) for excess, predicted in cases]
-
-    def fitted(self, start: Any) -> Any:
-        from scipy.optimize import least_squares
-
-        # It is mostly the order within a case that matters, and most among its fastest variants.
-        importance = np.exp(-5 * self._excess)
-
-        def residuals(changes: Any) -> Any:
-            errors = self._predicted(start * np.exp(changes)) - self._measured
-            offsets = np.bincount(self._case_of, errors * importance) / np.bincount(self._case_of, importance)
-            return np.concatenate([(errors - 0.8 * offsets[self._case_of]) * np.sqrt(importance), 0.06 * changes])
-
-        return start * np.exp(least_squares(residuals, np.zeros(len(start)), loss="soft_l1", f_scale=0.05, ftol=1e-5).x)
-
-
 def fit(kernel: Tunable, samples: list[Sample]) -> None:
-    """Prints each weight with its value in each of the model's sets."""
+    """Prints each weight with its value in each of the model's sets, as its source has it."""
     layers_by_set: dict[str, dict[str, dict[str, list[Timing]]]] = {each: {} for each in kernel.weights}
     for sample in samples:
         problem = pycudnn.Problem(**sample["problem"])
@@ -275,28 +234,12 @@ def fit(kernel: Tunable, samples: list[Sample]) -> None:
             (*kernel.demand(task, variant, sample["registers"], count), us) for count, us in sample["times"]
         ]
     columns = [
-        _fit_set(kernel.cost, name, weights, [list(each.values()) for each in layers_by_set[name].values()])
+        fitted_weights(kernel.cost, name, weights, [list(each.values()) for each in layers_by_set[name].values()])
         for name, weights in kernel.weights.items()
     ]
     for name, *values in zip(kernel.cost.Weights._fields, *columns, strict=True):
-        print(f'    "{name}": ({", ".join(str(float(f"{value:.3g}")) for value in values)}),')
-
-
-def _fit_set(model: Any, name: str, weights: Any, by_layer: list[list[list[Timing]]]) -> Any:
-    def timings(folds: Container[int]) -> Timings:
-        return Timings(model, [case for i, layer in enumerate(by_layer) if i % FOLDS in folds for case in layer])
-
-    if len(by_layer) < FOLDS:
-        print(f"{name}: unchanged, since fewer than {FOLDS} layers were measured")
-        return weights
-    start, every = np.array(weights), set(range(FOLDS))
-    fitted = timings(every).fitted(start)
-    left_out = [regret for fold in every for regret in timings({fold}).regrets(timings(every - {fold}).fitted(start))]
-    rows = {"before": timings(every).regrets(start), "after": timings(every).regrets(fitted), "left out": left_out}
-    for label, regrets in rows.items():
-        mean = statistics.geometric_mean(regrets)
-        print(f"{name}, {label}: its pick takes {mean:.3f} of the best, {max(regrets):.2f} at worst")
-    return fitted
+        rounded = tuple(float(f"{value:.3g}") for value in values)
+        print(f'    "{name}": {rounded},' if len(rounded) > 1 else f"    {name}: float = {rounded[0]}")
 
 
 def read(paths: list[Path]) -> list[Sample]:

@@ -18,8 +18,9 @@ from pycudnn._task import Task
 # (threads per block, tiles per thread)
 BLOCKS = ((128, 1), (64, 1), (256, 1), (128, 2), (64, 4), (128, 4), (512, 1), (256, 4))
 STAGES = (2, 1, 3)
-# A tile is judged by the first of these. The second are for one whose usual blocks are too large.
-_USUAL_BLOCKS, _FRUGAL_BLOCKS = ((128, 1), (256, 1)), ((64, 1), (128, 4))
+# Tiles are sifted with these blocks, or with the frugal ones if these do not fit.
+_USUAL_BLOCKS = ((128, 1), (256, 1))
+_FRUGAL_BLOCKS = ((64, 1), (128, 4))
 _TILES_RANKED = 6
 
 _rankings = Cache[tuple[Tiling, ...]](1024, "tilings")
