@@ -119,7 +119,7 @@ def depthwise_kinds(runs: Runs) -> str:
     def having(pattern: str) -> list[Row]:
         return [row for row in runs["depthwise"]["rows"] if re.search(rf" w\d+x1x{pattern} ", row["layer"])]
 
-    filters = {"1-D": r"\d+", **{f"{n}x{n}": f"{n}x{n}" for n in (3, 5, 7, 31)}}
+    filters = {"1-D": r"\d+", **{f"{n}x{n}": f"{n}x{n}" for n in (3, 5, 7, 31)}, "3-D": r"\d+x\d+x\d+"}
     return by_format([(title, having(pattern), copies) for title, pattern in filters.items()], [runs["depthwise"]])
 
 
@@ -130,6 +130,7 @@ def slices(runs: Runs) -> str:
     run = runs["depthwise, slices"]
     lines = [
         ("Channel slice, mean", run["rows"], against_packed("channel_slice_us", geometric_mean)),
+        ("Channel slice, most", run["rows"], against_packed("channel_slice_us", max)),
         ("Crop, mean", run["rows"], against_packed("crop_us", geometric_mean)),
         ("Crop, most", run["rows"], against_packed("crop_us", max)),
     ]
