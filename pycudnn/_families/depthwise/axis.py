@@ -54,8 +54,8 @@ class TiledAxis:
         _, _, taps, stride, dilation, before = self.axis
         return (at + before) // stride if self.in_x else at * stride - before + (taps - 1) * dilation
 
-    def window(self, tile: int) -> int:
-        """The positions that a tile of that size takes its terms from."""
+    def window_length(self, tile: int) -> int:
+        """How many positions a tile of that size takes its terms from."""
         return (self.highest((tile - 1) * self.step) - self.lowest(0)) // self.step + 1
 
     def window_start(self, tile_start: int) -> int:

@@ -96,6 +96,7 @@ def cycles(work: Work, schedule: Schedule, w: Weights) -> float:
         + w.lone_step * work.lone_steps
     )
     issue = schedule.items * instructions * (1 + w.few_warps / schedule.warps)
+    # Memory takes the longer of a share of the whole device's traffic and the multiprocessor's own runs.
     share = w.byte * schedule.compulsory_bytes + w.narrow_byte * schedule.narrow_bytes
     memory = smooth_maximum(w.overlap, share, schedule.items * w.run * work.runs)
     steady = smooth_maximum(w.overlap, memory, issue)

@@ -49,11 +49,11 @@ def predicted_cycles(tiling: Tiling, task: Task, limits: Limits) -> float:
 
 
 def _rank(task: Task, limits: Limits) -> tuple[Tiling, ...]:
-    timed = space.timed_size(task)
+    ranked_for = space.ranking_task(task)
 
     @cache
     def cycles(tiling: Tiling) -> float:
-        return predicted_cycles(tiling, timed, limits)
+        return predicted_cycles(tiling, ranked_for, limits)
 
     def best(tilings: Iterable[Tiling], count: int) -> list[Tiling]:
         return sorted(dict.fromkeys(tiling for tiling in tilings if space.fits(tiling, limits)), key=cycles)[:count]

@@ -14,8 +14,8 @@ from pycudnn._runtime.device import Limits
 from pycudnn._strides import even_share
 from pycudnn._task import Task
 
-# Of the maximum of the two limits to memory.
-_SHARPNESS = 6
+# How nearly the two limits on memory traffic combine as a true maximum.
+_MEMORY_SHARPNESS = 6
 # How often a grid may fill the device.
 _WAVES = (0.5, 0.75, 1, 2, 4, 8, 32)
 
@@ -93,7 +93,7 @@ def cycles(work: Work, schedule: Schedule, w: Weights) -> float:
 
 
 def smooth_maximum(sharpness: float, first: float, *others: float) -> float:
-    """Of budgets that are spent side by side, but never quite."""
+    """The time of budgets that overlap imperfectly: their sum at a sharpness of 1, and near the largest far above."""
     maximum: float = first * (1 + sum((other / first) ** sharpness for other in others)) ** (1 / sharpness)
     return maximum
 
@@ -125,7 +125,8 @@ def _memory_cycles(work: Work, schedule: Schedule, w: Weights) -> float:
         + w.torn_line * work.torn_lines
     )
     own = w.own_read_byte * (work.read_bytes + work.halo_bytes) + w.own_written_byte * work.written_bytes
-    return smooth_maximum(_SHARPNESS, share, own * (1 + schedule.imbalance) + w.round_trip * schedule.round_trips)
+    busiest = own * (1 + schedule.imbalance) + w.round_trip * schedule.round_trips
+    return smooth_maximum(_MEMORY_SHARPNESS, share, busiest)
 
 
 def reading_cycles(nbytes: int, limits: Limits) -> float:

@@ -47,7 +47,7 @@ class Schedule(NamedTuple):
     warps: float
     blocks: float
     staged_mib: float
-    # How far they are from giving each scheduler as many warps, all together and one block alone.
+    # How unevenly warps fall on the schedulers: all the resident ones, and those of one block.
     warp_skew: float
     block_skew: float
     waves: float

@@ -45,8 +45,8 @@ def size_class(task: Task) -> Task:
     )
 
 
-def timed_size(typical: Task) -> Task:
-    """What a class's tilings are ranked for. A class of sequences is wide, and its larger ones take longest."""
+def ranking_task(typical: Task) -> Task:
+    """The task whose time ranks a class's tilings. For sequences it is a larger one, since those take longest."""
     if len(typical.axes) > 1:
         return typical
     (axis,) = typical.axes
@@ -120,7 +120,7 @@ def _tile_sizes(axis: TiledAxis, targets: tuple[int, ...]) -> list[int]:
         sizes.add(round_up(size, unit))
         if target % 2 == 0 and size > 1:  # 16-bit columns move in pairs where the tile is even.
             sizes.add(round_up(size, math.lcm(unit, 2)))
-    return [size for size in sorted(sizes) if axis.window(size) <= _MOST_WINDOW]
+    return [size for size in sorted(sizes) if axis.window_length(size) <= _MOST_WINDOW]
 
 
 def _lane_groups(task: Task) -> list[int]:

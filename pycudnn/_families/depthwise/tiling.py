@@ -14,7 +14,7 @@ from pycudnn._runtime.source import Constant, Source
 from pycudnn._strides import Shape, ceil_div, round_up
 from pycudnn._task import Task
 
-# Found with NVRTC 13.0.
+# A window's columns times a slab's weights. Past about so many, NVRTC 13.0 stops unrolling.
 _MOST_UNROLLED_TERMS = 1450
 
 
@@ -84,7 +84,7 @@ class ThreadTile:
     def is_unrolled(self) -> bool:
         """If not, NVRTC leaves a loop over the window's columns: slow to compile, and three times as slow to run."""
         _, rows, columns = self.axes
-        return rows.tile == 1 or columns.window(columns.tile) * self.slab_weights <= _MOST_UNROLLED_TERMS
+        return rows.tile == 1 or columns.window_length(columns.tile) * self.slab_weights <= _MOST_UNROLLED_TERMS
 
     @cached_property
     def registers(self) -> int:
