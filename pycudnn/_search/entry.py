@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from pycudnn._families.candidate import FUSED
 from pycudnn._search.result import STATUSES, SearchResult, within_limit
-from pycudnn._search.store_key import Subject
+from pycudnn._search.store_key import Subject, outdated_families
 from pycudnn.options import Options
 
 FORMAT = 2
@@ -19,7 +19,6 @@ MOST_BYTES = 4 << 20
 # The stem, and the number among the entries that share it. A stem of format 1 lacks the prefix.
 ENTRY_NAME = re.compile(r"((?:v2-)?[0-9a-f]{32})\.(0|[1-9][0-9]*)\.json")
 _PREFIXES = {1: "", 2: "v2-"}
-_OWN_FAMILIES = ("depthwise", "grouped")
 _EPILOGUE = ("bias", "bias_dtype", "residual", "activation")
 
 _RESULT_TYPES: dict[str, tuple[type, ...]] = {
@@ -57,12 +56,13 @@ class Entry(NamedTuple):
         now_fits = any(self.workspace_limit < nbytes <= options.workspace_limit for nbytes in passed_over)
         return bool(self.fitting(options)) and not now_fits and (self.verified or not options.verify)
 
-    def with_kernels(self, kernels: str | None) -> "Entry":
-        """What still holds if our kernels have that hash: the libraries' results, as far as they were ahead."""
-        if kernels == self.description.get("kernels"):
+    def without_outdated(self) -> "Entry":
+        """Drops the results of families that have another version now, and the usable ones that those had beaten."""
+        outdated = outdated_families(self.description)
+        if not any(_families_in(each) & outdated for each in self.results):
             return self
-        ahead = takewhile(lambda each: each.status == "ok" and not _is_ours(each), self.results)
-        unusable = (each for each in self.results if each.status != "ok" and not _is_ours(each))
+        ahead = takewhile(lambda each: each.status == "ok" and not _families_in(each) & outdated, self.results)
+        unusable = (each for each in self.results if each.status != "ok" and not _families_in(each) & outdated)
         return self._replace(results=(*ahead, *unusable))
 
     def with_epilogue_of(self, description: dict[str, Any]) -> "Entry":
@@ -78,8 +78,8 @@ def _epilogue(description: dict[str, Any]) -> list[Any]:
     return [problem.get(name) for name in _EPILOGUE] if isinstance(problem, dict) else []
 
 
-def _is_ours(result: SearchResult) -> bool:
-    return any(part.partition(":")[0] in _OWN_FAMILIES for part in result.name.split("+"))
+def _families_in(result: SearchResult) -> set[str]:
+    return {part.partition(":")[0] for part in result.name.split("+")}
 
 
 def stem_of(key: dict[str, Any], version: int = FORMAT) -> str:

@@ -20,7 +20,7 @@ from pathlib import Path
 from pycudnn._cache import Cache
 from pycudnn._search.entry import MOST_BYTES, Entry, entry_text, is_of_format_1, parse_entry, read_text, stem_of
 from pycudnn._search.result import SearchResult
-from pycudnn._search.store_key import Subject, key_of_format_1
+from pycudnn._search.store_key import VERSION_1_HASH, Subject, key_of_format_1
 from pycudnn.errors import StoreWarning
 from pycudnn.options import Options
 
@@ -82,7 +82,8 @@ class Entries:
         """Those for this very search come first, so that whoever they served keeps the same winner."""
         paths = _format_1_paths.get_or_build(self._folder, partial(_index_format_1, self._folder)).get(self._stem, ())
         entries = filter(None, map(self._read, paths))
-        return sorted(entries, key=lambda entry: entry.description != self._subject.description)
+        this_search = self._subject.description | {"kernels": VERSION_1_HASH}
+        return sorted(entries, key=lambda entry: entry.description != this_search)
 
     def _read(self, path: Path) -> Entry | None:
         text = b""
@@ -90,8 +91,7 @@ class Entries:
             text = read_text(path)
             if self._bad.get(path) == text:
                 return None
-            description = self._subject.description
-            return parse_entry(path, text).with_kernels(description.get("kernels")).with_epilogue_of(description)
+            return parse_entry(path, text).without_outdated().with_epilogue_of(self._subject.description)
         except FileNotFoundError:
             return None
         except (OSError, ValueError) as error:

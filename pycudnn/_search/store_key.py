@@ -1,6 +1,5 @@
 """What a store's entry is found by, and what else it records of its search."""
 
-import hashlib
 import json
 import os
 from functools import cache
@@ -10,7 +9,6 @@ from pycudnn._ops.convolution import JOINT_DIRECTIONS, Convolution
 from pycudnn._ops.operation import Operation
 from pycudnn._runtime import nvrtc
 from pycudnn._runtime.device import Device
-from pycudnn._runtime.source import kernel_files
 from pycudnn.cudnn._library import library
 from pycudnn.errors import Error, UnavailableError
 from pycudnn.options import Options
@@ -18,8 +16,10 @@ from pycudnn.problem import Problem
 
 # The part of a description that is in the key as it stands.
 _SETTING = ("deterministic", "NVIDIA_TF32_OVERRIDE", "gpu", "cudnn", "nvrtc")
-# Sources whose kernels keep their names and lose no speed go by the earlier hash, so stored winners keep serving.
-_SAME_KERNELS = {"e94ec800a04040ba": "528cc52236af75b5"}
+# Raise a family's version when its stored winners are no longer among the fastest, or their names change meaning.
+FAMILY_VERSIONS = {"depthwise": 1, "grouped": 1}
+# Entries that were written before families had versions record this hash of the sources. It means version 1 of each.
+VERSION_1_HASH = "528cc52236af75b5"
 
 
 class Subject(NamedTuple):
@@ -39,6 +39,7 @@ def subject_of(operation: Operation, options: Options, device: Device) -> Subjec
         "NVIDIA_TF32_OVERRIDE": os.environ.get("NVIDIA_TF32_OVERRIDE"),
         "gpu": gpu_model(device),
         **versions(),
+        "kernels": " ".join(f"{family}.{version}" for family, version in FAMILY_VERSIONS.items()),
     }
     return Subject(*json.loads(json.dumps([_key(operation, options, description), description])))
 
@@ -78,7 +79,11 @@ def versions() -> dict[str, Any]:
         cudnn = [str(library()), library().cudnnGetCudartVersion()]
     except UnavailableError:
         cudnn = None
-    # The causal convolution has no rivals, so no entry depends on its kernels.
-    ranked = {name: text for name, text in kernel_files().items() if not name.startswith("causal")}
-    kernels = hashlib.sha256(repr(ranked).encode()).hexdigest()[:16]
-    return {"cudnn": cudnn, "nvrtc": list(nvrtc.version()), "kernels": _SAME_KERNELS.get(kernels, kernels)}
+    return {"cudnn": cudnn, "nvrtc": list(nvrtc.version())}
+
+
+def outdated_families(description: dict[str, Any]) -> set[str]:
+    """Returns the families of ours whose version today is not the one that a description records."""
+    kernels = description.get("kernels")
+    recorded = ("depthwise.1 grouped.1" if kernels == VERSION_1_HASH else str(kernels)).split()
+    return {family for family, version in FAMILY_VERSIONS.items() if f"{family}.{version}" not in recorded}

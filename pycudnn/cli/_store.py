@@ -81,8 +81,8 @@ def prune(
 
     def unwanted(entry: Entry) -> str | None:
         differing = [name for name, value in current.items() if entry.description.get(name) != value]
-        if differing == ["kernels"] and entry.with_kernels(current["kernels"]).results[:1] == entry.results[:1]:
-            differing = []  # Its winner is a library's.
+        if current and entry.without_outdated().results[:1] != entry.results[:1]:
+            differing.append("kernels")
         if differing:
             return f"it is for another version of {' and '.join(differing)}"
         return "it is for another GPU" if models is not None and entry.description.get("gpu") not in models else None

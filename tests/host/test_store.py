@@ -50,7 +50,7 @@ def world(monkeypatch, tmp_path):
         options = Options(**{"search": search, "store": state.folder} | options)
         return choose(Convolution(problem), options, device or described_h100(), TESTBED).name
 
-    monkeypatch.setattr(_families, "_HEURISTIC_ORDER", [("depthwise", propose), ("graph", propose)])
+    monkeypatch.setattr(_families, "_HEURISTIC_ORDER", [(name, propose) for name in ("depthwise", "grouped", "graph")])
     monkeypatch.setattr(tuner, "timed", timed)
     state.pick = pick
     with warnings.catch_warnings():
@@ -142,12 +142,15 @@ def test_allow_tf32_does_not_change_the_choice_for_16_bits(world):
     assert world.pick(problem=HALF, allow_tf32=True, algorithm="graph:fastest") == "graph:fastest"
 
 
-@pytest.mark.parametrize(("ours_us", "searches"), [(1.5, 1), (0.5, 2)])
-def test_new_kernels_of_ours_outdate_only_the_entries_that_they_won(world, monkeypatch, ours_us, searches):
-    world.times["depthwise:ours"] = ours_us
+@pytest.mark.parametrize(
+    ("ours_us", "family", "searches"),
+    [(1.5, "depthwise", 1), (0.5, "depthwise", 2), (0.5, "grouped", 1), (0.5, "new", 1)],
+)
+def test_a_new_version_of_a_family_outdates_only_the_entries_that_it_won(world, monkeypatch, ours_us, family, searches):
+    world.times |= {"depthwise:ours": ours_us, "grouped:ours": 1.7}
     winner = world.pick()
     with monkeypatch.context() as patch:
-        patch.setitem(store_key.versions(), "kernels", "another")
+        patch.setitem(store_key.FAMILY_VERSIONS, family, 1000)
         assert world.pick() == world.pick("stored") == winner
     assert (world.pick("stored"), world.searches) == (winner, searches)
 
@@ -261,7 +264,7 @@ def test_the_log_gives_each_choice_with_its_reason_and_counts_those_from_the_sto
     assert untimed.endswith("1 of 2 choices so far came from the store")
 
 
-def saved_in_format_1(folder, results=None, **changes):
+def saved_in_format_1(folder, results=None, winner="graph:fastest", **changes):
     """The first release's entry, for this environment's versions, as an editor on Windows saves it."""
 
     def digest(value):
@@ -270,6 +273,7 @@ def saved_in_format_1(folder, results=None, **changes):
     content = json.loads(FORMAT_1.read_text())
     del content["checksum"]
     content["key"] |= store_key.versions() | changes
+    content["results"][0]["name"] = winner
     content["results"] = content["results"][results or slice(None)]
     folder.mkdir(exist_ok=True)
     text = json.dumps(content | {"checksum": digest(content)}, indent=1).replace("\n", "\r\n")
@@ -286,9 +290,22 @@ def test_an_entry_in_format_1_opens_whole():
     ]
 
 
-def test_entries_that_the_first_releases_kernels_won_are_not_outdated():
-    """A kernel edit fails this. Renew `_SAME_KERNELS` if stored winners stay among the fastest, or delete both."""
-    assert store_key.versions()["kernels"] == json.loads(FORMAT_1.read_text())["key"]["kernels"]
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("family", ["depthwise", "grouped"])
+@pytest.mark.parametrize(
+    ("kernels", "today", "serves"),
+    [("528cc52236af75b5", 1, True), ("528cc52236af75b5", 2, False), ("0" * 16, 1, False)],
+)
+def test_the_released_hash_of_the_sources_means_version_1(world, monkeypatch, version, family, kernels, today, serves):
+    monkeypatch.setitem(store_key.FAMILY_VERSIONS, family, today)
+    world.times[winner := f"{family}:ours"] = 0.5
+    if version == 1:
+        saved_in_format_1(world.folder, winner=winner, kernels=kernels)
+    else:
+        key, description = store_key.subject_of(Convolution(PROBLEM), Options(), described_h100())
+        result = pycudnn.SearchResult(winner, family, 0.5, 0, True, "ok", "")
+        Entries(world.folder, Subject(key, description | {"kernels": kernels})).add([result], Options())
+    assert world.pick("heuristic") == (winner if serves else "graph:first")
 
 
 @pytest.mark.parametrize("changes", [{}, {"kernels": "earlier ones"}])
