@@ -136,6 +136,12 @@ def new_handle() -> Resource:
 
 
 @cache
+def version() -> tuple[int, int, int]:
+    number = ctypes.CFUNCTYPE(c_size_t)(("cublasLtGetVersion", _library()))()
+    return number // 10000, number // 100 % 100, number % 100
+
+
+@cache
 def _function(name: str) -> Any:
     """cublasLt<name>, raising on failure."""
     bound: Any = _library()[f"cublasLt{name}"]

@@ -13,6 +13,7 @@ from pycudnn._cublas import Matrix, Product
 from pycudnn._dtypes import ITEMSIZE
 from pycudnn._families import reshaped, rewrites, unfused
 from pycudnn._families.candidate import FUSED, Candidate
+from pycudnn._families.cudnn import errata
 from pycudnn._launch.program import WORKSPACE, Program
 from pycudnn._launch.reduction import PARTIALS, folded
 from pycudnn._launch.routines import MatmulCall
@@ -56,6 +57,7 @@ def propose(task: Task, device: Device, splits: Sequence[bool] = (True, False)) 
                     partial(_build, call, calls, task, inner, device),
                     # 16-bit values that were widened fit TF32 exactly.
                     needs_tf32="rounds to TF32" if tf32 and task.dtype == "float32" else None,
+                    objection=errata.objection_to_cublas(device.limits.arch),
                 )
 
 

@@ -59,6 +59,7 @@ class _Described:
         x, w, y = self._descriptors
         arch, inner = self._device.limits.arch, self._inner
         has_tf32 = inner.dtype == "float32" and version() >= (8,) and arch >= 80
+        is_suspect = errata.may_hide_blocked_engine(self._outer, version(), arch)
         seen = set()
         for conv in map(self._convolution, ("tensor_op", None) if has_tf32 else (None,)):
             for algorithm in self._handle.algorithms(inner.direction, x, w, conv, y):
@@ -77,8 +78,8 @@ class _Described:
                     deterministic=algorithm.deterministic,
                     needs_tf32=precision.needs_tf32(method, self._outer, inner),
                     launches=self._count,
-                    objection=errata.objection(algorithm.name, self._outer, version(), arch)
-                    or errata.users_objection_to_unseen_engine(inner.direction)
+                    suspect=is_suspect,
+                    objection=errata.objection_to_fixed(algorithm.name, self._outer, version(), arch)
                     or precision.objection(method, inner),
                 )
 
