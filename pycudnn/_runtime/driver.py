@@ -34,6 +34,18 @@ def call(name: str, *arguments: Any) -> Any:
 
 
 @cache
+def version() -> tuple[int, int]:
+    """The newest CUDA that the driver supports."""
+    major, rest = divmod(call("cuDriverGetVersion"), 1000)
+    return major, rest // 10
+
+
+def can_start_early(arch: int) -> bool:
+    """Programmatic stream serialization needs Hopper. Any launch may be captured, and graphs have it from CUDA 12.3."""
+    return arch >= 90 and version() >= (12, 3)
+
+
+@cache
 def address(name: str) -> int:
     """Of a driver function, for the replays to call."""
     bindings()

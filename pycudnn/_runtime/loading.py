@@ -12,7 +12,7 @@ def load_kernel(source: Source, limits: Limits) -> Kernel:
     module = driver.call("cuModuleLoadData", cubin)
     function = driver.call("cuModuleGetFunction", module, source.name.encode())
     launcher = driver.address("cuLaunchKernelEx")
-    kernel = Kernel(source.name, registers, local_bytes, int(function), launcher, starts_early=limits.arch >= 90)
+    kernel = Kernel(source.name, registers, local_bytes, int(function), launcher, driver.can_start_early(limits.arch))
     driver.release_with(kernel, "cuModuleUnload", module)
     dynamic_shared = driver.bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     driver.call("cuFuncSetAttribute", function, dynamic_shared, limits.shared_bytes_per_block)
