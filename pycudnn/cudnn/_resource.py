@@ -19,9 +19,9 @@ class Resource:
         self._destroy, self._process = destroy, os.getpid()
 
     @property
-    def _as_parameter_(self) -> int:
-        """What ctypes passes for this object."""
-        return self._address
+    def _as_parameter_(self) -> ctypes.c_void_p:
+        """What ctypes passes for this object. Without `argtypes`, it would cut an int to 32 bits."""
+        return ctypes.c_void_p(self._address)
 
     def _require_open(self, name: str) -> None:
         if not self._address:

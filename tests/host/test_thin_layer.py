@@ -141,3 +141,11 @@ def test_a_library_that_cannot_be_used_is_named(tmp_path, source, message):
         subprocess.run(["cc", "-shared", "-xc", "-", "-o", path], input=source.encode(), check=True)
     with closing(Worker(PYCUDNN_LIBRARY=str(path))) as worker, pytest.raises(pycudnn.UnavailableError, match=message):
         worker(cudnn.version)
+
+
+def test_a_descriptor_reaches_a_function_without_argtypes_whole():
+    descriptor, printed = TensorDescriptor((1, 2, 3), (6, 3, 1), "float32"), ctypes.create_string_buffer(32)
+    descriptor.close()
+    descriptor._address = 0x7F12_3456_7890
+    ctypes.CDLL(None).sprintf(printed, b"%p", descriptor)
+    assert printed.value == b"0x7f1234567890"
