@@ -71,7 +71,7 @@ _set_strategy, _strategy, _action = (
 )
 for _path in ("Tensor._base", "Tensor._cdata", "autograd.forward_ad._current_level"):
     _find(_path)
-base_of, impl_address_of, buffers_of = map(attrgetter, ("_base", "_cdata", "_buffers"))
+base_of, impl_address_of, buffers_of, schema_of = map(attrgetter, ("_base", "_cdata", "_buffers", "_schema"))
 
 # Only looked for in traces.
 traceable_assert = _look_up("_assert")
@@ -113,7 +113,7 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
-# The C++ functions that replay.c needs beside torch's stable C ABI, as the linker names them.
+# The C++ functions that override.c needs beside torch's stable C ABI, as the linker names them.
 GLOBAL_CONTEXT = "_ZN2at13globalContextEv"
 FLAG_READERS = (
     "_ZNK2at7Context16userEnabledCuDNNEv",
@@ -126,6 +126,16 @@ FLOAT32_PRECISION = "_ZNK2at7Context16float32PrecisionENS_14Float32BackendENS_9F
 PRECISIONS = ("none", "ieee", "tf32", "bf16")
 DIM_FROM_PYTHON = "_ZNK3c1010TensorImpl10dim_customEv"
 OPERATOR_DELETE = "_ZdlPv"
+CATCHING = ("__cxa_begin_catch", "__cxa_end_catch")
+EMPTY_STRIDED = {
+    "cpu": "_ZN2at6detail17empty_strided_cpuEN3c108ArrayRefIlEES3_NS1_10ScalarTypeEb",
+    "cuda": "_ZN2at6detail18empty_strided_cudaEN3c108ArrayRefIlEES3_NS1_10ScalarTypeESt8optionalINS1_6DeviceEE",
+}
+# The parameters of torch's own kernels, which end their names.
+_KERNEL_PARAMETERS = {
+    "convolution": "RKNS_6TensorES3_RKSt8optionalIS1_EN3c108ArrayRefIlEESA_SA_bSA_l",
+    "convolution_backward": "RKNS_6TensorES3_S3_N3c1016OptionalArrayRefIlEENS4_8ArrayRefIlEES8_S8_bS8_lSt5arrayIbLm3EE",
+}
 
 
 def c_function(name: str) -> Any:
@@ -134,3 +144,16 @@ def c_function(name: str) -> Any:
         if hasattr(library, name):
             return library[name]
     raise UnavailableError(f"torch {torch.__version__} has no C function {name}")
+
+
+def c_address(name: str) -> int | None:
+    return ctypes.cast(c_function(name), ctypes.c_void_p).value
+
+
+def kernel_address(operator: str, device_type: str) -> int | None:
+    """Returns the address of torch's own kernel for a type of device, or else of its kernel for all of them."""
+    ending = f"{len(operator)}{operator}E{_KERNEL_PARAMETERS.get(operator)}"
+    try:
+        return c_address(f"_ZN2at{len(device_type)}{device_type}{ending}")
+    except UnavailableError:
+        return c_address(f"_ZN2at25compositeexplicitautograd{ending}")

@@ -20,7 +20,8 @@ Result = TypeVar("Result")
 
 @contextmanager
 def plain_torch() -> Iterator[None]:
-    """With nothing of ours registered, which `disable()` promises only where there is no other thread."""
+    """Nothing of ours stays registered, as it would after `disable()`."""
+    pycudnn.torch.disable()
     _override.unregister()
     yield
 

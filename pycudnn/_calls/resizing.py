@@ -1,7 +1,7 @@
 """A depthwise sequence at a new length or batch: the call for a similar one, with the new sizes put in.
 
 That skips the operation, the search and the program, which are nine tenths of the cost of a first call. Under
-`enable()`, replay.c is given a `Span` of sizes, within which it skips Python too.
+`enable()`, override.c is given a `Span` of sizes, within which it skips Python too.
 """
 
 import math
@@ -35,7 +35,7 @@ _layers = Cache[tuple["Resizer", ...]](1024, "sequence layers")
 
 
 class Span(NamedTuple):
-    """Sizes over which every word of a call's code is linear, so that replay.c can resize it without Python."""
+    """Sizes over which every word of a call's code is linear, so that override.c can resize it without Python."""
 
     batches: range
     x_lengths: range

@@ -1,4 +1,4 @@
-"""Loads replay.c, which pip compiles beside this file if there is a C compiler."""
+"""Loads the library that pip compiles from the C files beside this one, if there is a C compiler."""
 
 import ctypes
 import os
@@ -11,7 +11,7 @@ from pycudnn.errors import UnavailableError
 
 FILE = Path(__file__).with_name("libreplay.abi3.so")
 # replay.c has the same number. Both change with any struct or function that they share.
-INTERFACE = 3
+INTERFACE = 4
 REMEDY = "Install a C compiler, such as gcc, and then install pycudnn again."
 
 _FUNCTIONS: dict[str, tuple[Any, Any]] = {
@@ -20,7 +20,7 @@ _FUNCTIONS: dict[str, tuple[Any, Any]] = {
     "run": (c_int64, None),
     "keep": (None, (c_void_p,)),
     "forget": (None, (c_void_p,)),
-    "register_kernels": (ctypes.c_int, (ctypes.c_char_p, c_void_p)),
+    "register_kernel": (ctypes.c_int, (ctypes.c_int, *[ctypes.c_char_p] * 3, c_void_p)),
 }
 
 

@@ -48,7 +48,8 @@ class Replay:
         self._gpu = gpu
         self._queue = _queues.get(gpu) or _queues.setdefault(gpu, _Queue())
         self._values = struct.Struct(f"3Q2d{1 + len(names)}Q")
-        sources = {name: index for index, name in enumerate((*_LEADING, *names))}
+        # The place of each slot among the values of a call.
+        self.slots = {name: index for index, name in enumerate((*_LEADING, *names))}
         uses_cudnn = any(launch.routine.uses_cudnn for launch in self._launches)
         self.cudnn = address_of(gpu.handles.eager) if uses_cudnn else 0
         self._set_stream = library().address("cudnnSetStream") if uses_cudnn else 0
@@ -58,7 +59,7 @@ class Replay:
         # Where each launch's pairs lie in the code.
         self._places = []
         for launch in self._launches:
-            pairs = _pairs(launch, sources)
+            pairs = _pairs(launch, self.slots)
             flat.extend((launch.routine.kind, len(pairs) // 2, *pairs))
             self._places.append((len(flat) - len(pairs), len(flat)))
         self._use(flat)

@@ -51,7 +51,7 @@ class Demand:
 
     def __init__(self, key: str, job: Job | None, device: Device) -> None:
         self.key, self.job, self.device = key, job, device
-        # When the next review is due, by the monotonic clock. replay.c reads it too.
+        # When the next review is due, by the monotonic clock. entries.c reads it too.
         self.due_ns = c_int64(time.monotonic_ns() + _PERIOD_NS)
         self.reviews = 0
         self.is_met = self.has_failed = False

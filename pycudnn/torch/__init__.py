@@ -3,9 +3,9 @@
 from pycudnn.torch import grad
 from pycudnn.torch._causal import causal_conv1d_fn, causal_conv1d_update, causal_conv1d_varlen_states
 from pycudnn.torch._causal_package import install_causal_conv1d
+from pycudnn.torch._enable import disable, enable
 from pycudnn.torch._functional import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from pycudnn.torch._fusion import fuse
-from pycudnn.torch._override import disable, enable
 from pycudnn.torch._state import stats
 
 __all__ = [

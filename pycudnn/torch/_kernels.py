@@ -5,7 +5,7 @@ left to torch too, so that the error is the one that the program expects.
 """
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,9 +22,8 @@ from pycudnn._strides import packed_strides
 from pycudnn.errors import ArgumentError, ArgumentTypeError, CaptureError, NotSupportedError, OutOfMemoryError
 from pycudnn.options import Options
 from pycudnn.problem import Problem
+from pycudnn.torch._override import Operator, Outcome, Tensor
 from pycudnn.torch._state import STATE, Flags, Settings
-
-Tensor = Any
 
 _log = logging.getLogger("pycudnn")
 _DTYPES = frozenset(getattr(torch, name) for name in FLOATS)
@@ -39,18 +38,6 @@ class Geometry(NamedTuple):
     transposed: bool
     output_padding: list[int]
     groups: int
-
-
-class Outcome(NamedTuple):
-    # None leaves the call to torch.
-    result: Any = None
-    call: Call | None = None
-    # Whether every call with these forms, settings and flags goes the same way.
-    repeats: bool = True
-
-
-# Takes the settings, torch's flags, and the arguments of aten's operator.
-Kernel = Callable[..., Outcome]
 
 
 def convolution(settings: Settings, flags: Flags, x: Tensor, w: Tensor, bias: Tensor | None, *geometry: Any) -> Outcome:
@@ -128,7 +115,9 @@ def _invoke(
     except (CaptureError, OutOfMemoryError) as error:
         if settings.options is not None:
             raise
-        _log.warning("torch computes this call, since %s", error)
+        # If torch runs out of memory too, its error says all.
+        level = logging.INFO if isinstance(error, OutOfMemoryError) else logging.WARNING
+        _log.log(level, "torch computes this call, since %s", error)
         return Outcome(repeats=False)
 
 
@@ -197,3 +186,22 @@ def _torch_gives_channels_last(x: Tensor, w: Tensor, problem: Problem) -> bool:
 _FORWARD = Function(("x", "w"), ("y",), _bind, optional=("bias",), keyed=True, resizes=True)
 _FUSED = Function(("x", "w"), ("y",), _bind, optional=("bias", "residual"), keyed=True, resizes=True)
 _BACKWARD = Function(("dy", "x", "w"), ("dx", "dw", "db"), _bind, keyed=True, resizes=True)
+
+OPERATORS = (
+    Operator(
+        "aten::convolution",
+        convolution,
+        {"input": "x", "weight": "w", "bias": "bias"},
+        ("y",),
+        is_counted=True,
+        resizes=True,
+    ),
+    Operator(
+        "aten::convolution_backward",
+        convolution_backward,
+        {"grad_output": "dy", "input": "x", "weight": "w"},
+        ("dx", "dw", "db"),
+        is_counted=True,
+        resizes=True,
+    ),
+)

@@ -11,7 +11,7 @@ import torch
 
 from pycudnn import _torch_private as private
 from pycudnn.torch import _kernels
-from pycudnn.torch._kernels import Kernel, Tensor
+from pycudnn.torch._override import Kernel, Tensor
 from pycudnn.torch._second_derivative import ATEN, Operators, second_derivative
 from pycudnn.torch._state import STATE, Flags
 

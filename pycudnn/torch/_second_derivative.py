@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pycudnn.torch._kernels import Tensor
+from pycudnn.torch._override import Operator, Outcome, Tensor
+from pycudnn.torch._state import Flags, Settings
 
 
 class Operators(NamedTuple):
@@ -40,3 +41,14 @@ def second_derivative(
         # Where one is missing, the call reads only the shape and layout of its stand-in.
         dx, dw, _ = operators.backward(dy, x if ddx is None else ddx, w if ddw is None else ddw, None, *geometry, mask)
     return ddy, dx if mask[0] else None, dw if mask[1] else None
+
+
+def _double_backward(_settings: Settings, _flags: Flags, *arguments: Any) -> Outcome:
+    ddx, ddw, ddb, dy, w, x, *geometry, need = arguments
+    if not x.numel():
+        return Outcome()  # torch has rules of its own for empty inputs.
+    return Outcome(second_derivative(ATEN, (dy, x, w), (ddx, ddw, ddb), geometry, need))
+
+
+# Autograd calls this for the second derivative, and torch's own kernel loops over the groups.
+DOUBLE_BACKWARD = Operator("aten::_convolution_double_backward", _double_backward)

@@ -81,7 +81,7 @@ class State:
     device_type: str = "cuda"
     settings: Settings = field(default_factory=Settings)
     counts: dict[str, int] = field(default_factory=lambda: {"pycudnn": 0, "torch": 0})
-    # replay.c counts apart, with atomics.
+    # override.c counts apart, with atomics.
     native_counts: dict[str, ctypes.c_long] = field(
         default_factory=lambda: {"pycudnn": ctypes.c_long(), "torch": ctypes.c_long()}
     )

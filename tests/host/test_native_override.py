@@ -1,4 +1,4 @@
-"""replay.c as torch's kernel, under AddressSanitizer. CPU tensors pass for those of a GPU, which the host plays."""
+"""override.c as torch's kernel, under AddressSanitizer. CPU tensors pass for those of a GPU, which the host plays."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +10,8 @@ torch = pytest.importorskip("torch")
 
 import pycudnn.torch
 from pycudnn import Options
-from pycudnn.torch import _kernels, _native
+from pycudnn.torch import _kernels
+from pycudnn.torch._override import entries
 from tests.support.frontend.common import counting, output_and_gradients
 from tests.support.frontend.common import small_batch as batch
 from tests.support.frontend.common import small_model as model
@@ -96,13 +97,13 @@ def _check_eviction():
         while not stop.is_set():
             torch.testing.assert_close([torch.conv1d(x, w, groups=4) for x in inputs], expected)
 
-    with on_the_host_device(), mock.patch.object(_native._entries, "limit", 4), ThreadPoolExecutor(3) as pool:
+    with on_the_host_device(), mock.patch.object(entries._entries, "limit", 4), ThreadPoolExecutor(3) as pool:
         expected = [torch.conv1d(x, w, groups=4) for x in inputs]
         pycudnn.torch.enable()
         threads = [pool.submit(convolve) for _ in range(3)]
         while pycudnn.torch.stats()["pycudnn"] < 600 and not any(thread.done() for thread in threads):
             stop.wait(0.02)
-            assert len(_native._entries) <= 5
+            assert len(entries._entries) <= 5
             _kernels._FORWARD._calls.clear()
         stop.set()
         for thread in threads:
@@ -115,7 +116,7 @@ def test_entries_are_bounded_and_may_go_while_other_threads_run_them(sanitized):
 
 def _check_hot_entry():
     w, hot = torch.randn(4, 1, 1, 3), torch.randn(2, 4, 2, 39)
-    with on_the_host_device() as in_python, mock.patch.object(_native._entries, "limit", 4), pycudnn.torch.enable():
+    with on_the_host_device() as in_python, mock.patch.object(entries._entries, "limit", 4), pycudnn.torch.enable():
         for width in range(40, 50):
             conv2d(hot, w, groups=4), conv2d(torch.randn(2, 4, 2, width), w, groups=4)
     assert in_python.call_count == 11

@@ -53,16 +53,14 @@ def test_torch_is_imported_on_first_use_and_a_process_can_end_while_enabled():
     assert run(program, PYCUDNN_NATIVE="1") == ""
 
 
-def test_the_python_replay_warns_once_and_a_lone_thread_gets_torchs_kernels_back():
+def test_the_python_replay_warns_once():
     program = """if True:
         import pycudnn.torch
-        from tests.support.frontend.switching import is_registered
         for _ in range(2):
             with pycudnn.torch.enable():
-                assert is_registered()
-            assert not is_registered()
+                pass
     """
-    assert run(program, "-Walways::RuntimeWarning", PYCUDNN_NATIVE="0").count("<string>:5: RuntimeWarning") == 1
+    assert run(program, "-Walways::RuntimeWarning", PYCUDNN_NATIVE="0").count("<string>:4: RuntimeWarning") == 1
     assert run(program, PYCUDNN_NATIVE="1") == ""
 
 

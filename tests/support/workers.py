@@ -48,9 +48,9 @@ def sanitizer_environment():
 
 
 def build_sanitized_replay(folder):
-    source, target = Path(native.__file__).with_name("replay.c"), folder / "libreplay.so"
+    sources, target = Path(native.__file__).parent.glob("*.c"), folder / "libreplay.so"
     flags = ["-std=c11", "-O1", "-g", "-fexceptions", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    subprocess.run(["gcc", *flags, "-shared", "-fPIC", source, "-o", target], check=True)
+    subprocess.run(["gcc", *flags, "-shared", "-fPIC", *sources, "-o", target], check=True)
     return str(target)
 
 

@@ -16,6 +16,7 @@ def serving(device):
         try:
             yield device
         finally:
+            pycudnn.torch.disable()
             _override.unregister()
 
 
