@@ -15,6 +15,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "seeds(count): run the test with that many values of `seed`")
+    config.addinivalue_line("markers", "quick: the sample of the GPU tests that runs in four minutes on 16 cores")
     config.addinivalue_line("markers", "needs_memory: may be skipped on a small GPU, even with --require-gpu")
 
 
