@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pycudnn import _checks
+from pycudnn.errors import ArgumentError
+
 _Values = NDArray[np.float64]
 
-# No activation magnifies an error by more. It is hardswish's slope just below 3.
-STEEPEST_SLOPE = 1.5
+# The default for "leaky_relu", as in PyTorch. Every other activation keeps this value and ignores it.
+NEGATIVE_SLOPE = 0.01
 
 
 def _sigmoid(z: _Values) -> _Values:
@@ -19,15 +23,32 @@ def _sigmoid(z: _Values) -> _Values:
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
-ACTIVATIONS: dict[str, Callable[[_Values], _Values]] = {
-    "relu": lambda z: np.maximum(z, 0),
-    "relu6": lambda z: np.clip(z, 0, 6),
-    "silu": lambda z: z * _sigmoid(z),
-    "gelu": lambda z: z / 2 * _erfc(-z / math.sqrt(2)),
-    "gelu_tanh": lambda z: z * _sigmoid(math.sqrt(8 / math.pi) * (z + 0.044715 * z**3)),
-    "hardswish": lambda z: z * np.clip(z / 6 + 0.5, 0, 1),
+# Each takes the values and the negative slope.
+ACTIVATIONS: dict[str, Callable[[_Values, float], _Values]] = {
+    "relu": lambda z, _: np.maximum(z, 0),
+    "relu6": lambda z, _: np.clip(z, 0, 6),
+    "silu": lambda z, _: z * _sigmoid(z),
+    "gelu": lambda z, _: z / 2 * _erfc(-z / math.sqrt(2)),
+    "gelu_tanh": lambda z, _: z * _sigmoid(math.sqrt(8 / math.pi) * (z + 0.044715 * z**3)),
+    "hardswish": lambda z, _: z * np.clip(z / 6 + 0.5, 0, 1),
+    "leaky_relu": lambda z, slope: np.where(z > 0, z, z * slope),
 }
 
 
-def activated(values: _Values, activation: str | None) -> _Values:
-    return values if activation is None else ACTIVATIONS[activation](values)
+def checked_activation(activation: Any, negative_slope: Any) -> tuple[str | None, float]:
+    name = None if activation is None else _checks.choice("activation", activation, ACTIVATIONS)
+    slope = _checks.real("negative_slope", negative_slope)
+    if not math.isfinite(slope):
+        raise ArgumentError(f"negative_slope={slope} must be finite")
+    if slope != NEGATIVE_SLOPE and name != "leaky_relu":
+        raise ArgumentError(f"negative_slope={slope} needs activation='leaky_relu', not {name!r}")
+    return name, slope
+
+
+def activated(values: _Values, activation: str | None, negative_slope: float) -> _Values:
+    return values if activation is None else ACTIVATIONS[activation](values, negative_slope)
+
+
+def steepest_slope(activation: str | None, negative_slope: float) -> float:
+    """Returns a bound on how much the activation magnifies an error. Hardswish's slope just below 3 is 1.5."""
+    return max(1.5, abs(negative_slope)) if activation else 1.0

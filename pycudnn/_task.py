@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from pycudnn._activations import NEGATIVE_SLOPE
 from pycudnn._operands import MAX_ALIGNMENT, Access, Operand, Operands
 from pycudnn._strides import layouts_coincide
 from pycudnn.problem import Problem
@@ -66,6 +67,7 @@ class Task:
     residual: bool = False
     # None is `dtype`.
     bias_dtype: str | None = None
+    negative_slope: float = NEGATIVE_SLOPE
 
     def altered(self, **changes: Any) -> "Task":
         """Itself if nothing changes, and with that its operands, which take long to work out."""
@@ -79,7 +81,8 @@ class Task:
     @property
     def bare(self) -> "Task":
         """The convolution alone, which overwrites its result."""
-        return self.altered(bias=False, accumulate=False, activation=None, residual=False, bias_dtype=None)
+        epilogue = {"activation": None, "negative_slope": NEGATIVE_SLOPE, "residual": False, "bias_dtype": None}
+        return self.altered(bias=False, accumulate=False, **epilogue)
 
     @cached_property
     def operands(self) -> Operands:
@@ -150,6 +153,7 @@ def lower(problem: Problem) -> Task:
         scaled=problem.scaled,
         alignment=min(problem.alignment, MAX_ALIGNMENT),
         activation=problem.activation,
+        negative_slope=problem.negative_slope,
         residual=problem.residual,
         bias_dtype=problem.bias_dtype if problem.bias and problem.direction == "forward" else None,
     )

@@ -11,7 +11,8 @@ All of them take these keywords:
 
 `conv` and `conv_transpose` also take an epilogue, out = activation(alpha * (conv + bias) + residual) + beta * out:
 
-    activation: "relu", "relu6", "silu", "gelu", "gelu_tanh" or "hardswish".
+    activation: "relu", "relu6", "silu", "gelu", "gelu_tanh", "hardswish" or "leaky_relu".
+    negative_slope: what "leaky_relu" multiplies negative values by.
     residual: an array of the result's shape and dtype.
 
 The caller's arrays are only read: their data, strides, shape and offset never change. `out` alone is written.
@@ -21,6 +22,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pycudnn import _checks
+from pycudnn._activations import NEGATIVE_SLOPE
 from pycudnn._calls.convolution import bind_convolution, bind_forward
 from pycudnn._calls.dispatch import Function
 from pycudnn.options import DEFAULT_OPTIONS, Options, checked_options
@@ -49,6 +51,7 @@ def conv(
     dilation: PerAxis = 1,
     groups: int = 1,
     activation: str | None = None,
+    negative_slope: float = NEGATIVE_SLOPE,
     residual: Any = None,
     out: Any = None,
     alpha: float = 1.0,
@@ -57,7 +60,7 @@ def conv(
     options: Options | None = None,
 ) -> Any:
     """The cross-correlation of x (N, C, ...) with w (K, C/groups, ...), plus bias (K,)."""
-    keywords = ("forward", stride, padding, dilation, groups, activation)
+    keywords = ("forward", stride, padding, dilation, groups, activation, negative_slope)
     options = DEFAULT_OPTIONS if options is None else checked_options(options)
     _FORWARD.invoke(arrays := [x, w, bias, residual, out], keywords, alpha, beta, stream, options)
     return arrays[-1]
@@ -74,6 +77,7 @@ def conv_transpose(
     dilation: PerAxis = 1,
     groups: int = 1,
     activation: str | None = None,
+    negative_slope: float = NEGATIVE_SLOPE,
     residual: Any = None,
     out: Any = None,
     alpha: float = 1.0,
@@ -82,7 +86,7 @@ def conv_transpose(
     options: Options | None = None,
 ) -> Any:
     """The transposed convolution of x (N, C, ...) with w (C, K/groups, ...), plus bias (K,)."""
-    keywords = ("forward", stride, padding, dilation, groups, True, output_padding, activation)
+    keywords = ("forward", stride, padding, dilation, groups, True, output_padding, activation, negative_slope)
     _FORWARD.invoke(arrays := [x, w, bias, residual, out], keywords, alpha, beta, stream, checked_options(options))
     return arrays[-1]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from pycudnn import _checks
-from pycudnn._activations import ACTIVATIONS
+from pycudnn._activations import NEGATIVE_SLOPE, checked_activation
 from pycudnn._dtypes import ITEMSIZE, dtype_name
 from pycudnn._strides import Shape, ceil_div
 from pycudnn.errors import ArgumentError, ArgumentTypeError
@@ -41,7 +41,8 @@ class Problem:
             float32. Any call may pass an `alpha` either way.
         alignment: in bytes, a promise about the address of every operand but the bias and its gradient.
         dw_dtype, db_dtype, bias_dtype: None follows `dtype`; a 16-bit problem may ask for float32.
-        activation: "relu", "relu6", "silu", "gelu", "gelu_tanh", "hardswish" or None. Only for "forward".
+        activation: "relu", "relu6", "silu", "gelu", "gelu_tanh", "hardswish", "leaky_relu" or None. Only for "forward".
+        negative_slope: what "leaky_relu" multiplies negative values by.
         residual: whether an array like y is added before the activation. Only for "forward".
     """
 
@@ -69,6 +70,7 @@ class Problem:
     activation: str | None = None
     residual: bool = False
     bias_dtype: str | None = None
+    negative_slope: float = NEGATIVE_SLOPE
     y_shape: Shape = field(init=False, compare=False, repr=False)
     _w_channels_last: bool = field(init=False, repr=False)
 
@@ -95,12 +97,14 @@ class Problem:
         dw_dtype: Any = None,
         db_dtype: Any = None,
         activation: str | None = None,
+        negative_slope: float = NEGATIVE_SLOPE,
         residual: bool = False,
         bias_dtype: Any = None,
     ) -> None:
         x_shape, w_shape = _checked_shapes(x_shape, w_shape)
         rank = len(x_shape) - 2
         dtype = dtype_name("dtype", dtype)
+        activation, negative_slope = checked_activation(activation, negative_slope)
         vars(self).update(
             x_shape=x_shape,
             w_shape=w_shape,
@@ -121,7 +125,8 @@ class Problem:
             alignment=checked_alignment(alignment, dtype),
             dw_dtype=_checked_wider_dtype("dw_dtype", dw_dtype, dtype),
             db_dtype=_checked_wider_dtype("db_dtype", db_dtype, dtype),
-            activation=None if activation is None else _checks.choice("activation", activation, ACTIVATIONS),
+            activation=activation,
+            negative_slope=negative_slope,
             residual=_checks.flag("residual", residual),
             bias_dtype=_checked_wider_dtype("bias_dtype", bias_dtype, dtype),
         )
@@ -218,6 +223,8 @@ class Problem:
 def arguments_of(problem: Problem) -> dict[str, Any]:
     """What `Problem(**arguments)` makes the same problem from. Stores and reports name only an epilogue in use."""
     arguments = {each.name: getattr(problem, each.name) for each in fields(problem) if each.init}
+    if problem.activation != "leaky_relu":
+        del arguments["negative_slope"]
     return {name: value for name, value in arguments.items() if value or name not in _EPILOGUE}
 
 

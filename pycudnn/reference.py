@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pycudnn import _checks
-from pycudnn._activations import ACTIVATIONS
+from pycudnn._activations import NEGATIVE_SLOPE, activated, checked_activation
 from pycudnn._strides import Shape
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.problem import Padding, PerAxis, Problem
@@ -32,12 +31,13 @@ def conv(
     dilation: PerAxis = 1,
     groups: int = 1,
     activation: str | None = None,
+    negative_slope: float = NEGATIVE_SLOPE,
     residual: ArrayLike | None = None,
 ) -> _Array:
     """The cross-correlation of x (N, C, ...) with w (K, C/groups, ...), plus bias and residual, activated."""
     x, w = _as_float64("x", x), _as_float64("w", w)
     problem = _problem(x.shape, w.shape, stride, padding, dilation, groups, False, 0)
-    return _epilogue(_gather(x, w, problem, problem.y_shape), bias, residual, activation)
+    return _epilogue(_gather(x, w, problem, problem.y_shape), bias, residual, activation, negative_slope)
 
 
 def conv_transpose(
@@ -51,12 +51,13 @@ def conv_transpose(
     dilation: PerAxis = 1,
     groups: int = 1,
     activation: str | None = None,
+    negative_slope: float = NEGATIVE_SLOPE,
     residual: ArrayLike | None = None,
 ) -> _Array:
     """The transposed convolution of x (N, C, ...) with w (C, K/groups, ...), plus bias and residual, activated."""
     x, w = _as_float64("x", x), _as_float64("w", w)
     problem = _problem(x.shape, w.shape, stride, padding, dilation, groups, True, output_padding)
-    return _epilogue(_scatter(x, w, problem, problem.y_shape), bias, residual, activation)
+    return _epilogue(_scatter(x, w, problem, problem.y_shape), bias, residual, activation, negative_slope)
 
 
 def conv_backward_data(
@@ -159,7 +160,9 @@ def _add_by_group(target: _Array, grouped: _Array) -> None:
     channels_first += grouped.reshape(channels_first.shape)
 
 
-def _epilogue(y: _Array, bias: ArrayLike | None, residual: ArrayLike | None, activation: str | None) -> _Array:
+def _epilogue(
+    y: _Array, bias: ArrayLike | None, residual: ArrayLike | None, activation: str | None, negative_slope: float
+) -> _Array:
     if bias is not None:
         bias = _as_float64("bias", bias)
         _check_shape("bias", bias, y.shape[1:2])
@@ -168,7 +171,7 @@ def _epilogue(y: _Array, bias: ArrayLike | None, residual: ArrayLike | None, act
         residual = _as_float64("residual", residual)
         _check_shape("residual", residual, y.shape)
         y += residual
-    return y if activation is None else ACTIVATIONS[_checks.choice("activation", activation, ACTIVATIONS)](y)
+    return activated(y, *checked_activation(activation, negative_slope))
 
 
 def _problem(

@@ -25,16 +25,22 @@ def bind_convolution(arguments: Arguments) -> Call:
 
 
 def bind_forward(arguments: Arguments) -> Call:
-    *keywords, activation = arguments.keywords
-    problem = with_epilogue(problem_of(arguments, *keywords), arguments, activation)
+    *keywords, activation, negative_slope = arguments.keywords
+    problem = with_epilogue(problem_of(arguments, *keywords), arguments, activation, negative_slope)
     operation, results = laid_out(Convolution, problem, arguments)
     return bind(operation, arguments, results)
 
 
-def with_epilogue(problem: Problem, arguments: Arguments, activation: Any) -> Problem:
+def with_epilogue(problem: Problem, arguments: Arguments, activation: Any, negative_slope: Any) -> Problem:
     given = arguments.given
     bias_dtype = _wider_dtype(given.get("bias"), problem.dtype)
-    return replace(problem, activation=activation, residual="residual" in given, bias_dtype=bias_dtype)
+    return replace(
+        problem,
+        activation=activation,
+        negative_slope=negative_slope,
+        residual="residual" in given,
+        bias_dtype=bias_dtype,
+    )
 
 
 def problem_of(

@@ -22,7 +22,7 @@ class Variant(Protocol):
 
 
 def output_macros(task: Task) -> dict[str, Constant]:
-    return epilogue_macros(task.dtype, task.activation, task.residual, task.bias_dtype)
+    return epilogue_macros(task.dtype, task.activation, task.negative_slope, task.residual, task.bias_dtype)
 
 
 def without_spills(variant: Variant, bias: bool, device: Device) -> Kernel:

@@ -44,6 +44,7 @@ def completed(bare: Program, task: Task, device: Device) -> Program:
         scale=1.0,
         residual="residual" if task.residual else None,
         activation=task.activation,
+        negative_slope=task.negative_slope,
         bias_dtype=task.bias_dtype,
     )
     program = bare.bound(beta=0.0, **{result.name: scaled}) + finish

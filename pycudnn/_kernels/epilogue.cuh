@@ -1,13 +1,17 @@
 // The last step of every convolution: out = activation(alpha * (sum + bias) + residual) + beta * out.
 // Each kernel applies alpha and the bias where that costs it least, and leaves the rest to this file.
 //
-// Macros, both optional: ACTIVATION, the name of one of the functions below; RESIDUAL, whether there is one.
+// Macros, all optional: ACTIVATION, the name of one of the functions below; NEGATIVE_SLOPE, for leaky_relu; RESIDUAL,
+// whether there is one.
 #pragma once
 #include <numeric.cuh>
 #include <sigmoid.cuh>
 
 #ifndef ACTIVATION
 #define ACTIVATION identity
+#endif
+#ifndef NEGATIVE_SLOPE
+#define NEGATIVE_SLOPE 0
 #endif
 #ifndef RESIDUAL
 #define RESIDUAL 0
@@ -17,6 +21,7 @@
 template <class Sum> INLINE Sum identity(Sum z) { return z; }
 template <class Sum> INLINE Sum relu(Sum z) { return z < 0 ? 0 : z; }
 template <class Sum> INLINE Sum relu6(Sum z) { return z > 6 ? 6 : relu(z); }
+template <class Sum> INLINE Sum leaky_relu(Sum z) { return z > 0 ? z : z * Sum(NEGATIVE_SLOPE); }
 template <class Sum> INLINE Sum silu(Sum z) { return z * sigmoid(z); }
 template <class Sum> INLINE Sum hardswish(Sum z) { return z * (relu6(z + 3) * Sum(1.0 / 6)); }
 template <class Sum> INLINE Sum gelu(Sum z) { return Sum(0.5) * z * (1 + erf(Sum(0.70710678118654752) * z)); }

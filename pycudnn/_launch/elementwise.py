@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from struct import pack
 
+from pycudnn._activations import NEGATIVE_SLOPE
 from pycudnn._dtypes import ITEMSIZE
 from pycudnn._launch.program import ALPHA, BETA, Argument, Program
 from pycudnn._launch.routines import KernelCall
@@ -48,11 +49,12 @@ def epilogue(
     *,
     residual: str | None = None,
     activation: str | None = None,
+    negative_slope: float = NEGATIVE_SLOPE,
     bias_dtype: str | None = None,
 ) -> Program:
     """target = activation(scale * source + bias_scale * bias + residual) + beta * target. None counts as zero."""
     vector = min(alignment, MAX_ALIGNMENT) // ITEMSIZE[target.dtype] or 1
-    macros = epilogue_macros(target.dtype, activation, residual is not None, bias_dtype)
+    macros = epilogue_macros(target.dtype, activation, negative_slope, residual is not None, bias_dtype)
     kernel = device.kernel(Source.of("epilogue", VECTOR=vector, INDEX=index_type(target.size), **macros))
     geometry = pack("3q", target.size, *channel_geometry(target))
     call = KernelCall(kernel, grid_for(ceil_div(target.size, vector), device), geometry)
@@ -61,10 +63,13 @@ def epilogue(
     return Program.of(call, *filter(None, [residual]), source or 0, bias or 0, target.name, *scales, beta)
 
 
-def epilogue_macros(dtype: str, activation: str | None, residual: bool, bias_dtype: str | None) -> dict[str, Constant]:
+def epilogue_macros(
+    dtype: str, activation: str | None, negative_slope: float, residual: bool, bias_dtype: str | None
+) -> dict[str, Constant]:
     """For any kernel that includes epilogue.cuh. With a residual, its launch takes that as a first argument."""
     types = {"T": C_TYPES[dtype], "BIAS_T": C_TYPES[bias_dtype or dtype]}
-    return {**types, "ACTIVATION": activation or "identity", "RESIDUAL": residual}
+    slope = {"NEGATIVE_SLOPE": repr(negative_slope)} if activation == "leaky_relu" else {}
+    return {**types, "ACTIVATION": activation or "identity", **slope, "RESIDUAL": residual}
 
 
 def scaled_zero(target: Operand, device: Device) -> Program:

@@ -113,7 +113,8 @@ class Convolution(Operation):
         return reference.conv_backward_bias(inputs["dy"])
 
     def epilogue(self, scaled: Values, inputs: Mapping[str, Values]) -> Values:
-        return activated(scaled + inputs["residual"] if self.problem.residual else scaled, self.problem.activation)
+        summed = scaled + inputs["residual"] if self.problem.residual else scaled
+        return activated(summed, self.problem.activation, self.problem.negative_slope)
 
     def samples(self, inputs: Mapping[str, Readable]) -> Iterator[Sample]:
         return sampling.samples(self.problem, self.operands, inputs)
@@ -159,7 +160,8 @@ class Convolution(Operation):
         task = replace(task, axes=axes, bias=bias, w_channels_last=task.channels_last, db_dtype=task.dtype)
         rules = [rule[1:4] for direction in self._passes for rule in errata_file.rules_in_force(direction)]
         return {
-            "task": asdict(task),
+            # The slope bears on no candidate's time.
+            "task": {name: value for name, value in asdict(task).items() if name != "negative_slope"},
             # The parts of a transposed convolution come in the other order, and are never fused.
             "parts": [*problem.need[:2], problem.transposed] if self.has_parts else None,
             "algorithm": self._pins(options),

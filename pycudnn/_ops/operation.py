@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from pycudnn._activations import NEGATIVE_SLOPE
 from pycudnn._families.candidate import Candidate, Choice
 from pycudnn._operands import Operands, Strided
 from pycudnn._runtime.device import Device, Limits
@@ -41,6 +42,7 @@ class Expectation(NamedTuple):
     terms: int
     addend: Values | float = 0.0
     activation: str | None = None
+    negative_slope: float = NEGATIVE_SLOPE
 
 
 class Sample(NamedTuple):

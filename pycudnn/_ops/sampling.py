@@ -34,7 +34,8 @@ def samples(problem: Problem, operands: Operands, inputs: Mapping[str, Readable]
             expected = sums_at(problem, name, positions, inputs[source].read, inputs["w"].read_all())
             bias = inputs["bias"].read_all() if "bias" in inputs else 0.0
             residual = inputs["residual"].read(positions) if problem.residual else 0.0
-            yield Sample([expected._replace(addend=bias + residual, activation=problem.activation)])
+            expected = expected._replace(activation=problem.activation, negative_slope=problem.negative_slope)
+            yield Sample([expected._replace(addend=bias + residual)])
     if outputs.keys() & {"dw", "db"}:
         positions = sample_positions(problem.y_shape, problem)
         dy = inputs["dy"].read(positions)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pycudnn._activations import STEEPEST_SLOPE, activated
+from pycudnn._activations import activated, steepest_slope
 from pycudnn._dtypes import ROUNDING, accumulator
 from pycudnn._families.candidate import Reason
 from pycudnn._launch.program import Program
@@ -91,10 +91,10 @@ class Verifier:
 
     def _compare(self, expectation: Expectation, times: int, coarse: bool) -> float:
         """Returns the largest error as a share of the largest value."""
-        output, positions, sums, magnitudes, terms, addend, activation = expectation
+        output, positions, sums, magnitudes, terms, addend, activation, negative_slope = expectation
         probe, dtype = self._probes[output], self._probes[self._inputs[0]].operand.dtype
         actual = probe.read_all() if positions is None else probe.read(positions)
-        once, slope = activated(sums + addend, activation), STEEPEST_SLOPE if activation else 1.0
+        once, slope = activated(sums + addend, activation, negative_slope), steepest_slope(activation, negative_slope)
         expected = times * once
         # The sum may be rounded on its own, after beta and after the bias. FFT and Winograd spread the error
         # of summing evenly, so every element is allowed that of the largest.

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any
 
+from pycudnn._activations import NEGATIVE_SLOPE
 from pycudnn._workloads.workload import printable
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.problem import LAYOUTS, Problem
@@ -56,6 +57,7 @@ def describe_layer(problem: Problem) -> str:
             words.append(f"{name} {values[0] if len(set(values)) == 1 else _joined(values)}")
     words += [name for name in ("bias", "residual", "accumulate", "scaled") if getattr(problem, name)]
     words += filter(None, [problem.activation])
+    words += [f"slope {problem.negative_slope}"] * (problem.negative_slope != NEGATIVE_SLOPE)
     words.append(problem.dtype)
     words += [problem.layout] * (problem.layout != "contiguous")
     if problem.w_layout not in (None, problem.layout):

@@ -13,7 +13,7 @@ from typer import Argument, Exit, Option
 
 import pycudnn
 from pycudnn import _checks, _workloads
-from pycudnn._activations import ACTIVATIONS
+from pycudnn._activations import ACTIVATIONS, NEGATIVE_SLOPE
 from pycudnn._families.cudnn import errata_file
 from pycudnn._workloads import Item, describe, spelling
 from pycudnn.cli import _errata, _output, _report
@@ -67,6 +67,9 @@ def search(
     activation: Annotated[
         str | None, _problem_flag(about=f"The forward pass ends in one of {', '.join(ACTIVATIONS)}.")
     ] = None,
+    negative_slope: Annotated[
+        float | None, _problem_flag(about="What leaky_relu multiplies negative values by.", default=str(NEGATIVE_SLOPE))
+    ] = None,
     residual: Annotated[
         bool | None, _problem_flag("--residual", about="The forward pass adds a residual, before the activation.")
     ] = None,
@@ -106,6 +109,7 @@ def search(
         "--output-padding": output_padding,
         "--bias": bias or None,
         "--activation": activation,
+        "--negative-slope": negative_slope,
         "--residual": residual or None,
     }
     given = {flag: value for flag, value in flags.items() if value is not None}
@@ -195,7 +199,8 @@ def _from_flags(given: dict[str, Any], directions: list[str]) -> list[Item]:
         bias="--bias" in given,
     )
     activation = spelling.word(given["--activation"]) if "--activation" in given else None
-    forward = replace(problem, activation=activation, residual="--residual" in given)
+    slope = given.get("--negative-slope", NEGATIVE_SLOPE)
+    forward = replace(problem, activation=activation, negative_slope=slope, residual="--residual" in given)
     if forward != problem and "forward" not in (directions or PASSES):
         raise ArgumentError("--activation and --residual belong to the forward pass, which --direction leaves out")
     return [

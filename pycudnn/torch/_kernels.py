@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pycudnn import _torch_private as private
+from pycudnn._activations import NEGATIVE_SLOPE
 from pycudnn._calls.arguments import Arguments
 from pycudnn._calls.binding import bind
 from pycudnn._calls.call import Call
@@ -80,8 +81,10 @@ def layer_key(
     groups: int,
     need: Sequence[bool] = (),
     activation: str | None = None,
+    negative_slope: float = NEGATIVE_SLOPE,
 ) -> Hashable:
-    return (*stride,), (*padding,), (*dilation,), (*output_padding,), transposed, groups, (*need,), activation
+    per_axis = (*stride,), (*padding,), (*dilation,), (*output_padding,)
+    return *per_axis, transposed, groups, (*need,), activation, negative_slope
 
 
 def _counted(outcome: Outcome) -> Outcome:
@@ -136,7 +139,7 @@ class _Refusal(Call):
 
 
 def _bind(arguments: Arguments) -> Call:
-    settings, (*per_axis, transposed, groups, need, activation) = arguments.keywords
+    settings, (*per_axis, transposed, groups, need, activation, negative_slope) = arguments.keywords
     x, w = arguments.arrays["x"], arguments.arrays["w"]
     if not x.numel():
         return _Refusal("the input is empty")
@@ -147,7 +150,7 @@ def _bind(arguments: Arguments) -> Call:
         arguments.device  # noqa: B018 (it raises if they are on several)
         problem = problem_of(arguments, "backward" if need else "forward", *geometry, need)
         if "residual" in arguments.arrays:
-            problem = with_epilogue(problem, arguments, activation)
+            problem = with_epilogue(problem, arguments, activation, negative_slope)
         operation, results = laid_out(Convolution, problem, arguments, _torch_gives_channels_last(x, w, problem))
         arguments.check(operation.operands)
     except (ArgumentError, ArgumentTypeError) as error:

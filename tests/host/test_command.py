@@ -50,15 +50,16 @@ def test_the_json_holds_the_problem_and_the_ranking():
 def test_an_epilogue_goes_to_the_forward_pass_and_survives_a_saved_report(tmp_path):
     saved = tmp_path / "report.json"
     with simulated_gpu():
-        flags = ["--input", "2x8x6x6", "--weight", "8x8x3x3", "--activation", "GELU-tanh", "--residual"]
+        flags = ["--input", "2x8x6x6", "--weight", "8x8x3x3", "--activation", "Leaky-ReLU", "--residual"]
+        flags += ["--negative-slope", "0.2"]
         finished = command("search", *flags, "--device", 0, "--store", tmp_path / "store", "--save", saved)
     assert finished.status == 0, finished.stderr
     problems = command("problems", saved, "--json").data
     assert [(each.get("activation"), each.get("residual")) for each in problems] == [
-        ("gelu_tanh", True),
+        ("leaky_relu", True),
         *[(None,) * 2] * 2,
     ]
-    assert "8x8x3x3 residual gelu_tanh float32" in command("store", "list", tmp_path / "store").stdout
+    assert "8x8x3x3 residual leaky_relu slope 0.2 float32" in command("store", "list", tmp_path / "store").stdout
 
 
 def test_a_missing_cudnn_is_reported_as_text():

@@ -8,7 +8,7 @@ import pytest
 
 import pycudnn
 from pycudnn import ArgumentError, ArgumentTypeError, Options, Problem, reference
-from pycudnn._activations import ACTIVATIONS, STEEPEST_SLOPE
+from pycudnn._activations import ACTIVATIONS, activated, steepest_slope
 from pycudnn._ops.convolution import Convolution
 from pycudnn.problem import arguments_of
 from tests.support.epilogue import layer
@@ -39,10 +39,17 @@ def test_the_formula_is_torchs(name, torchs, activation):
     np.testing.assert_allclose(out, activate(-0.5 * convolved + residual) + 3, 0, 1e-13)
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_no_activation_is_steeper_than_the_error_bounds_assume(activation):
+@pytest.mark.parametrize("function", [pycudnn.conv, pycudnn.conv_transpose, reference.conv, reference.conv_transpose])
+def test_each_call_has_its_own_negative_slope(function):
+    x, w = np.array([[[-10.0, 10.0]]]), np.ones((1, 1, 1))
+    results = [function(x, w, activation="leaky_relu", negative_slope=each).ravel().tolist() for each in (0.5, 0, -2)]
+    assert results == [[-5, 10], [0, 10], [20, 10]]
+
+
+@pytest.mark.parametrize(("activation", "slope"), [*((each, 0.01) for each in ACTIVATIONS), ("leaky_relu", -4.0)])
+def test_no_activation_is_steeper_than_the_error_bounds_assume(activation, slope):
     z = np.linspace(-10, 10, 200_001)
-    assert np.abs(np.diff(ACTIVATIONS[activation](z)) / np.diff(z)).max() <= STEEPEST_SLOPE
+    assert np.abs(np.diff(activated(z, activation, slope)) / np.diff(z)).max() <= steepest_slope(activation, slope)
 
 
 def test_a_float32_bias_is_not_rounded_before_it_is_added():
@@ -63,6 +70,9 @@ def test_the_residual_does_not_decide_the_layout_and_may_be_the_input():
         ({"activation": "swish"}, ArgumentError, "activation='swish' must be one of 'relu', "),
         ({"activation": np.tanh}, ArgumentError, "activation="),
         ({"activation": False}, ArgumentError, "activation=False"),
+        ({"activation": "relu", "negative_slope": 0.2}, ArgumentError, "needs activation='leaky_relu', not 'relu'"),
+        ({"activation": "leaky_relu", "negative_slope": np.nan}, ArgumentError, "negative_slope=nan must be finite"),
+        ({"activation": "leaky_relu", "negative_slope": "0.2"}, ArgumentTypeError, "must be a real number"),
         ({"residual": RESIDUAL[:1]}, ArgumentError, r"residual.shape=\(1, 4, 6, 5\) must be \(2, 4, 6, 5\)"),
         ({"residual": RESIDUAL.astype(np.float32)}, ArgumentTypeError, "residual.dtype='float32' must be 'float64'"),
         ({"residual": True}, ArgumentTypeError, "residual"),
@@ -94,8 +104,10 @@ def test_a_problem_is_written_down_as_before_unless_it_has_an_epilogue():
     fused = replace(plain, activation="gelu", residual=True, bias_dtype="float32")
     assert arguments_of(fused).keys() - arguments_of(plain).keys() == {"activation", "residual", "bias_dtype"}
     assert Problem(**arguments_of(fused)) == fused != plain
+    leaky = replace(plain, activation="leaky_relu", negative_slope=0)
+    assert Problem(**arguments_of(leaky)) == leaky != replace(leaky, negative_slope=0.01)
     older = pickle.loads(pickle.dumps(plain))
-    for name in ("activation", "residual", "bias_dtype"):
+    for name in ("activation", "negative_slope", "residual", "bias_dtype"):
         del vars(older)[name]
     assert older == plain
 

@@ -9,7 +9,8 @@ def call_function(problem, operands, **keywords):
     keywords |= geometry_of(problem)
     given = operands.get
     if problem.direction == "forward":
-        keywords |= {"activation": problem.activation, "residual": given("residual")}
+        keywords |= {"activation": problem.activation, "negative_slope": problem.negative_slope}
+        keywords["residual"] = given("residual")
     if problem.direction == "forward" and not problem.transposed:
         return {"y": pycudnn.conv(given("x"), given("w"), given("bias"), out=given("y"), **keywords)}
     keywords["output_padding"] = problem.output_padding

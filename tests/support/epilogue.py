@@ -15,9 +15,10 @@ def check_extreme_values(algorithm, memory):
     uploads = [memory.upload(each.reshape(-1).view(np.uint8)) for each in arrays]
     x_view, w_view, out = (View(at, each.shape, "float32") for (at, _), each in zip(uploads, arrays, strict=True))
     for activation in ACTIVATIONS:
-        pycudnn.conv(x_view, w_view, activation=activation, out=out, options=Options(algorithm=algorithm))
+        keywords = {"activation": activation, "negative_slope": 0.2 if activation == "leaky_relu" else 0.01}
+        pycudnn.conv(x_view, w_view, **keywords, out=out, options=Options(algorithm=algorithm))
         with np.errstate(all="ignore"):
-            expected = reference.conv(*arrays[:2], activation=activation).ravel()
+            expected = reference.conv(*arrays[:2], **keywords).ravel()
         actual = memory.download(uploads[2][1]).view(np.float32)
         np.testing.assert_allclose(actual, expected, rtol=2.0**-21, atol=2.0**-21, err_msg=activation)
 

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 from pycudnn import _search, reference
-from pycudnn._activations import STEEPEST_SLOPE, activated
+from pycudnn._activations import activated, steepest_slope
 from pycudnn._calls import resizing
 from pycudnn._calls.binding import CALLS
 from pycudnn._dtypes import ROUNDING
@@ -94,8 +94,9 @@ class Oracle:
         algorithms spread the error of the sums evenly over the elements.
         """
         old = self.beta * self.values[name] if self.beta else 0.0
-        expected = activated(self._results[name] + self._residual, self.problem.activation) + old
-        slope = STEEPEST_SLOPE if self.problem.activation else 1.0
+        activation = self.problem.activation, self.problem.negative_slope
+        expected = activated(self._results[name] + self._residual, *activation) + old
+        slope = steepest_slope(*activation)
         magnitude = slope * (self._magnitudes[name] + np.abs(self._residual)) + np.abs(old)
         rounded = np.abs(expected)
         if any(part.partition(":")[0] in LIBRARY_FAMILIES for part in algorithm.split("+")):

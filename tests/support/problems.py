@@ -149,4 +149,6 @@ def with_random_epilogue(problem, seed):
     rest, activation = divmod(seed, len(ACTIVATIONS) + 1)
     is_wide = ITEMSIZE[problem.dtype] == 2 and random.Random(seed).random() < 0.5
     epilogue = {"activation": (*ACTIVATIONS, None)[activation], "residual": rest % 2 == 1}
+    if epilogue["activation"] == "leaky_relu":
+        epilogue["negative_slope"] = random.Random(seed).choice((0.1, 0.2, -3.0))
     return replace(problem, direction="forward", bias_dtype="float32" if is_wide else None, **epilogue)

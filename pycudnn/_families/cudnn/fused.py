@@ -18,7 +18,7 @@ from pycudnn._runtime.device import Device
 from pycudnn._task import Task
 from pycudnn.errors import NotSupportedError
 
-# cuDNN has no hardswish.
+# cuDNN has no hardswish. Its leaky ReLU is a parameter of ReLU, which no engine has been shown to obey.
 _ACTIVATIONS = {
     "relu": Step("relu"),
     "relu6": Step("relu", parameters={"upper_clip": 6.0}),
