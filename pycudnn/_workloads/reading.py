@@ -107,7 +107,7 @@ def _read(pieces: Iterator[str], constants: dict[str, str]) -> tuple[str | None,
             table.read(source.blocks(pieces), header, constants, tally)
             return _TABLE, tally
         if "\0" in head[:16] or head.startswith("PK\3\4"):
-            raise ArgumentError("it is a binary file, or UTF-16 without a byte order mark; save it as UTF-8 text")
+            raise ArgumentError("it is a binary file; save it as UTF-8 text")
     kind, tally = _read_logs(source.blocks(pieces))
     if kind or not head.strip():
         return kind, tally

@@ -3,14 +3,13 @@
 import codecs
 import gzip
 import io
+import json
 import re
 import sys
 import zlib
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack
-from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from pycudnn.errors import ArgumentError
 
@@ -48,19 +47,20 @@ def identity(name: str) -> tuple[int, int] | None:
 
 
 def pieces(name: str) -> Generator[str, None, None]:
-    """The text in pieces of any length, with every line ending made a newline."""
+    """Yields the text in pieces of any length, with every line ending made a newline."""
+    if name == "-" and sys.stdin is None:
+        raise ArgumentError("it is closed")
     line = 1
     try:
-        with ExitStack() as files:
-            if name == "-" and sys.stdin is None:
-                raise ArgumentError("it is closed")
-            stream: Any = sys.stdin.buffer if name == "-" else files.enter_context(Path(name).open("rb"))
-            head = stream.read(4)
-            if head.startswith(_GZIP_MAGIC):
-                stream = files.enter_context(gzip.open(_Rewound(head, stream)))
-                head = stream.read(4)
-            decoder = _decoder(head)
-            for data in chain([head], iter(lambda: stream.read1(_READ_BYTES), b"")):
+        # With a second buffer, `peek` waits for a slow pipe.
+        with io.BufferedReader(cast(Any, sys.stdin.buffer) if name == "-" else Path(name).open("rb")) as file:
+            stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
+            # A log that was emptied while it was being written starts with nulls.
+            encoding = json.detect_encoding(stream.peek(4).lstrip(b"\0"))
+            # What matters is ASCII, so a stray byte in a name or in other output is no reason to stop.
+            decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), translate=True)
+            # A TextIOWrapper would drop the last piece of gzip data that is cut off.
+            while data := stream.read1(_READ_BYTES):
                 yield (piece := decoder.decode(data))
                 line += piece.count("\n")
             yield decoder.decode(b"", final=True)
@@ -68,22 +68,6 @@ def pieces(name: str) -> Generator[str, None, None]:
         raise CutOffError("the gzip data is cut off", line) from None
     except (gzip.BadGzipFile, zlib.error) as error:
         raise ArgumentError(f"the gzip data is damaged: {error}") from None
-
-
-def _decoder(head: bytes) -> io.IncrementalNewlineDecoder:
-    # What matters is ASCII, so a stray byte in a name or in other output is no reason to stop.
-    encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), translate=True)
-
-
-class _Rewound(io.RawIOBase):
-    """A stream with its first bytes put back, since a pipe cannot seek."""
-
-    def __init__(self, head: bytes, rest: io.BufferedReader) -> None:
-        self._head, self._rest = io.BytesIO(head), rest
-
-    def readinto(self, buffer: Any) -> int:
-        return self._head.readinto(buffer) or self._rest.readinto1(buffer)
 
 
 def peek(text: Iterator[str], length: int) -> tuple[str, Iterator[str]]:

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import io
 import json
 import os
 import random
@@ -37,6 +38,7 @@ SAVED = {
     "utf-8 with a mark": lambda text: text.encode("utf-8-sig"),
     "utf-16 with crlf": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "big-endian, gzipped": lambda text: gzip.compress(codecs.BOM_UTF16_BE + text.encode("utf-16-be")),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "two gzip members": lambda text: gzip.compress(text[:700].encode()) + gzip.compress(text[700:].encode()),
 }
@@ -47,6 +49,21 @@ JUNK = [*"\n\0\x1b\"'\\,;:[]{}()-#x ", "", "0", "-1", "1e999", "9" * 5000, "null
 @pytest.mark.parametrize("name", WITH_ERROR)
 def test_the_way_a_file_is_saved_changes_nothing(name, form):
     assert read(SAVED[form](WITH_ERROR[name])) == read(WITH_ERROR[name])
+
+
+@pytest.mark.parametrize("form", ["utf-8 with a mark", "utf-16 with crlf", "big-endian, gzipped"])
+def test_a_pipe_may_deliver_a_byte_at_a_time(form, monkeypatch):
+    class SlowPipe(io.BytesIO):
+        def readinto(self, buffer):
+            return super().readinto(memoryview(buffer)[:1])
+
+    pipe = io.BufferedReader(SlowPipe(SAVED[form](SAMPLES["table"])))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(pipe))
+    assert _workloads.read("-") == read(SAMPLES["table"])
+
+
+def test_a_log_that_was_emptied_while_it_was_written_is_read():
+    assert read("\0" * 100 + SAMPLES[FIXED_LOG]) == read(SAMPLES[FIXED_LOG])
 
 
 def outcome(content):
