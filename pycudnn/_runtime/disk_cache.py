@@ -10,11 +10,12 @@ import hashlib
 import logging
 import os
 import secrets
+import shutil
 import struct
-import uuid
 from pathlib import Path
 
 from pycudnn._cache import Cache
+from pycudnn._files import DRAFT_FOLDERS, drafted
 from pycudnn._runtime.source import Binary
 
 LIMIT_BYTES = 512 << 20
@@ -68,12 +69,8 @@ def _write(key: str, suffix: str, content: bytes) -> None:
     try:
         target = folder() / f"{key}.{suffix}"
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f"{uuid.uuid4().hex}.draft.{suffix}")
-        try:
-            draft.write_bytes(body + _digest(key, body))
+        with drafted(target.parent, body + _digest(key, body), sync=False) as draft:
             draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
         # By chance, since a count would start again with every process.
         if secrets.randbelow(LIMIT_BYTES) < _SCANS_PER_LIMIT * len(body):
             _trim(target.parent)
@@ -89,12 +86,14 @@ def _digest(key: str, body: bytes) -> bytes:
 def _trim(directory: Path) -> None:
     """Deletes the oldest entries beyond the limit, and with them the drafts of writers that were killed."""
     entries = []
-    for path in (*directory.glob("*.kernel"), *directory.glob("*.note")):
+    for path in (*directory.glob("*.kernel"), *directory.glob("*.note"), *directory.glob(DRAFT_FOLDERS)):
         with contextlib.suppress(FileNotFoundError):
             status = path.stat()
             entries.append((status.st_mtime_ns, status.st_size, path))
     total = 0
     for _, size, path in sorted(entries, reverse=True):
         total += size
-        if total > LIMIT_BYTES:
+        if total > LIMIT_BYTES and path.match(DRAFT_FOLDERS):
+            shutil.rmtree(path, ignore_errors=True)
+        elif total > LIMIT_BYTES:
             path.unlink(missing_ok=True)

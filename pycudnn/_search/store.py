@@ -9,8 +9,6 @@ import errno
 import fcntl
 import itertools
 import os
-import re
-import uuid
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,13 +16,12 @@ from functools import partial
 from pathlib import Path
 
 from pycudnn._cache import Cache
+from pycudnn._files import drafted
 from pycudnn._search.entry import MOST_BYTES, Entry, entry_text, is_of_format_1, parse_entry, read_text, stem_of
 from pycudnn._search.result import SearchResult
 from pycudnn._search.store_key import VERSION_1_HASH, Subject, key_of_format_1
 from pycudnn.errors import StoreWarning
 from pycudnn.options import Options
-
-DRAFT_NAME = re.compile(r"\.[0-9a-f]{32}\.draft")
 
 _warned = Cache[bool](1024, "store warnings")
 # By folder, and then by the stem that each would have today.
@@ -116,20 +113,6 @@ def copy_if_free(text: bytes, path: Path) -> bool:
     """Makes an entry's text appear under a name, unless the name is taken. May raise OSError."""
     with drafted(path.parent, text) as draft:
         return _link(draft, path)
-
-
-@contextlib.contextmanager
-def drafted(folder: Path, text: bytes) -> Iterator[Path]:
-    """A hidden file that holds the text on disk, to be linked or renamed. What is left of it is removed."""
-    draft = folder / f".{uuid.uuid4().hex}.draft"
-    try:
-        with draft.open("xb") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        yield draft
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _link(draft: Path, path: Path) -> bool:

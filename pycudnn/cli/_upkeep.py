@@ -2,18 +2,22 @@
 
 import itertools
 import os
+import re
+import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pycudnn._files import DRAFT_FOLDERS
 from pycudnn._search import store
 from pycudnn._search.entry import ENTRY_NAME, Entry, ForeignEntryError, parse_entry, read_text
-from pycudnn._search.store import DRAFT_NAME
 from pycudnn.errors import ArgumentError
 
 # A younger draft may belong to a writer that is still at work.
 _DRAFT_LIFE_SECONDS = 3600
+# Version 0.1 names its drafts so, and may share the store.
+_DRAFT_FILE = re.compile(r"\.[0-9a-f]{32}\.draft")
 
 
 @dataclass(frozen=True)
@@ -54,12 +58,13 @@ def _place(name: str) -> tuple[str, int]:
 def _examined(path: Path, names: set[str]) -> StoredFile:
     stem, number = _place(path.name)
     try:
-        if not path.is_file() or (number < 0 and not DRAFT_NAME.fullmatch(path.name)):
-            return StoredFile(path, "foreign", "it is not a file of a search store")
-        if number < 0:
+        if path.match(DRAFT_FOLDERS) if path.is_dir() else _DRAFT_FILE.fullmatch(path.name):
             if time.time() - path.stat().st_mtime < _DRAFT_LIFE_SECONDS:
                 return StoredFile(path, "writing", "it is a draft, less than an hour old")
-            return StoredFile(path, "abandoned", "it is the draft of a writer that was killed", read_text(path))
+            content = read_text(path) if path.is_file() else b""
+            return StoredFile(path, "abandoned", "it is the draft of a writer that was killed", content)
+        if number < 0 or not path.is_file():
+            return StoredFile(path, "foreign", "it is not a file of a search store")
         text = read_text(path)
     except OSError as error:
         return StoredFile(path, "unreadable", str(error.strerror))
@@ -113,5 +118,8 @@ def carry_out(action: Action) -> Action:
             return replace(action, failure=str(error.strerror))
         if not action.target:
             return replace(action, verb="keep", reason="no lower number is free")
-    store.remove_if_unchanged(path, text)
+    if path.match(DRAFT_FOLDERS):
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        store.remove_if_unchanged(path, text)
     return replace(action, failure="it is read-only, or was written again") if os.path.lexists(path) else action

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from pycudnn import Options, Problem, SearchResult
+from pycudnn._files import drafted
 from pycudnn._ops.convolution import Convolution
 from pycudnn._runtime.device import described_h100
 from pycudnn._search import store
@@ -87,6 +88,20 @@ def test_prune_deletes_only_what_is_ours_and_of_no_use(tmp_path):
     before = set(tmp_path.iterdir())
     assert "1 deleted, 0 renumbered" in command("store", "prune", tmp_path).stdout
     assert before - set(tmp_path.iterdir()) == {abandoned}
+
+
+def test_the_draft_of_a_killed_writer_is_pruned_after_an_hour(tmp_path):
+    with drafted(tmp_path, b"{") as draft:
+        assert list(states(tmp_path).values()) == ["writing"]
+        os.utime(draft.parent, (0, 0))
+        assert "1 deleted" in command("store", "prune", tmp_path).stdout
+        assert not any(tmp_path.iterdir())
+
+
+def test_an_entry_has_the_permissions_of_any_new_file(tmp_path):
+    (entry,) = shelve(tmp_path)
+    (plain := tmp_path / "plain").touch()
+    assert entry.stat().st_mode == plain.stat().st_mode
 
 
 def test_entries_for_other_versions_and_gpus_go_only_when_asked(tmp_path, monkeypatch):
