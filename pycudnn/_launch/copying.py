@@ -101,9 +101,15 @@ def _in_vectors(axes: list[CopyAxis], most: int) -> tuple[int, list[CopyAxis]]:
 def _ahead_of_the_sources_run(axes: Sequence[CopyAxis], element_bytes: int) -> Sequence[CopyAxis]:
     """The target's axes that are faster than the source's fastest. None unless they are worth transposing."""
     long = [index for index, axis in enumerate(axes) if axis.size >= 4 and axis.source_stride]
-    across = min(long, key=lambda index: abs(axes[index].source_stride), default=0)
-    is_run = abs(axes[across].source_stride) * element_bytes < SECTOR_BYTES and element_bytes <= 8
-    return axes[:across] if is_run and math.prod(axis.size for axis in axes[:across]) >= _SIDE // 4 else ()
+    fastest = min(long, key=lambda index: abs(axes[index].source_stride), default=0)
+    step = abs(axes[fastest].source_stride)
+    # The source's run may begin with short axes, such as the taps of a patch.
+    run = [index for index, axis in enumerate(axes) if 0 < abs(axis.source_stride) <= step]
+    ends = (index for index in run if math.prod(axis.size for axis in axes[:index]) >= _SIDE // 4)
+    if (end := next(ends, len(axes))) > fastest or element_bytes > 8:
+        return ()
+    within_a_step = math.prod(axes[index].size for index in run if index >= end and index != fastest)
+    return axes[:end] if step * element_bytes < SECTOR_BYTES * within_a_step else ()
 
 
 def _transposing(

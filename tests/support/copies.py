@@ -12,6 +12,9 @@ LARGE_COPIES = [
     ((4, 70, 21, 14), (0, 2, 3, 1), "float16", "transpose"),
     ((4, 21, 14, 70), (0, 3, 1, 2), "float64", "transpose"),
     ((8, 100, 7, 2, 7, 2), (0, 2, 4, 1, 3, 5), "float16", "transpose"),
+    # Patches of 2x2x2 and of 3x3 go back into their image.
+    ((1, 5, 6, 20, 30, 2, 2, 2), (0, 4, 1, 5, 2, 6, 3, 7), "float32", "transpose"),
+    ((3, 10, 11, 24, 3, 3), (0, 3, 1, 4, 2, 5), "float32", "transpose"),
     ((2, 3, 5, 16, 4, 16), (0, 2, 4, 1, 3, 5), "float16", "copy"),
 ]
 
