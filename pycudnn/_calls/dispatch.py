@@ -73,15 +73,18 @@ class Function:
             call = self._bound(frozen, arguments) if call is None else self._rebound(frozen, arguments, call)
         try:
             call.run(arrays, addresses, alpha, beta, stream, options, workspace)
-        except ScratchShortage as shortage:
+            return call
+        except ScratchShortage as error:
             if call.fallback_limit is None:
                 raise
-            _log.warning("trying an algorithm that needs less memory, since %s", shortage)
-            frugal = replace(options, workspace_limit=call.fallback_limit, search="heuristic")
-            try:
-                return self.invoke(arrays, keywords, alpha, beta, stream, frugal, workspace, kind)
-            except NotSupportedError:
-                raise shortage from None
+            shortage = str(error)
+        # Outside the handler, so that an error of the second try, such as for the result, stands alone.
+        frugal = replace(options, workspace_limit=call.fallback_limit, search="heuristic")
+        try:
+            call = self.invoke(arrays, keywords, alpha, beta, stream, frugal, workspace, kind)
+        except NotSupportedError:
+            raise ScratchShortage(shortage) from None
+        _log.warning("used an algorithm that needs less memory, since %s", shortage)
         return call
 
     def _bound(self, key: tuple[Any, ...], arguments: Arguments) -> Call:
