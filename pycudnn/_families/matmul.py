@@ -45,6 +45,8 @@ def propose(task: Task, device: Device, splits: Sequence[bool] = (True, False)) 
     if not applies(task):
         raise NotSupportedError("it takes only pointwise layers: one group, one tap, no stride or padding; no float64")
     inner = rewrites.for_library(task)
+    if _has_large_partial_sums(inner):
+        inner = inner.altered(channels_last=True, w_channels_last=True)
     # What a plain call computes in one launch.
     fused = inner if inner.has_epilogue or fuses_bias(inner) else inner.bare
     has_tf32 = inner.dtype == "float32" and device.limits.arch >= 80
@@ -93,6 +95,12 @@ def fuses_bias(task: Task) -> bool:
 
 def _has_channels_innermost(task: Task) -> bool:
     return task.channels_last or task.x.size == task.batch * task.x_channels
+
+
+def _has_large_partial_sums(task: Task) -> bool:
+    """Whether a float32 dw for each sample takes more memory than copies of x and dy that make it one product."""
+    is_per_sample = task.direction == "backward_filter" and not _has_channels_innermost(task)
+    return is_per_sample and task.batch * task.w.size * ITEMSIZE["float32"] > task.x.nbytes + task.y.nbytes
 
 
 def _factors(task: Task) -> _Factors:
