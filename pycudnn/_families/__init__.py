@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from pycudnn._families import depthwise, grouped, matmul, patches, reshaped, unfused
+from pycudnn._families import depthwise, grouped, large, matmul, patches, reshaped, unfused
 from pycudnn._families.candidate import Candidate
 from pycudnn._families.cudnn import errata_file, fixed, fused, graph
 from pycudnn._families.depthwise import AnySize
@@ -16,10 +16,17 @@ from pycudnn.errors import Error, OutOfMemoryError
 
 __all__ = ["Candidate", "propose", "stand_ins", "unlisted"]
 
+
+def _propose_best_engines(task: Task, device: Device) -> Iterator[Candidate]:
+    yield from reshaped.space_to_depth_if_it_pays(graph.propose, task, device)
+    yield from graph.propose(task, device, with_matmul=True)
+
+
 _LIBRARIES: tuple[tuple[str, reshaped.Proposer], ...] = (
+    ("graph", partial(large.whole, _propose_best_engines)),
+    ("graph", partial(large.in_parts, _propose_best_engines)),
     ("graph", partial(reshaped.in_batch_slices, graph.propose)),
-    ("graph", partial(reshaped.space_to_depth_if_it_pays, graph.propose)),
-    ("graph", partial(graph.propose, with_matmul=True)),
+    ("graph", _propose_best_engines),
     ("graph", partial(reshaped.space_to_depth, graph.propose)),
     ("matmul", partial(patches.as_pointwise, matmul.propose)),
     ("matmul", matmul.propose),

@@ -21,6 +21,8 @@ Proposer = Callable[[Task, Device], Iterator[Candidate]]
 
 # Past this, the fixed-function API refuses some tensors and the graph API has been wrong about others.
 _CUDNN_LIMIT_BYTES = 2**31
+# Copies of x and y that take this much together nearly fill the default workspace.
+LARGE_BYTES = 7 * 2**27
 # Small enough that cuDNN's own layout conversions fit the default workspace.
 _SLICE_BYTES = 2**27
 # Space-to-depth adds four launches and a pass over x. To repay them it must spare the tensor cores this share of
@@ -35,7 +37,7 @@ def with_suffix(
     return (replace(each.wrapped(wrap), name=f"{each.name},{suffix}") for each in candidates)
 
 
-def _best(candidates: Iterable[Candidate], count: int) -> Iterator[Candidate]:
+def first_usable(candidates: Iterable[Candidate], count: int) -> Iterator[Candidate]:
     """A rewrite multiplies the candidates to time, so it keeps only the first few."""
     return islice((each for each in candidates if not each.objection), count)
 
@@ -44,9 +46,22 @@ def is_huge(task: Task) -> bool:
     return max(task.x.nbytes, task.y.nbytes) >= _CUDNN_LIMIT_BYTES
 
 
+def is_large(task: Task) -> bool:
+    return is_huge(task) or task.x.nbytes + task.y.nbytes >= LARGE_BYTES
+
+
+def has_a_16_bit_dw(task: Task) -> bool:
+    return task.direction == "backward_filter" and ITEMSIZE[task.dw_dtype] == 2
+
+
+def with_a_wide_dw(task: Task) -> Task:
+    """The task in which the filter gradients of several parts can be added up."""
+    return replace(task, dw_dtype="float32") if has_a_16_bit_dw(task) else task
+
+
 def in_batch_slices(propose: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
-    """Equal slices of the batch, one after another, for tensors past cuDNN's limits."""
-    if task.batch == 1 or not is_huge(task):
+    """Equal slices of the batch, one after another, for tensors that strain cuDNN's limits or the workspace."""
+    if task.batch == 1 or not is_large(task):
         return
     sample_bytes = max(task.x.nbytes, task.y.nbytes) // task.batch
     most = max(_SLICE_BYTES // sample_bytes, 1)
@@ -54,8 +69,7 @@ def in_batch_slices(propose: Proposer, task: Task, device: Device) -> Iterator[C
     if size is None:
         return  # The batch has no divisor that makes slices worth a launch.
     sums = task.direction == "backward_filter"
-    # The slices' filter gradients are added up in float32.
-    whole = replace(task, dw_dtype="float32") if sums and ITEMSIZE[task.dtype] == 2 else task
+    whole = with_a_wide_dw(task)
     part = replace(whole, batch=size, accumulate=task.accumulate or sums)
     steps = {name: operand.nbytes for name, operand in part.operands.items() if operand.batch_axis == 0}
     part = replace(part, alignment=math.gcd(task.alignment, *steps.values()))
@@ -77,7 +91,7 @@ def in_other_layout(propose: Proposer, task: Task, device: Device) -> Iterator[C
     other = replace(task, channels_last=not task.channels_last, w_channels_last=not task.channels_last)
     wrap = partial(rewrites.through_copies, outer=task, inner=other, device=device)
     yield from with_suffix(
-        _best(propose(other, device), 2), "channels_last" if other.channels_last else "contiguous", wrap
+        first_usable(propose(other, device), 2), "channels_last" if other.channels_last else "contiguous", wrap
     )
 
 
@@ -87,7 +101,7 @@ def space_to_depth_if_it_pays(propose: Proposer, task: Task, device: Device) -> 
         at_once = MAX_ALIGNMENT // ITEMSIZE[task.dtype]
         before, after = (task.y.size * each.taps * round_up(each.x_channels, at_once) for each in (task, inner))
         pays = before - after >= max(_LEAST_SHARE_SPARED * before, _LEAST_PRODUCTS_SPARED)
-        if pays and not any(each.is_for_stems for each in _best(propose(task, device), 1)):
+        if pays and not any(each.is_for_stems for each in first_usable(propose(task, device), 1)):
             yield from space_to_depth(propose, task, device)
 
 
@@ -114,7 +128,7 @@ def space_to_depth(propose: Proposer, task: Task, device: Device) -> Iterator[Ca
         )
         return program.allocating(deep_x=inner.x.nbytes, deep_w=inner.w.nbytes, padded=padded.nbytes)
 
-    yield from with_suffix(_best(propose(inner, device), 8), "space_to_depth", wrap)
+    yield from with_suffix(first_usable(propose(inner, device), 8), "space_to_depth", wrap)
 
 
 def _with_phases_as_channels(task: Task) -> Task | None:

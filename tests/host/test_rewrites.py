@@ -1,6 +1,8 @@
 """Rewritten tasks, and running out of memory, on the host."""
 
+import logging
 import re
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 
 import pycudnn
 from pycudnn import Options, Problem, View, _families
-from pycudnn._families import depthwise, grouped, patches, reshaped
+from pycudnn._families import depthwise, grouped, large, patches, reshaped
 from pycudnn._families.candidate import Candidate
 from pycudnn._families.cudnn import fixed
 from pycudnn._launch.program import Program
@@ -17,7 +19,7 @@ from pycudnn.problem import PASSES
 from tests.support.grouped import without_grouped_kernels
 from tests.support.harness import check_program, oracle_for
 from tests.support.host_device import host_device
-from tests.support.problems import patchify_problem
+from tests.support.problems import patchify_problem, random_problem
 
 
 def _check(rewrite, propose, problem, seed):
@@ -41,6 +43,21 @@ def test_batch_slices(sanitized, direction, accumulate):
 def test_batch_slices_of_the_grouped_kernels(sanitized, direction):
     problem = Problem((3, 3, 7, 5), (9, 3, 3, 2), dtype="float16", direction=direction, bias=True, accumulate=True)
     assert sanitized(_check, reshaped.in_batch_slices, grouped.propose, problem, 1).endswith(",batch=1")
+
+
+def _check_slabs(seed):
+    problem = random_problem(seed, depthwise=False, dtype=("float32", "bfloat16")[seed // 6 % 2])
+    rows = 12 * problem.w_shape[2] * max(problem.dilation[0], problem.stride[0]) + 60 + seed % 7
+    problem = replace(problem, x_shape=(1, problem.x_shape[1], rows, *problem.x_shape[3:]))
+    task = lower(problem)
+    share = 1.2 if task.direction == "backward_filter" and task.dtype == "bfloat16" else 0.4
+    with mock.patch.object(reshaped, "LARGE_BYTES", int(share * (task.x.nbytes + task.y.nbytes))):
+        return _check(large.in_slabs, fixed.propose_loop, problem, seed)
+
+
+@pytest.mark.seeds(12)
+def test_slabs(sanitized, seed):
+    assert re.search(r",slabs=\d+$", sanitized(_check_slabs, seed))
 
 
 @pytest.mark.parametrize(("layout", "other"), [("contiguous", "channels_last"), ("channels_last", "contiguous")])
@@ -105,13 +122,19 @@ def _check_shortage():
         pycudnn.conv(x, w, out=out, options=Options(allocator=allocator, **options))
 
     host_device()
-    with mock.patch.object(_families, "_HEURISTIC_ORDER", [("graph", propose)]):
+    with (
+        mock.patch.object(_families, "_HEURISTIC_ORDER", [("graph", propose)]),
+        mock.patch.object(logging.getLogger("pycudnn"), "warning") as warning,
+    ):
         for available in (500, 2000, 5000):
             call(available)
         assert granted == [200, 1500, 4000]
+        assert "less memory" in warning.call_args.args[0]
+        warning.reset_mock()
         for available, options in ((100, {}), (2000, {"deterministic": True}), (2000, {"algorithm": "graph:4000"})):
             with pytest.raises(pycudnn.OutOfMemoryError, match="the test's budget"):
                 call(available, **options)
+        warning.assert_not_called()
     pycudnn.clear_caches()
 
 

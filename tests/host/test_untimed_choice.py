@@ -1,0 +1,48 @@
+"""Where the untimed choice keeps to cuDNN's first engine, which PyTorch runs, on the described H100."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from pycudnn import Options, Problem
+from pycudnn._checks import INT64_MAX
+from pycudnn._families import matmul, stand_ins
+from pycudnn._families.cudnn import graph
+from pycudnn._ops.convolution import Convolution
+from pycudnn._runtime.device import described_h100
+from pycudnn._search import choose
+from pycudnn._task import lower
+from pycudnn.problem import LAYOUTS, PASSES
+
+
+def chosen(problem, **options):
+    return choose(Convolution(problem), Options(allow_tf32=True, **options), described_h100(), None).name
+
+
+def cudnns_first(problem):
+    return next(graph.in_cudnns_order(lower(problem), described_h100())).name
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_huge_filter_gradient_is_not_widened(layout):
+    shapes = (6, 48, 160, 160, 160), (96, 48, 3, 3, 3)
+    problem = Problem(*shapes, dtype="float16", layout=layout, direction="backward_filter", stride=2, padding=1)
+    assert chosen(problem, workspace_limit=INT64_MAX) == cudnns_first(problem)
+
+
+@pytest.mark.parametrize("direction", PASSES)
+@pytest.mark.parametrize(("x_shape", "suffix"), [((32, 96, 256, 256), ",batch=4"), ((1, 96, 2048, 1024), ",slabs=2")])
+def test_a_large_layer_is_cut_up_only_if_it_needs_too_much_workspace(x_shape, suffix, direction):
+    problem = Problem(x_shape, (96, 96, 3, 3), dtype="float32", direction=direction, padding=1)
+    assert chosen(problem).endswith(suffix)
+    assert chosen(problem, workspace_limit=INT64_MAX) == cudnns_first(problem)
+
+
+@pytest.mark.parametrize("rows", [2, 7, 200])
+def test_a_pointwise_fallback_needs_no_more_scratch_than_its_operands(monkeypatch, rows):
+    """cuBLASLt ranks nothing without a GPU, so a call is made up."""
+    monkeypatch.setattr(matmul, "_ranked_calls", lambda *_: [SimpleNamespace(workspace_bytes=0)])
+    task = lower(Problem((256, 1024, rows, 7), (2048, 1024, 1, 1), dtype="bfloat16", direction="backward_filter"))
+    candidate = next(stand_ins(task, described_h100()))
+    assert candidate.family == "matmul"
+    assert candidate.build().workspace_bytes <= task.x.nbytes + task.y.nbytes
