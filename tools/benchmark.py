@@ -15,79 +15,102 @@ docs/performance.md has the method.
 """
 
 import argparse
+import math
+import os
 import statistics
 import sys
-from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
+from collections import ChainMap, defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from itertools import islice, product, repeat
+from functools import partial
+from itertools import chain, groupby
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Any, NamedTuple
 
 # Measure this checkout, whatever is installed.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import pycudnn
-from pycudnn._families import depthwise, grouped
-from pycudnn._families.cudnn import graph
-from pycudnn._launch.in_place import reading_in_place
+from pycudnn._checks import INT64_MAX
+from pycudnn._operands import Strided
 from pycudnn._ops.convolution import Convolution
-from pycudnn._runtime.device import described_h100
 from pycudnn._runtime.gpu import gpu
-from pycudnn._search.result import attempt
-from pycudnn._task import lower
+from pycudnn._search import search
+from pycudnn._task import lower, problem_operands
 from tools import layers, results
 from tools.layers import SLICES
 from tools.results import Row, layer_speed_ups
 
 # About what Hopper's tensor cores reach in 16 bits.
 _OPERATIONS_PER_US = 700e6
+# Each holds a CUDA context.
+_MOST_PROCESSES = 16
 
 
-def precompile(problem: pycudnn.Problem, options: pycudnn.Options, with_cudnn: bool, with_slices: bool) -> None:
-    """Warms the disk caches: ours, and NVRTC's own, which serves cuDNN's run-time engines for torch too."""
-    task, most = lower(problem), 1 if options.search == "heuristic" else None
-    if task.is_depthwise and not (problem.transposed and problem.direction == "backward"):
-        place = depthwise.AnySize.ALONE if options.specialize == "never" else depthwise.AnySize.LAST
-        candidates = list(depthwise.propose_fast(task, described_h100(), place))
-        programs = [attempt(candidate, options, described_h100()).program for candidate in candidates[:most]]
-        for program, kind in product(filter(None, programs), SLICES * with_slices):
-            reading_in_place(program, Convolution(problem).slices(layers.slice_forms(problem, kind)))
-    elif problem.direction != "backward":
-        for candidate in islice(grouped.propose_if_it_wins(task, described_h100()), most):
-            attempt(candidate, options, described_h100())
-    if with_cudnn and problem.direction != "backward":
-        with gpu().current():
-            for candidate in islice(graph.propose(task, gpu()), most):
-                attempt(candidate, options, gpu())
+class Setup(NamedTuple):
+    options: pycudnn.Options
+    with_torch: bool
+    with_slices: bool
+
+    def calls(self, problem: pycudnn.Problem) -> dict[str, Callable[..., Any]]:
+        """Ours and PyTorch's, by the column that their time goes in."""
+        from tools import measuring
+
+        calls = {"us": measuring.pycudnn_call(problem, self.options)}
+        if self.with_torch:
+            calls["torch_us"] = measuring.torch_call(problem)
+        return calls
+
+    def slice_forms(self, problem: pycudnn.Problem) -> dict[str, dict[str, Strided]]:
+        return {name: layers.slice_forms(problem, name) for name in SLICES * self.with_slices}
 
 
-def measure(case: layers.Case, options: pycudnn.Options, with_torch: bool, with_slices: bool) -> Row:
+def checked(case: layers.Case, setup: Setup, turn: AbstractContextManager[Any]) -> float:
+    """Runs each call once, which compiles and plans it, and returns the worst error of ours."""
+    import torch
+
     from tools import measuring
 
+    problem, calls = case.problem, setup.calls(case.problem)
+    (operands,) = measuring.operand_sets(problem, most=1)
+    tf32, errors = not case.kind.endswith(("mainstream", "depthwise")), []
+    if setup.with_torch:
+        calls["torch_us"](operands)
+    sliced = (measuring.as_slices(problem, operands, forms) for forms in setup.slice_forms(problem).values())
+    for each in chain([operands], sliced):
+        for name in problem_operands(problem).outputs:
+            each[name].fill_(math.nan)
+        calls["us"](each)
+        torch.cuda.empty_cache()
+        # The float64 reference takes many times the layer's memory, so processes take turns at it.
+        with turn:
+            errors.append(measuring.worst_error(problem, each, tf32))
+            torch.cuda.empty_cache()
+    return max(errors)
+
+
+def measure(case: layers.Case, setup: Setup, error: float | None) -> Row:
+    from tools import measuring
+
+    error = checked(case, setup, nullcontext()) if error is None else error
     measuring.free_old_graphs()
     problem = case.problem
-    sets = measuring.operand_sets(problem)
+    sets, calls = measuring.operand_sets(problem), setup.calls(problem)
     row: Row = {"layer": case.layer, "kind": case.kind, "format": case.format, "direction": problem.direction}
-    call, tf32 = measuring.pycudnn_call(problem, options), not case.kind.endswith(("mainstream", "depthwise"))
-    row["us"] = measuring.device_time(call, sets)
-    errors = [measuring.worst_error(problem, sets[-1], tf32)]
-    for name in SLICES * with_slices:
-        forms = layers.slice_forms(problem, name)
+    row |= measuring.device_times(calls, sets)
+    for name, forms in setup.slice_forms(problem).items():
         sliced = [measuring.as_slices(problem, each, forms) for each in sets]
-        row[f"{name}_us"] = measuring.device_time(call, sliced)
-        errors.append(measuring.worst_error(problem, sliced[-1], tf32))
-    row["error"] = max(errors)
-    row["algorithm"] = pycudnn.Plan(problem, options).algorithm
+        row[f"{name}_us"] = measuring.device_time(calls["us"], sliced)
+    row |= {"error": error, "algorithm": pycudnn.Plan(problem, setup.options).algorithm}
     row["copy_us"] = measuring.copy_time(sets)
     if role := layers.role_of(problem):
         task = lower(problem)
         arithmetic_us = 2 * task.y.size * task.w.size / task.y_channels / _OPERATIONS_PER_US
         row |= {"role": role, "floor_us": max(row["copy_us"], arithmetic_us)}
     if problem.direction == "backward":
-        row["separate_us"] = measuring.device_time(measuring.separate_calls(problem, options), sets)
-    if with_torch:
-        row["torch_us"] = measuring.device_time(measuring.torch_call(problem), sets)
+        row["separate_us"] = measuring.device_time(measuring.separate_calls(problem, setup.options), sets)
     return row
 
 
@@ -125,20 +148,50 @@ def summarize(rows: list[Row]) -> None:
         print(line)
 
 
-def run(cases: list[layers.Case], options: pycudnn.Options, with_torch: bool, with_slices: bool) -> list[Row]:
-    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
-        # torch has kernels of its own for contiguous depthwise layers.
-        with_cudnn = (with_torch and "last" in c.format if c.kind in layers.KINDS[:2] else True for c in cases)
-        list(pool.map(precompile, (case.problem for case in cases), repeat(options), with_cudnn, repeat(with_slices)))
-    rows = []
-    for case in cases:
+def prepare_share(
+    shares: list[list[layers.Case]], setup: Setup, turn: AbstractContextManager[Any], index: int
+) -> dict[layers.Case, float | None]:
+    """Returns the cases that pycudnn supports, each with its error if that is known yet."""
+    import torch
+
+    torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = is_timed = setup.options.search == "exhaustive"
+    errors: dict[layers.Case, float | None] = {}
+    for case in shares[index]:
         try:
-            rows.append(measure(case, options, with_torch, with_slices))
+            if is_timed:
+                # Other processes are using the GPU, so the candidates are only built.
+                search(Convolution(case.problem), setup.options, gpu(), testbed=None)
+            errors[case] = None if is_timed else checked(case, setup, turn)
         except pycudnn.NotSupportedError as error:
             print(f"{case}: {str(error).splitlines()[-1].strip()}")
-            continue
-        print(describe(rows[-1]), flush=True)
+    torch.cuda.empty_cache()
+    return errors
+
+
+def measure_share(setup: Setup, errors: dict[layers.Case, float | None]) -> dict[layers.Case, Row]:
+    import torch
+
+    rows = {}
+    for case, error in errors.items():
+        rows[case] = measure(case, setup, error)
+        print(describe(rows[case]), flush=True)
+    torch.cuda.empty_cache()
     return rows
+
+
+def run(cases: list[layers.Case], setup: Setup) -> list[Row]:
+    """Each core prepares a share of the cases, in a process that later has the GPU to itself to time them."""
+    from tools.rivals import in_turns
+
+    # A layer's passes stay together, and so share the time of their copy.
+    passes = [list(group) for _, group in groupby(cases, lambda case: (case.layer, case.format))]
+    count = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES, len(passes))
+    shares = [list(chain(*passes[index::count])) for index in range(count)]
+    with get_context("spawn").Manager() as manager:
+        steps = partial(prepare_share, shares, setup, manager.Lock()), partial(measure_share, setup)
+        rows = ChainMap(*in_turns([(index,) for index in range(count)], *steps))
+    return [rows[case] for case in cases if case in rows]
 
 
 def record(rows: list[Row], options: pycudnn.Options, with_slices: bool) -> None:
@@ -154,6 +207,7 @@ def main() -> None:
     parser.add_argument("--search", choices=("heuristic", "exhaustive"), default="heuristic")
     parser.add_argument("--specialize", choices=("now", "never"), default="now", help="never: the kernels for any size")
     parser.add_argument("--algorithm", help="a family or a candidate's name")
+    parser.add_argument("--no-workspace-limit", action="store_true", help="as in PyTorch, and under enable()")
     parser.add_argument("--no-torch", action="store_true", help="leave out PyTorch, whose own search is slow")
     parser.add_argument("--slices", action="store_true", help="also time inputs that are channel slices or crops")
     parser.add_argument("--host", action="store_true", help="measure host time per call instead")
@@ -172,6 +226,8 @@ def main() -> None:
         options = pycudnn.Options(
             search=arguments.search, algorithm=arguments.algorithm, allow_tf32=True, specialize=arguments.specialize
         )
+        if arguments.no_workspace_limit:
+            options = replace(options, workspace_limit=INT64_MAX)
         gpu()
     except pycudnn.Error as error:
         parser.error(str(error))
@@ -190,7 +246,7 @@ def main() -> None:
     elif arguments.first_calls:
         overheads.report_first_calls(cases, replace(options, specialize="auto"), not arguments.no_torch)
     else:
-        rows = run(cases, options, not arguments.no_torch, arguments.slices)
+        rows = run(cases, Setup(options, not arguments.no_torch, arguments.slices))
         summarize(rows)
         if wrong := sum(not row["error"] <= 1 for row in rows):
             sys.exit(f"{wrong} cases gave wrong values")

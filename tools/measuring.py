@@ -6,19 +6,24 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import pycudnn
 from pycudnn._operands import Operand, Strided
+from pycudnn._strides import round_up
 from pycudnn._task import problem_operands
 from pycudnn.reference import _taps
 
 Operands = dict[str, Any]
+Call = Callable[[Operands], Any]
 
 _MOST_SETS = 64
-_LEAST_CALLS = 24
+# A graph of that many calls, or of that length, hides the cost of its own launch.
+_ENOUGH_CALLS, _ENOUGH_US = 24, 1000
+_REPLAYS, _SLOW_REPLAYS = 5, 3
+_SLOW_US = 5000
 
 
 def l2_bytes() -> int:
@@ -31,16 +36,12 @@ def free_old_graphs() -> None:
         torch.cuda.empty_cache()
 
 
-def operand_sets(problem: pycudnn.Problem) -> list[Operands]:
+def operand_sets(problem: pycudnn.Problem, most: int = _MOST_SETS) -> list[Operands]:
     """Random inputs and NaN outputs, in enough sets to exceed three times the L2 cache."""
     operands = problem_operands(problem)
-    count = _set_count(sum(tensor.nbytes for tensor in operands.values()))
+    count = min(3 * l2_bytes() // sum(tensor.nbytes for tensor in operands.values()) + 1, most)
     columns = {name: _tensors(tensor, count, random=not tensor.is_written) for name, tensor in operands.items()}
     return [{name: column[index] for name, column in columns.items()} for index in range(count)]
-
-
-def _set_count(set_bytes: int) -> int:
-    return min(3 * l2_bytes() // set_bytes + 1, _MOST_SETS)
 
 
 def _tensors(form: Operand, count: int, random: bool) -> list[Any]:
@@ -61,7 +62,7 @@ def as_slices(problem: pycudnn.Problem, operands: Operands, forms: Mapping[str, 
     return sliced
 
 
-def pycudnn_call(problem: pycudnn.Problem, options: pycudnn.Options) -> Callable[[Operands], Any]:
+def pycudnn_call(problem: pycudnn.Problem, options: pycudnn.Options) -> Call:
     shared: dict[str, Any] = {name: getattr(problem, name) for name in ("stride", "padding", "dilation", "groups")}
     shared["options"] = options
     if problem.direction == "forward":
@@ -75,13 +76,13 @@ def pycudnn_call(problem: pycudnn.Problem, options: pycudnn.Options) -> Callable
     return lambda t: pycudnn.conv_backward(t["dy"], t["x"], t["w"], out=(t["dx"], t["dw"], t["db"]), **shared)
 
 
-def separate_calls(problem: pycudnn.Problem, options: pycudnn.Options) -> Callable[[Operands], Any]:
+def separate_calls(problem: pycudnn.Problem, options: pycudnn.Options) -> Call:
     """What `conv_backward` replaces."""
     parts = [pycudnn_call(replace(problem, direction=each), options) for each in ("backward_data", "backward_filter")]
     return lambda t: ([part(t) for part in parts], pycudnn.conv_backward_bias(t["dy"], out=t["db"]))
 
 
-def torch_call(problem: pycudnn.Problem) -> Callable[[Operands], Any]:
+def torch_call(problem: pycudnn.Problem) -> Call:
     padding = [before for before, _ in problem.padding]
     geometry = (problem.stride, padding, problem.dilation, problem.transposed, problem.output_padding, problem.groups)
     if problem.direction == "forward":
@@ -97,8 +98,12 @@ def torch_call(problem: pycudnn.Problem) -> Callable[[Operands], Any]:
 def copy_time(sets: Sequence[Operands]) -> float:
     """An elementwise kernel that moves as many bytes as the pass must."""
     words = sum(tensor.nbytes for name, tensor in sets[0].items() if name not in ("bias", "db")) // 8
-    form = Operand("copied", (math.ceil(words / 4) * 4,), "float32")
-    sources, targets = (_tensors(form, len(sets), random=True) for _ in range(2))
+    return _copy_time(math.ceil(words / 4) * 4, len(sets))
+
+
+@cache
+def _copy_time(words: int, set_count: int) -> float:
+    sources, targets = (_tensors(Operand("copied", (words,), "float32"), set_count, random=True) for _ in range(2))
     pairs = [{"source": source, "target": target} for source, target in zip(sources, targets, strict=True)]
     return device_time(lambda t: torch.neg(t["source"], out=t["target"]), pairs)
 
@@ -113,33 +118,57 @@ def _cache_filler() -> Any:
     return torch.zeros(3 * l2_bytes() // 4, device="cuda")
 
 
-def device_time(call: Callable[[Operands], Any], sets: Sequence[Operands]) -> float:
+def device_time(call: Call, sets: Sequence[Operands]) -> float:
     """Microseconds per call: the median replay of one CUDA graph that rotates through the sets."""
+    return device_times({"us": call}, sets)["us"]
+
+
+def device_times(calls: Mapping[str, Call], sets: Sequence[Operands]) -> dict[str, float]:
+    """The same for rivals. They take turns, since a GPU at its power limit changes its clock within milliseconds."""
     torch.cuda.synchronize()
     with torch.cuda.stream(_side_stream()):
-        call(sets[0])
-        is_slow = _elapsed(lambda: call(sets[0]), 1, False) > 1000
-        calls = len(sets) * (1 if is_slow else math.ceil(_LEAST_CALLS / len(sets)))
-        # Holding the latest results makes torch's outputs rotate too.
-        results: deque[Any] = deque(maxlen=len(sets))
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin()
-        try:
-            results.extend(call(sets[index % len(sets)]) for index in range(calls))
-        finally:
-            graph.capture_end()
-        # The sets of a tiny layer do not fill the cache, so they are pushed out between replays instead.
-        return _elapsed(graph.replay, 3 if is_slow else 7, len(sets) == _MOST_SETS) / calls
+        graphs = {name: _captured(call, sets) for name, call in calls.items()}
+        events: dict[str, list[Any]] = {name: [] for name in graphs}
+        for index in range(_REPLAYS):
+            for name, graph in graphs.items():
+                if not graph.is_slow or index < _SLOW_REPLAYS:
+                    # The sets of a tiny layer do not fill the cache, so they are pushed out between replays instead.
+                    events[name].append(_between_events(graph.replay, evict=len(sets) == _MOST_SETS))
+        return {name: _median_us(events[name]) / graph.calls for name, graph in graphs.items()}
 
 
-def _elapsed(work: Callable[[], Any], repeats: int, evict: bool) -> float:
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
-    for start, end in events:
-        if evict:
-            _cache_filler().sum()
-        start.record()
-        work()
-        end.record()
+class _Graph(NamedTuple):
+    replay: Callable[[], None]
+    calls: int
+    is_slow: bool
+
+
+def _captured(call: Call, sets: Sequence[Operands]) -> _Graph:
+    call(sets[0])
+    once_us = _median_us([_between_events(lambda: call(sets[0]), evict=False) for _ in range(3)])
+    calls = round_up(min(_ENOUGH_CALLS, math.ceil(_ENOUGH_US / once_us)), len(sets))
+    # Holding the latest results makes torch's outputs rotate too.
+    results: deque[Any] = deque(maxlen=len(sets))
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    try:
+        results.extend(call(sets[index % len(sets)]) for index in range(calls))
+    finally:
+        graph.capture_end()
+    return _Graph(graph.replay, calls, once_us > _SLOW_US)
+
+
+def _between_events(work: Callable[[], Any], evict: bool) -> list[Any]:
+    start, end = events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+    if evict:
+        _cache_filler().sum()
+    start.record()
+    work()
+    end.record()
+    return events
+
+
+def _median_us(events: Sequence[Sequence[Any]]) -> float:
     torch.cuda.synchronize()
     return float(1000 * statistics.median(start.elapsed_time(end) for start, end in events))
 

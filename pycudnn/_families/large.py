@@ -84,7 +84,8 @@ def _margin(axis: Axis) -> int:
 
 def _on_a_slab(program: Program, whole: Task, slab: Task, start: int, own: range, device: Device) -> Program:
     """Runs on the slab that begins at row `start` of y. It answers for the rows `own` of y, and x's under them."""
-    axis, before, after, places = whole.axes[0], [], [], {}
+    before: list[Program] = []
+    axis, after, places = whole.axes[0], [], {}
     x_end = axis.x_size if own.stop == axis.y_size else own.stop * axis.stride
     sides = ("x", start * axis.stride, range(own.start * axis.stride, x_end)), ("y", start, own)
     for role, first, rows in sides:
