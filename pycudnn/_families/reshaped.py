@@ -10,11 +10,10 @@ from pycudnn._dtypes import ITEMSIZE
 from pycudnn._families import rewrites
 from pycudnn._families.candidate import Candidate
 from pycudnn._launch.copying import copy
-from pycudnn._launch.elementwise import scaled_zero
 from pycudnn._launch.program import Program, Slot
 from pycudnn._operands import MAX_ALIGNMENT, Operand, Strided
 from pycudnn._runtime.device import Device
-from pycudnn._strides import ceil_div, layouts_coincide, packed_strides, round_up
+from pycudnn._strides import layouts_coincide, packed_strides, round_up
 from pycudnn._task import Axis, Task
 
 Proposer = Callable[[Task, Device], Iterator[Candidate]]
@@ -25,7 +24,7 @@ _CUDNN_LIMIT_BYTES = 2**31
 LARGE_BYTES = 7 * 2**27
 # Small enough that cuDNN's own layout conversions fit the default workspace.
 _SLICE_BYTES = 2**27
-# Space-to-depth adds four launches and a pass over x. To repay them it must spare the tensor cores this share of
+# Space-to-depth adds two launches and a pass over x. To repay them it must spare the tensor cores this share of
 # their products, and this many.
 _LEAST_SHARE_SPARED = 0.25
 _LEAST_PRODUCTS_SPARED = 2**29
@@ -113,20 +112,14 @@ def space_to_depth(propose: Proposer, task: Task, device: Device) -> Iterator[Ca
     if not (inner := _with_phases_as_channels(task)):
         return
     strides = [axis.stride for axis in task.axes]
-    taps = (axis.taps * stride for axis, stride in zip(inner.axes, strides, strict=True))
-    padded = Operand("padded", (*task.w.shape[:2], *taps), task.dtype)
-    lead = sum(_lead(axis) * stride for axis, stride in zip(task.axes, padded.strides[2:], strict=True))
 
     def wrap(convolve: Program) -> Program:
-        into_padded = copy(task.w.strided, Strided(task.w.shape, padded.strides, task.dtype), device)
         program = (
-            scaled_zero(padded, device).bound(beta=0.0)
-            + into_padded.bound(source="w", target=Slot(padded.name, lead * ITEMSIZE[task.dtype]))
-            + _fold_phases(padded, inner.w, strides, device).bound(target="deep_w")
+            _fold_phases(task.w, inner.w, strides, device).bound(target="deep_w")
             + _fold_phases(task.x, inner.x, strides, device).bound(target="deep_x")
             + convolve.bound(x="deep_x", w="deep_w")
         )
-        return program.allocating(deep_x=inner.x.nbytes, deep_w=inner.w.nbytes, padded=padded.nbytes)
+        return program.allocating(deep_x=inner.x.nbytes, deep_w=inner.w.nbytes)
 
     yield from with_suffix(first_usable(propose(inner, device), 8), "space_to_depth", wrap)
 
@@ -134,21 +127,16 @@ def space_to_depth(propose: Proposer, task: Task, device: Device) -> Iterator[Ca
 def _with_phases_as_channels(task: Task) -> Task | None:
     phases = math.prod(axis.stride for axis in task.axes)
     itemsize = ITEMSIZE[task.dtype]
-    suits = all(a.dilation == 1 and a.x_size % a.stride == 0 and a.taps >= a.stride for a in task.axes)
+    # Zeros that filled the filter up to whole strides would carry a NaN or an infinity of x beyond its reach.
+    suits = all(a.dilation == 1 and math.gcd(a.x_size, a.taps, a.before) % a.stride == 0 for a in task.axes)
     is_stem = task.direction == "forward" and task.groups == 1 and task.x_channels <= 4 and phases > 1
     if not (suits and is_stem and itemsize == 2):
         return None
     depth = round_up(task.x_channels, MAX_ALIGNMENT // itemsize // math.gcd(phases, MAX_ALIGNMENT // itemsize))
     axes = tuple(
-        Axis(a.x_size // a.stride, a.y_size, ceil_div(_lead(a) + a.taps, a.stride), before=ceil_div(a.before, a.stride))
-        for a in task.axes
+        Axis(a.x_size // a.stride, a.y_size, a.taps // a.stride, before=a.before // a.stride) for a in task.axes
     )
     return replace(task, x_channels=phases * depth, axes=axes, w_channels_last=task.channels_last)
-
-
-def _lead(axis: Axis) -> int:
-    """How many zeros ahead of the filter bring the padding up to whole strides."""
-    return -axis.before % axis.stride
 
 
 def _fold_phases(source: Operand, target: Operand, strides: Sequence[int], device: Device) -> Program:

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from pycudnn._dtypes import accumulator
-from pycudnn._launch.copying import through_workspace
-from pycudnn._launch.elementwise import epilogue
-from pycudnn._launch.program import Program
+from pycudnn._dtypes import ITEMSIZE, accumulator
+from pycudnn._launch.copying import copy, through_workspace
+from pycudnn._launch.elementwise import epilogue, scaled_zero
+from pycudnn._launch.program import Program, Slot
 from pycudnn._operands import MAX_ALIGNMENT, Operand
 from pycudnn._runtime.device import Device
 from pycudnn._strides import layouts_coincide
@@ -24,7 +24,8 @@ def for_library(task: Task) -> Task:
 
 def for_cudnn(task: Task, *, symmetric: bool) -> Task:
     """The same, with padding that cuDNN can express and a dtype that it has."""
-    nearest = for_library(task).altered(axes=tuple(_expressible(axis, symmetric) for axis in task.axes))
+    axes = tuple(_expressible(axis, symmetric, task.direction) for axis in task.axes)
+    nearest = for_library(task).altered(axes=axes)
     return widened(nearest) if task.dtype == "bfloat16" and version() < (8, 1) else nearest
 
 
@@ -33,11 +34,15 @@ def widened(task: Task) -> Task:
     return replace(task, dtype=dtype, dw_dtype=dtype)
 
 
-def _expressible(axis: Axis, symmetric: bool) -> Axis:
+def _expressible(axis: Axis, symmetric: bool, direction: str) -> Axis:
     """cuDNN derives the size of y from the padding. Where that would give another size, x or y grows to fit."""
     if axis.after > axis.before:
         return axis._replace(x_size=axis.x_size + axis.after - axis.before) if symmetric else axis
     spare = (axis.before if symmetric else 0) - axis.after
+    if spare >= axis.stride and direction == "backward_filter":
+        # Zeros after dy would carry a NaN or an infinity of x to taps that never meet it. So x takes in the padding.
+        padding = max(axis.after, 0)
+        return axis._replace(x_size=axis.before + axis.x_size + axis.after - 2 * padding, before=padding)
     return axis._replace(y_size=axis.y_size + max(spare, 0) // axis.stride)
 
 
@@ -55,7 +60,23 @@ def through_copies(program: Program, outer: Task, inner: Task, device: Device) -
         for name, given in outer.operands.items()
         if not _same_memory(given, inner.operands[name]) or (given.aligned and outer.alignment < inner.alignment)
     }
+    if any(given.before != wanted.before for given, wanted in zip(outer.axes, inner.axes, strict=True)):
+        changes.pop("x", None)
+        program = _with_x_padded(program, outer, inner, device)
     return through_workspace(program, outer.operands, changes, device)
+
+
+def _with_x_padded(program: Program, outer: Task, inner: Task, device: Device) -> Program:
+    """Gives the program a copy of x that begins with the padding that `inner` has less than `outer`."""
+    given, padded = outer.x, inner.x._replace(name="padded x")
+    leads = [0, 0, *(whole.before - rest.before for whole, rest in zip(outer.axes, inner.axes, strict=True))]
+    shape = tuple(min(size, room - lead) for size, room, lead in zip(given.shape, padded.shape, leads, strict=True))
+    filling = scaled_zero(padded, device).bound(beta=0.0)
+    if min(shape) > 0:
+        start = sum(lead * stride for lead, stride in zip(leads, padded.strides, strict=True)) * ITEMSIZE[padded.dtype]
+        source, target = (each.strided._replace(shape=shape) for each in (given, padded))
+        filling += copy(source, target, device).bound(source="x", target=Slot(padded.name, start))
+    return (filling + program.bound(x=padded.name)).allocating(**{padded.name: padded.nbytes})
 
 
 def _same_memory(a: Operand, b: Operand) -> bool:

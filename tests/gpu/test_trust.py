@@ -84,7 +84,7 @@ def test_a_batch_past_cudnns_limits_is_sliced(family, direction):
 
 
 @pytest.mark.parametrize(
-    ("w_shape", "stride", "padding"), [((16, 3, 7, 7), 2, 3), ((24, 3, 4, 4), 4, 0), ((8, 3, 3, 3), 2, "same")]
+    ("w_shape", "stride", "padding"), [((16, 3, 6, 6), 2, 2), ((24, 3, 4, 4), 4, 0), ((8, 3, 4, 4), 2, (0, 2))]
 )
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_space_to_depth(gpu, memory, w_shape, stride, padding, layout):

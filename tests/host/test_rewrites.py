@@ -15,18 +15,18 @@ from pycudnn._families.candidate import Candidate
 from pycudnn._families.cudnn import fixed
 from pycudnn._launch.program import Program
 from pycudnn._task import TRANSPOSED_NAMES, lower
-from pycudnn.problem import PASSES
+from pycudnn.problem import LAYOUTS, PASSES
 from tests.support.grouped import without_grouped_kernels
 from tests.support.harness import check_program, oracle_for
 from tests.support.host_device import host_device
 from tests.support.problems import patchify_problem, random_problem
 
 
-def _check(rewrite, propose, problem, seed):
+def _check(rewrite, propose, problem, seed, non_finite=()):
     with mock.patch.multiple(reshaped, _CUDNN_LIMIT_BYTES=0, _SLICE_BYTES=1):
         candidate = next(rewrite(propose, lower(problem), host_device()))
     program = candidate.build().bound(**TRANSPOSED_NAMES if problem.transposed else {})
-    check_program(program, candidate.name, oracle_for(problem, seed), host_device())
+    check_program(program, candidate.name, oracle_for(problem, seed, non_finite), host_device())
     return candidate.name
 
 
@@ -70,10 +70,10 @@ def test_the_other_layout(sanitized, direction, layout, other):
 @pytest.mark.parametrize(
     ("x_shape", "w_shape", "stride", "padding"),
     [
-        ((2, 3, 12, 8), (5, 3, 7, 7), 2, 3),
+        ((2, 3, 12, 8), (5, 3, 6, 6), 2, 2),
         ((1, 3, 8, 12), (4, 3, 4, 4), 4, 0),
-        ((2, 1, 3, 6, 6), (2, 1, 3, 3, 4), (1, 2, 3), (1, (0, 1), 2)),
-        ((2, 4, 30), (3, 4, 10), 5, 1),
+        ((2, 1, 3, 6, 6), (2, 1, 3, 4, 3), (1, 2, 3), (1, (0, 1), 3)),
+        ((2, 4, 30), (3, 4, 10), 5, 5),
     ],
 )
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
@@ -89,6 +89,36 @@ def test_patches(sanitized, seed):
     assert name.endswith(",patches")
 
 
+@pytest.mark.seeds(6)
+def test_patches_keep_nan_and_inf_in_place(sanitized, seed):
+    sanitized(_check, patches.as_pointwise, fixed.propose_fixed, patchify_problem(seed), 0, ("x", "dy"))
+
+
+def test_space_to_depth_keeps_nan_and_inf_in_place(sanitized):
+    problem = Problem((2, 3, 24, 16), (5, 3, 6, 6), dtype="bfloat16", stride=2, padding=2)
+    sanitized(_check, reshaped.space_to_depth, fixed.propose_fixed, problem, 1, ("x",))
+
+
+def _as_it_is(propose, task, device):
+    return propose(task, device)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        {"padding": ((2, 0), (3, 1))},
+        {"padding": ((0, 2), (4, 0)), "stride": 2},
+        {"padding": ((0, 0), (1, 0)), "dilation": 3, "output_padding": 2, "transposed": True},
+    ],
+)
+def test_asymmetric_padding_keeps_nan_and_inf_from_taps_that_never_meet_them(sanitized, geometry, layout):
+    problem = Problem(
+        (2, 12, 7, 6), (12, 12, 3, 3), dtype="float32", layout=layout, direction="backward_filter", **geometry
+    )
+    sanitized(_check, _as_it_is, fixed.propose_fixed, problem, 0, ("dy" if problem.transposed else "x",))
+
+
 @without_grouped_kernels()
 def test_huge_batches_are_sliced_and_stems_folded_unasked():
     def first(*shapes, **keywords):
@@ -96,10 +126,11 @@ def test_huge_batches_are_sliced_and_stems_folded_unasked():
         return pycudnn.search(problem, device="described-h100")[0].name
 
     assert re.search(r",batch=\d+$", first((4096, 64, 128, 128), (64, 64, 3, 3)))
-    assert first((32, 3, 200, 200), (48, 3, 7, 7), stride=2, padding=3).endswith(",space_to_depth")
-    # Too little is spared: by a small filter, and in a small batch.
-    assert "space_to_depth" not in first((256, 3, 200, 200), (48, 3, 3, 3), stride=2, padding=1)
-    assert "space_to_depth" not in first((1, 3, 200, 200), (48, 3, 7, 7), stride=2, padding=3)
+    assert first((32, 3, 200, 200), (48, 3, 6, 6), stride=2, padding=2).endswith(",space_to_depth")
+    # The filter would need zeros, which spread a NaN.
+    assert "space_to_depth" not in first((32, 3, 200, 200), (48, 3, 7, 7), stride=2, padding=3)
+    # Too little is spared in a small batch.
+    assert "space_to_depth" not in first((1, 3, 200, 200), (48, 3, 6, 6), stride=2, padding=2)
 
 
 def _check_shortage():

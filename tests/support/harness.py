@@ -13,9 +13,9 @@ from tests.support.oracle import Oracle, decode, encode
 NAN_BYTE = 0xFF
 
 
-def oracle_for(problem, seed):
+def oracle_for(problem, seed, non_finite=()):
     """Every other problem gets an alpha, and those that accumulate a beta."""
-    return Oracle(problem, seed, alpha=-0.75 if seed % 2 else 1.0, beta=1.5 if problem.accumulate else 0.0)
+    return Oracle(problem, seed, -0.75 if seed % 2 else 1.0, 1.5 if problem.accumulate else 0.0, non_finite)
 
 
 def check_program(program, name, oracle, device, memory=None, tf32=False, forms=None):

@@ -68,10 +68,34 @@ def evaluate(problem, output, values):
     return reference.conv_backward_bias(values["dy"])
 
 
-class Oracle:
-    """`values` holds every operand before the call; an output is NaN unless beta is going to read it."""
+def plant_non_finite(values, rng):
+    """Puts NaN and Inf in about half of the channels, mostly one or two at an edge, where tiles overhang."""
+    batch, channels, *sizes = values.shape
+    for channel in range(channels if values.size else 0):
+        for _ in range(rng.choice((0, 0, 0, 0, 1, 1, 2, 12))):
+            place = (rng.choice((0, size - 1, size - 1, rng.integers(size))) for size in sizes)
+            values[(rng.integers(batch), channel, *place)] = rng.choice((np.nan, np.inf, -np.inf))
 
-    def __init__(self, problem, seed=0, alpha=1.0, beta=0.0):
+
+def is_within(actual, expected, bound):
+    """A NaN or an infinity must be met by the same."""
+    with np.errstate(invalid="ignore"):
+        is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+        return np.where(np.isfinite(expected), np.abs(actual - expected) <= bound, is_same)
+
+
+def finite_magnitudes(values):
+    return np.where(np.isfinite(values), np.abs(values), 0)
+
+
+class Oracle:
+    """`values` holds every operand before the call; an output is NaN unless beta is going to read it.
+
+    The inputs that `non_finite` names hold some NaN and Inf.
+    """
+
+    @np.errstate(invalid="ignore")
+    def __init__(self, problem, seed=0, alpha=1.0, beta=0.0, non_finite=()):
         self.problem, self.alpha, self.beta = problem, alpha, beta
         self.tensors = problem_operands(problem)
         self.inputs, self.outputs = self.tensors.inputs, self.tensors.outputs
@@ -82,11 +106,14 @@ class Oracle:
             else np.full(tensor.shape, np.nan)
             for name, tensor in self.tensors.items()
         }
-        magnitudes = {name: np.abs(self.values[name]) for name in self.inputs}
+        for name in filter(self.inputs.__contains__, non_finite):
+            plant_non_finite(self.values[name], rng)
+        magnitudes = {name: finite_magnitudes(self.values[name]) for name in self.inputs}
         self._results = {name: alpha * evaluate(problem, name, self.values) for name in self.outputs}
         self._magnitudes = {name: abs(alpha) * evaluate(problem, name, magnitudes) for name in self.outputs}
         self._residual = self.values.get("residual", 0.0)
 
+    @np.errstate(invalid="ignore")
     def assert_right(self, name, actual, algorithm="", tf32=False):
         """One rounding and each element's own sum are allowed for, unless `algorithm` names a library's family.
 
@@ -113,7 +140,7 @@ class Oracle:
             bound = bound + SMALLEST_FLOAT16 * max(1, abs(self.alpha))
 
         assert actual.shape == expected.shape
-        wrong = ~(np.abs(actual - expected) <= bound)
+        wrong = ~is_within(actual, expected, bound)
         if wrong.any():
             at = tuple(map(int, np.argwhere(wrong)[0]))
             worst = np.max(np.abs(actual - expected)[wrong] / np.maximum(bound[wrong], 1e-300))
