@@ -44,6 +44,8 @@ def _sequences(arrays: Arrays, reach: int) -> Iterator[_Sequence]:
         values = np.concatenate([state, x[place]], axis=1)
         has_ids = "seq_idx" in arrays and x.shape[2] > 0
         ids = np.pad(arrays["seq_idx"][index], (reach, 0), "edge") if has_ids else np.zeros(values.shape[1])
+        if "initial_states" not in arrays:
+            ids[:reach] = -1  # Like a convolution's padding, the zeros in the place of a state are no terms.
         yield _Sequence(index, place, values, ids)
 
 

@@ -36,8 +36,8 @@ class Options:
         copy: what happens when an operand must be repacked: "allow", "warn" or "error".
         allocator: `allocator(nbytes, device, stream)` returns scratch memory as an array or an address.
         time_budget: seconds after which a search for one problem settles for the best so far.
-        allow_banded: admits the tensor-core kernels in which a NaN or Inf spreads further than the filter reaches:
-            along its row for large depthwise filters, and to a neighbouring group for groups of 2 or 4 channels.
+        allow_banded: admits the tensor-core kernels for large depthwise filters, and those that join groups of 2 or 4
+            channels. Results are as exact either way.
         specialize: when a kernel is compiled for a call. "auto" runs one for any size or a library's at once, and
             compiles in the background for a shape that keeps coming; "now" compiles first; "never" keeps to the
             kernels for any size.

@@ -44,7 +44,7 @@ class Candidate:
     deterministic: bool = True
     # Why it is less precise than float32, if it is.
     needs_tf32: str | None = None
-    # Whether it multiplies by the zeros of a banded or block-diagonal matrix, which spreads a NaN or Inf.
+    # Whether it multiplies by a banded or block-diagonal matrix.
     banded: bool = False
     # Whether its values must be verified whatever the options say.
     suspect: bool = False

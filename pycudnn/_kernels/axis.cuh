@@ -11,6 +11,13 @@
 
 struct Range { int begin, count; };
 
+// Those of the `positions` for which position * stride + shift lies among the `partners`.
+constexpr Range linked_positions(Range positions, Range partners, int stride, int shift) {
+    const int begin = larger(positions.begin, ceil_div(partners.begin - shift, stride));
+    const int end = ceil_div(partners.begin + partners.count - shift, stride);
+    return {begin, smaller(positions.begin + positions.count, end) - begin};
+}
+
 template <bool IN_X, int X_SIZE, int Y_SIZE, int ALL_TAPS, int STRIDE, int DILATION, int BEFORE,
           int TILE_, int TILES_, bool ROLLED>
 struct Axis {
@@ -27,6 +34,15 @@ struct Axis {
     static_assert(!ROLLED || TILE == 1, "a rolled axis has tiles of one position");
     static_assert(ROLLED || !IN_X || TILE % STRIDE == 0, "every tile must start at the same phase of the stride");
     static_assert(TILE == 1 || TILES % STEP == 0, "a box must hold whole sets of interleaved tiles");
+
+    // A tap links position y of y to position x_under(y, tap) of x.
+    static constexpr int x_under(int y, int tap) { return y * STRIDE + tap * DILATION - BEFORE; }
+
+    // The positions of y that a tap links between a range of the tile's tensor and the whole of the window's.
+    static constexpr Range linked_in_y(Range tiles, int window_size, int tap) {
+        const Range window = {0, window_size};
+        return linked_positions(IN_X ? window : tiles, IN_X ? tiles : window, STRIDE, x_under(0, tap));
+    }
 
     // The lowest and highest window coordinate that a tile coordinate can reach.
     static constexpr int lowest(int at) {

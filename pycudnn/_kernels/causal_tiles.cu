@@ -162,7 +162,8 @@ INLINE void compute(const Arguments& args, const Tile& tile, const Links& links,
             for (int k = 0; k < WIDTH; ++k) {
                 const int i = j + k - HALO;
                 if (0 <= i && i < STRIP && links.has(j, k)) results[i][c] += filters[c].taps[k] * dz;
-                if (j < STRIP && links.has(j, k)) gradients[c].taps[k] += x.at(c, i) * dz;
+                const bool meets_x = PACKED || i >= 0 || links.is_inside(i);
+                if (j < STRIP && links.has(j, k) && meets_x) gradients[c].taps[k] += x.at(c, i) * dz;
             }
         }
         store_up_to<Access<OUT_ACCESS>>(args, tile, links, j - (OUTPUTS - STRIP), results);

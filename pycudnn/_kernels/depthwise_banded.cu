@@ -5,6 +5,9 @@
 // 16 rows at a time, one from each of 16 *strips* of STRIP rows, which may belong to different images. An input row is
 // read once and meets every row of its strip that it contributes to.
 //
+// The band's zeros turn a NaN or an infinity into NaNs beyond the filter's reach. A warp that meets one computes its
+// NaNs again, term by term.
+//
 // The filter gradient is the transpose: per filter row, the products of all input and output columns, summed over the
 // rows (a Gram matrix). A tap's gradient is the sum along one of its diagonals.
 //
@@ -22,6 +25,7 @@
 // _families/depthwise/banding.py defines the macros and lays out shared memory.
 #include <epilogue.cuh>
 #include <planes.cuh>
+#include <recompute.cuh>
 
 using Window = Planes<WINDOW_PLANES, WINDOW_STRIDES>;
 using Tile = Planes<TILE_PLANES, TILE_STRIDES>;
@@ -112,7 +116,7 @@ constexpr int tile_octet(int window_octet, int diagonal) {
     return octet >= 0 && octet < Tile::OCTETS ? octet : -1;
 }
 
-INLINE const unsigned char* window_row(const Item& item, int channel, int slab, int strip, int step) {
+INLINE unsigned char* window_row(const Item& item, int channel, int slab, int strip, int step) {
     const int image = strip / STRIPS, row = strip % STRIPS * STRIP + step + item.tile.row - PAD_ROWS - item.window.row;
     const bool in_depth = unsigned(item.tile.depth + slab - PAD_DEPTH) < unsigned(Window::DEPTH);
     const bool present = in_depth && image < IMAGES && unsigned(row) < unsigned(Window::ROWS);
@@ -211,13 +215,71 @@ INLINE void add_slab(Sums& sums, const Item& item, int channel, int slab, Meanwh
     });
 }
 
+// Whether a position is the last of `count`, or one of those that lie `apart` from the first on.
+constexpr bool is_sampled(int position, int apart, int count) { return position % apart == 0 || position == count - 1; }
+
+// The zeros around a band carry a NaN or an infinity of the window to all columns of DIAGONALS octets, in FILTER_ROWS
+// rows, as far as the strip has those. So a sample of the sums tells of all. Without the vote, the assembler would put
+// off the test, and keep the sums in registers until then.
+INLINE bool are_finite(const Sums& sums) {
+    float sample = 0;
+#pragma unroll
+    for (int e = 0; e < STRIP * Tile::OCTETS; ++e) {
+        const int row = e / Tile::OCTETS, j = e % Tile::OCTETS;
+        if (is_sampled(row, FILTER_ROWS, STRIP) && is_sampled(j, DIAGONALS, Tile::OCTETS))
+            sample += sums[row][j][0] * sums[row][j][2];
+    }
+    return all_in_warp(is_finite(sample));
+}
+
+// Returns whether the warp's sums were finite.
 template <class Meanwhile>
-INLINE void convolve(const Item& item, int channel, const Arguments& args, float bias, Meanwhile meanwhile) {
+INLINE bool convolve(const Item& item, int channel, const Arguments& args, float bias, Meanwhile meanwhile) {
     Sums sums = {};
     unrolled<FILTER_DEPTH, 1>([&](auto slab) INLINED { add_slab(sums, item, channel, slab.VALUE, meanwhile); });
+    const bool were_finite = are_finite(sums);
 #pragma unroll
     for (int row = 0; row < STRIP; ++row)
         write_row(channel, row, sums[row], float(args.alpha), bias, float(args.beta));
+    return were_finite;
+}
+
+// One sum of a strip without the band's zeros. It stops at the first NaN, which no later term can change.
+INLINE float sum_by_terms(const Item& item, int channel, int strip, int row, int column, const T* filter) {
+    float sum = 0;
+#pragma unroll 1
+    for (unsigned line = 0; line < FILTER_LINES && !is_nan(sum); ++line) {
+        unsigned char* const values = window_row(item, channel, line / FILTER_ROWS, strip, row + line % FILTER_ROWS);
+#pragma unroll 1
+        for (int k = 0; k < FILTER_COLUMNS; ++k) {
+            const unsigned at = column + k + SHIFT - PAD_COLUMNS, tap = line * FILTER_COLUMNS + k;
+            if (at < 8 * Window::OCTETS)
+                sum += widen(filter[FLIPPED ? TAPS - 1 - tap : tap]) * widen(*Window::in_row(values, at));
+        }
+    }
+    return sum;
+}
+
+// Computes the NaNs among the lane's outputs again, while they and their window are still in shared memory.
+INLINE void recompute_outputs(const Item& item, int first_channel, const Arguments& args) {
+    constexpr unsigned COLUMNS = 2 * Tile::OCTETS, PER_STRIP = STRIP * COLUMNS;
+    const unsigned l = opaque(lane());
+#pragma unroll 1
+    for (unsigned e = 0; e < WARP_CHANNELS * 2 * PER_STRIP; ++e) {
+        const int channel = first_channel + e / (2 * PER_STRIP), strip = e / PER_STRIP % 2 * 8 + l / 4;
+        const int row = e / COLUMNS % STRIP, column = e % COLUMNS / 2 * 8 + l % 4 * 2 + e % 2;
+        const Corner at = {item.tile.image + strip / STRIPS, item.tile.channel + channel, item.tile.depth,
+                           item.tile.row + strip % STRIPS * STRIP + row, item.tile.column + column};
+        if (strip >= IMAGES * STRIPS || !Tile::has(at, item.batch)) continue;
+        unsigned char* const outputs = shared_memory() + Tile::plane(channel) + Tile::row_offset(strip * STRIP + row);
+        T& output = *Tile::in_row(outputs, column);
+        if (!is_nan(widen(output))) continue;
+        const float alpha = float(args.alpha), beta = float(args.beta), bias = BIAS ? widen(args.bias[at.channel]) : 0;
+        const float sum = sum_by_terms(item, channel, strip, row, column, args.weights + at.channel * TAPS);
+        const float residual = RESIDUAL ? widen(args.residual()[Given::offset(at)]) : 0;
+        const float old = ACCUMULATE && beta != 0 ? widen(args.output[Tile::offset(at)]) : 0;
+        narrow(output_value<ACCUMULATE>(alpha * sum + alpha * bias, residual, beta, old), output);
+    }
 }
 
 // A channel's filter gradient, spread over its warp: in each filter row, lane l has a share of the
@@ -305,16 +367,38 @@ struct FilterGradient {
         totals[line] += shares[0];
     }
 
-    INLINE void write(float* taps) {
+    // Returns whether the lane has a NaN.
+    INLINE bool write(float* taps) {
+        bool has_nan = false;
         const int column = lane() % OCTETS * 8 + lane() / 4;
 #pragma unroll
         for (int row = 0; row < FILTER_LINES; ++row) {
 #pragma unroll
             for (int other = OCTETS; other < 4; other *= 2) totals[row] += value_of_lane(totals[row], lane() ^ other);
             if (lane() % 4 < OCTETS && column < FILTER_COLUMNS) taps[row * FILTER_COLUMNS + column] = totals[row];
+            has_nan |= is_nan(totals[row]);
         }
+        return has_nan;
     }
 };
+
+// What an item adds to one element of its block's filter gradient, straight from the tensors.
+INLINE float share_of_gradient(unsigned element, const Item& item, const Arguments& args) {
+    const Corner tile = item.tile;
+    const int channel = tile.channel + element / TAPS, line = element % TAPS / FILTER_COLUMNS;
+    const int depth = tile.depth + line / FILTER_ROWS - PAD_DEPTH;
+    const int down = line % FILTER_ROWS - PAD_ROWS, across = int(element % FILTER_COLUMNS) - PAD_COLUMNS;
+    if (tile.depth >= Tile::DEPTH || unsigned(depth) >= unsigned(Window::DEPTH)) return 0;
+    const auto term = [&](int image, int row, int column) INLINED {
+        return widen(args.given[Given::offset({image, channel, tile.depth, row, column})]) *
+               widen(args.window[Window::offset({image, channel, depth, row + down, column + across})]);
+    };
+    const Range rows = {tile.row, smaller(Tile::ROWS, Tile::HEIGHT - tile.row)};
+    const Range columns = {tile.column, smaller(8 * Tile::OCTETS, Tile::WIDTH - tile.column)};
+    return sum_of_terms<float>({tile.image, smaller(IMAGES, item.batch - tile.image)},
+                               linked_positions(rows, {0, Window::HEIGHT}, 1, down),
+                               linked_positions(columns, {0, Window::WIDTH}, 1, across), term);
+}
 
 // Channels-last, a multiprocessor holds one large block, and no other fills its pauses. So the last item's output and
 // the next one's inputs are moved a little at a time, at the MOMENTS before the first two thirds of the steps.
@@ -398,11 +482,13 @@ KERNEL(THREADS, RESIDENT_BLOCKS) depthwise_banded(const Arguments args) {
             if (index + walk.step < walk.end) traffic.fetch(item(index + walk.step), args, moment);
             ++moment;
         };
+        bool all_finite = true;
         unrolled<WARP_CHANNELS, 1>([&](auto constant) INLINED {
             constexpr int c = decltype(constant)::VALUE;
             if constexpr (REDUCES) gradients[c].add(item(index), own + c, meanwhile);
-            else convolve(item(index), own + c, args, biases[c], meanwhile);
+            else all_finite &= convolve(item(index), own + c, args, biases[c], meanwhile);
         });
+        if (!all_finite) recompute_outputs(item(opaque(index)), own, args);
         __syncthreads();
         if (!REDUCES) Tile::take(traffic.output);
         if (!REDUCES && !SPREADS) traffic.send(item(index), args);
@@ -410,10 +496,14 @@ KERNEL(THREADS, RESIDENT_BLOCKS) depthwise_banded(const Arguments args) {
     } while (index < walk.end);
     if (!REDUCES && SPREADS) traffic.send(item(index - walk.step), args);
 
+    if constexpr (REDUCES) {
+        float* const sums = args.partials + (Offset(partition) * CHANNELS + first_channel) * TAPS;
+        const int channels = smaller(BLOCK_CHANNELS, CHANNELS - first_channel);
+        bool has_nan = false;
 #pragma unroll
-    for (int c = 0; c < WARP_CHANNELS; ++c) {
-        const int channel = first_channel + own + c;
-        if (REDUCES && channel < CHANNELS)
-            gradients[c].write(args.partials + (Offset(partition) * CHANNELS + channel) * TAPS);
+        for (int c = 0; c < WARP_CHANNELS; ++c)
+            if (own + c < channels) has_nan |= gradients[c].write(sums + (own + c) * TAPS);
+        recompute_nans(sums, channels * TAPS, has_nan, walk.first, walk.end, walk.step,
+                       [&](int e, int again) INLINED { return share_of_gradient(e, item(again), args); });
     }
 }

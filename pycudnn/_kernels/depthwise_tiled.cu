@@ -15,6 +15,7 @@
 // one input or both have gaps, and slices.py describes them.
 #include <box.cuh>
 #include <epilogue.cuh>
+#include <recompute.cuh>
 
 using Sum = SumOf<T>;
 using Depths = Axis<TILE_IN_X, DEPTH_AXIS>;
@@ -235,6 +236,26 @@ struct Block {
         }
     }
 
+    // What an item adds to one element of the block's filter gradient, straight from the tensors.
+    INLINE Sum share_of_gradient(unsigned element, int index) const {
+        constexpr int ROW_TAPS = Rows::SLABS * Rows::TAPS;
+        const int filter = first_group * MULTIPLIER + element / TAPS, line = element % TAPS / Columns::TAPS;
+        const int kd = line / ROW_TAPS, kh = line % ROW_TAPS, kw = element % Columns::TAPS;
+        const Item item = locate(index);
+        const auto term = [&](int d, int h, int w) INLINED {
+            const int in_y[] = {d, h, w};
+            const int in_x[] = {Depths::x_under(d, kd), Rows::x_under(h, kh), Columns::x_under(w, kw)};
+            const auto read = [&](const auto& box, const T* tensor, int channel, const int* at) INLINED {
+                return widen(*box.in_tensor(tensor, item.n, channel, at[0], at[1], at[2]));
+            };
+            return read(given_box, args.given, filter / WINDOW_PER_GROUP, TILE_IN_X ? in_x : in_y) *
+                   read(window_box, args.window, filter / TILE_PER_GROUP, TILE_IN_X ? in_y : in_x);
+        };
+        return sum_of_terms<Sum>(Depths::linked_in_y(item.tiles.along[DEPTH], window_box.size(DEPTH), kd),
+                                 Rows::linked_in_y(item.tiles.along[ROW], window_box.size(ROW), kh),
+                                 Columns::linked_in_y(item.tiles.along[COLUMN], window_box.size(COLUMN), kw), term);
+    }
+
     // Adds up the slots' gradients, in a fixed order, into this partition's row of the partial sums.
     INLINE void reduce(const Carried& carried) const {
         const int weights = args.block_groups * MULTIPLIER * TAPS;
@@ -256,15 +277,19 @@ struct Block {
 
         const Offset all_weights = Offset(args.groups) * MULTIPLIER * TAPS;
         Sum* const row = args.partials + partition * (all_weights + Offset(SUMS_BIAS) * args.groups * WINDOW_PER_GROUP);
+        bool has_nan = false;
         for (int e = threadIdx.x; e < count; e += Cut::threads()) {
             Sum total = 0;
 #pragma unroll 16
             for (int s = 0; s < int(args.slots); ++s) total += table[s * pitch + e];
+            has_nan |= is_nan(total);
             if (e < groups * MULTIPLIER * TAPS)
                 row[Offset(first_group) * MULTIPLIER * TAPS + e] = total;
             else if (e >= weights && e - weights < groups * WINDOW_PER_GROUP)
                 row[all_weights + first_group * WINDOW_PER_GROUP + e - weights] = total;
         }
+        recompute_nans(row + Offset(first_group) * MULTIPLIER * TAPS, groups * MULTIPLIER * TAPS, has_nan, partition,
+                       items, args.partitions, [&](int e, int index) INLINED { return share_of_gradient(e, index); });
     }
 };
 

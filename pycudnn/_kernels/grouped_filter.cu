@@ -4,6 +4,7 @@
 // keeps its slice of the gradient in registers until the block's last item. fold.cu then adds up the partitions.
 // The grid is in the tensor with more channels: in dy, but for a head in x.
 #include <grouped_terms.cuh>
+#include <recompute.cuh>
 
 using Given = Cells<Pointwise, Pointwise, Pointwise, GIVEN_CELLS>;
 
@@ -114,16 +115,46 @@ struct Block {
         }
     }
 
+    // What an item adds to one element of dw, straight from the tensors.
+    INLINE float share_of_gradient(unsigned element, int index) const {
+        const unsigned y_channel = element / ROW_LENGTH, place = element % ROW_LENGTH;
+        const int x_channel = y_channel / Y_WIDTH * X_WIDTH + (W_CHANNELS_LAST ? place % X_WIDTH : place / TAPS);
+        const unsigned tap = W_CHANNELS_LAST ? place / X_WIDTH : place % TAPS, line = tap / Columns::TAPS;
+        const Point shift = {Depths::shift(line / Rows::TAPS), Rows::shift(line % Rows::TAPS),
+                             Columns::shift(tap % Columns::TAPS)};
+        const Item item = args.cut.item(index);
+        const Region box = given.region_of(item);
+        const auto linked = [&](int axis, int step, int by) INLINED {
+            return linked_positions(box.along[axis], {0, window.tensor.size(axis)}, step, by);
+        };
+        const auto term = [&](int depth, int row, int column) INLINED {
+            const Point own = {depth, row, column};
+            const Point other = {depth * Depths::STEP + shift.depth, row * Rows::STEP + shift.row,
+                                 column * Columns::STEP + shift.column};
+            return widen(*given.tensor.pixel_in_tensor(args.given, item.n, GRID_IN_X ? x_channel : y_channel, own)) *
+                   widen(*window.tensor.pixel_in_tensor(args.window, item.n, GRID_IN_X ? y_channel : x_channel, other));
+        };
+        return sum_of_terms<float>(linked(given.tensor.DEPTH_OR_BATCH, Depths::STEP, shift.depth),
+                                   linked(ROW, Rows::STEP, shift.row),
+                                   linked(COLUMN, Columns::STEP, shift.column), term);
+    }
+
     INLINE void write_partials() const {
         const Range rows = GRID_IN_X ? share.window_channels : share.grid_channels;
         const Offset all_rows = args.cut.groups * (JOINED * Y_WIDTH);
         float* const first = args.partials + (share.partition * all_rows + rows.begin) * ROW_LENGTH;
         constexpr int VECTOR = ROW_LENGTH % 4 ? 1 : 4;
         using Vector = Pack<float, VECTOR>;
+        bool has_nan = false;
 #pragma unroll 4
-        for (unsigned e = VECTOR * threadIdx.x; e < unsigned(rows.count * ROW_LENGTH); e += VECTOR * THREADS)
-            *reinterpret_cast<Vector*>(first + e) =
-                *shared_at<Vector>(4 * (e + e / ROW_LENGTH * (TABLE_PITCH - ROW_LENGTH)));
+        for (unsigned e = VECTOR * threadIdx.x; e < unsigned(rows.count * ROW_LENGTH); e += VECTOR * THREADS) {
+            const Vector sums = *shared_at<Vector>(4 * (e + e / ROW_LENGTH * (TABLE_PITCH - ROW_LENGTH)));
+            *reinterpret_cast<Vector*>(first + e) = sums;
+#pragma unroll
+            for (int i = 0; i < VECTOR; ++i) has_nan |= is_nan(sums.words[i]);
+        }
+        recompute_nans(first, rows.count * ROW_LENGTH, has_nan, share.partition, args.cut.items, args.cut.partitions,
+                       [&](int e, int index) INLINED { return share_of_gradient(rows.begin * ROW_LENGTH + e, index); });
     }
 };
 

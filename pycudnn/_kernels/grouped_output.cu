@@ -134,6 +134,13 @@ struct Block {
         return in_output({corner.depth + own.depth, corner.row + own.row, corner.column + own.column}, phase.point());
     }
 
+    // The output of one channel and pixel, from alpha * (sum + bias).
+    INLINE float finished(float scaled, int n, int channel, Point at) const {
+        const auto read = [&](const T* tensor) { return widen(*outputs.pixel_in_tensor(tensor, n, channel, at)); };
+        const float beta = float(args.beta), residual = RESIDUAL ? read(args.residual()) : 0;
+        return output_value<ACCUMULATE>(scaled, residual, beta, ACCUMULATE && beta != 0 ? read(args.output) : 0);
+    }
+
     // These two take the upper or the lower half of the sums' rows, among which the lane has that position.
     INLINE void write_lines(const Sums& sums, int half, const Item& item, int position, Phase phase) const {
         const Point at = pixel_of(item, position, phase);
@@ -151,7 +158,6 @@ struct Block {
 
     INLINE void collect(const Sums& sums, int half, const Item& item, int position, Phase phase, float alpha,
                         int bytes) const {
-        const float beta = float(args.beta);
         const Point at = pixel_of(item, position, phase);
         if ((RESIDUAL || ACCUMULATE) && !outputs.has(region_of(item.corner), at)) return;
         const int pitch = sizeof(T) * outputs.channel_pitch();
@@ -160,12 +166,7 @@ struct Block {
 #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 const int own = share.grid_channels.begin + own_channel() + channel + (has_both ? i : 0);
-                const auto read = [&](const T* tensor) {
-                    return widen(*outputs.pixel_in_tensor(tensor, item.n, own, at));
-                };
-                const float residual = RESIDUAL ? read(args.residual()) : 0;
-                const float old = ACCUMULATE && beta != 0 ? read(args.output) : 0;
-                values[i] = output_value<ACCUMULATE>(alpha * sums[group][tile][2 * half + i], residual, beta, old);
+                values[i] = finished(alpha * sums[group][tile][2 * half + i], item.n, own, at);
             }
             const unsigned pair = narrow_pair(T{}, values[0], values[1]);
             if (ALIGNED_OUTPUT) {
@@ -177,11 +178,58 @@ struct Block {
         });
     }
 
+    // One sum over the channels of its own group, without those that are joined with it. `cells` begins with the
+    // joined group's. It stops at the first NaN, which no later term can change.
+    INLINE float sum_by_terms(const unsigned char* cells, Phase phase, unsigned channel) const {
+        constexpr int OWN_WINDOW = WINDOW_WIDTH / JOINED, OWN_GRID = GRID_WIDTH / JOINED;
+        float sum = BIAS ? widen(args.bias[channel]) : 0;
+#pragma unroll 1
+        for (int index = 0; index < phase.terms() && !is_nan(sum); ++index) {
+            const Term term = phase.term(index);
+#pragma unroll 1
+            for (int element = 0; element < 8 && term.has(element); ++element) {
+                const unsigned in_window = channel / GRID_WIDTH * WINDOW_WIDTH + term.channel(element);
+                if (in_window / OWN_WINDOW != channel / OWN_GRID) continue;
+                const unsigned x = GRID_IN_X ? channel : in_window, y = GRID_IN_X ? in_window : channel;
+                const int place = place_in_row<TAPS, ROW_LENGTH>(x % X_WIDTH, term.tap_number(element));
+                const T value = reinterpret_cast<const T*>(cells + term_bytes(term))[element];
+                sum += widen(args.weights[y * ROW_LENGTH + place]) * widen(value);
+            }
+        }
+        return sum;
+    }
+
+    // Computes the NaNs among the lane's outputs again, while they and their cells are still in shared memory.
+    INLINE void recompute(const Item& item, const unsigned char* cells, int own_outputs) const {
+        constexpr unsigned COLUMNS = 2 * WARP_TILES, PER_PHASE = WARP_GROUPS * COLUMNS;
+#pragma unroll 1
+        for (int position = 16 * share.team + opaque(share.lane) / 4; position < args.cut.positions;
+             position += position & 8 ? 16 * BLOCK_TEAMS - 8 : 8) {
+            const Place place = shared_at<Place>(args.places_at)[position];
+#pragma unroll 1
+            for (unsigned e = 0; e < Phase::COUNT * PER_PHASE; ++e) {
+                const Phase phase = {int(e / PER_PHASE)};
+                const int group = e / COLUMNS % WARP_GROUPS, column = e % COLUMNS / 2 * 8 + e % 2;
+                const Point at = pixel_of(item, position, phase);
+                if (!share.has(group, share.own_column + share.lane % 4 * 2 + column)) continue;
+                if (!outputs.has(region_of(item.corner), at)) continue;
+                const int own = group * GRID_WIDTH + column, channel = share.grid_channels.begin + own_channel() + own;
+                T& output = shared_at<T>(own_outputs + place.output +
+                                         output_bytes(phase.point()))[own * outputs.channel_pitch()];
+                if (!is_nan(widen(output))) continue;
+                const float sum = sum_by_terms(cells + place.window + 16 * GROUP_CHUNKS * group, phase, channel);
+                narrow(finished(float(args.alpha) * sum, item.n, channel, at), output);
+            }
+        }
+    }
+
     INLINE void compute(const Carried& carried, const Item& item, int cells_at) const {
         const int lead = ALIGNED_OUTPUT ? 0 : lead_of(outputs.corner(args.output, item.n, region_of(item.corner)));
         const int own_outputs =
             kept<int>(args.outputs_at + sizeof(T) * (lead + own_channel() * outputs.channel_pitch()));
         const unsigned char* const cells = shared_memory() + cells_at + 16 * GROUP_CHUNKS * share.own_group;
+        // The zeros between joined groups carry a NaN or an infinity to all columns of a position, so one tells of all.
+        float sample = 0;
 #pragma unroll 1
         for (int first = 16 * share.team; first < args.cut.positions; first += 16 * BLOCK_TEAMS) {
             const Place* const places = shared_at<Place>(args.places_at) + first;
@@ -198,6 +246,8 @@ struct Block {
                 }
                 multiply(sums, carried, phase, own_window);
 #pragma unroll
+                for (int group = 0; group < WARP_GROUPS; ++group) sample += sums[group][0][0] * sums[group][0][2];
+#pragma unroll
                 for (int half = 0; half < 2; ++half) {
                     const int position = first + 8 * half + share.lane / 4;
                     if (!(own[half].phases >> number & 1)) continue;
@@ -207,6 +257,8 @@ struct Block {
                 }
             }
         }
+        if constexpr (JOINED > 1)
+            if (!is_finite(sample)) recompute(item, cells, own_outputs);
     }
 };
 

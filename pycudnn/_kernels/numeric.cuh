@@ -18,6 +18,9 @@ template <class N> constexpr N smaller(N a, N b) { return a < b ? a : b; }
 template <class N> constexpr N larger(N a, N b) { return a < b ? b : a; }
 template <class N> constexpr N clamp(N value, N low, N high) { return smaller(larger(value, low), high); }
 
+template <class Sum> constexpr bool is_nan(Sum value) { return value != value; }
+template <class Sum> constexpr bool is_finite(Sum value) { return !is_nan(value - value); }
+
 // For a positive divisor and a numerator of either sign.
 constexpr int floor_div(int a, int b) { return a >= 0 ? a / b : -((b - 1 - a) / b); }
 constexpr int ceil_div(int a, int b) { return floor_div(a + b - 1, b); }
@@ -39,7 +42,7 @@ INLINE unsigned half_pair_from_floats(float low, float high) {
 
 INLINE unsigned bfloat_from_float(float value) {
     const unsigned bits = bits_of(value);
-    return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
+    return is_nan(value) ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
 }
 
 INLINE unsigned bfloat_pair_from_floats(float low, float high) {

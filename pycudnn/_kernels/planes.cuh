@@ -19,10 +19,10 @@ struct Corner {
 // DEPTH, HEIGHT, WIDTH and the strides are the tensor's. One access to it takes VECTOR channels if it is
 // channels-last, else columns. PITCH is the rows from one octet to the next, and AT where the planes begin in
 // shared memory.
-template <int DEPTH_, int HEIGHT_, int WIDTH, int ROWS_, int OCTETS_, int VECTOR, int PITCH, int AT,
+template <int DEPTH_, int HEIGHT_, int WIDTH_, int ROWS_, int OCTETS_, int VECTOR, int PITCH, int AT,
           Offset IMAGE_STRIDE, Offset CHANNEL_STRIDE, Offset DEPTH_STRIDE, Offset ROW_STRIDE, Offset COLUMN_STRIDE>
 struct Planes {
-    static constexpr int DEPTH = DEPTH_, HEIGHT = HEIGHT_, ROWS = ROWS_, OCTETS = OCTETS_;
+    static constexpr int DEPTH = DEPTH_, HEIGHT = HEIGHT_, WIDTH = WIDTH_, ROWS = ROWS_, OCTETS = OCTETS_;
     static constexpr int OCTET_BYTES = 16 * PITCH, PLANE_BYTES = OCTETS * OCTET_BYTES;
 
     // A thread moves one *piece* per turn: two columns of VECTOR channels, or VECTOR columns of all the block's
@@ -79,6 +79,11 @@ struct Planes {
                 exists && corner.image + image < batch && corner.depth < DEPTH && corner.row + row < HEIGHT,
                 corner.channel + channel,
                 corner.column + column};
+    }
+
+    // Whether the tensor has an element, none of whose coordinates is negative.
+    static INLINE bool has(Corner at, int batch) {
+        return at.image < batch && at.channel < CHANNELS && at.depth < DEPTH && at.row < HEIGHT && at.column < WIDTH;
     }
 
     static INLINE Offset offset(Corner at) {
@@ -156,9 +161,14 @@ struct Planes {
         return *reinterpret_cast<Value*>(shared_memory() + at.in_shared + channel * PLANE_BYTES);
     }
 
+    // A column of the row that begins there in the first octet.
+    static INLINE T* in_row(unsigned char* row, unsigned column) {
+        return reinterpret_cast<T*>(row + column / 8 * OCTET_BYTES) + column % 8;
+    }
+
     // Where load_matrices finds a row in the first octet. One that is not `present` comes from the zeros at the start
     // of shared memory, in the banks that it would have.
-    static INLINE const unsigned char* row_address(int channel, int row, bool present, int beyond = 0) {
+    static INLINE unsigned char* row_address(int channel, int row, bool present, int beyond = 0) {
         const int own = plane(channel) + row_offset(row);
         return shared_memory() + (present ? own + beyond : own & 127);
     }

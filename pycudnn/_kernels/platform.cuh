@@ -12,6 +12,9 @@ INLINE unsigned char* shared_memory() {
     return memory;
 }
 
+// A barrier that also tells whether the condition holds in any thread.
+INLINE bool any_in_block(bool condition) { return __syncthreads_or(condition); }
+
 // From Hopper on, a kernel may start before the one ahead of it in the stream has finished. Nothing in global
 // memory may be touched before this returns.
 INLINE void wait_for_previous_kernel() {

@@ -6,6 +6,7 @@
 #include <numeric.cuh>
 
 INLINE float value_of_lane(float value, int lane) { return __shfl_sync(0xffffffffu, value, lane); }
+INLINE bool all_in_warp(bool condition) { return __all_sync(0xffffffffu, condition); }
 
 // The same value, which the assembler keeps in a register, since it cannot work it out again in a loop.
 // The whole warp must call this.

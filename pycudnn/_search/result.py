@@ -112,7 +112,7 @@ def _objection(candidate: Candidate, options: Options) -> Objection | None:
     if candidate.needs_tf32 and not options.allow_tf32:
         return Objection(Reason.PRECISION, f"{candidate.needs_tf32}; allow_tf32=False")
     if candidate.banded and not options.allow_banded:
-        return Objection(Reason.PRECISION, "spreads a NaN or Inf beyond the filter's reach; allow_banded=False")
+        return Objection(Reason.PRECISION, "multiplies by a banded matrix; allow_banded=False")
     if options.deterministic and not candidate.deterministic:
         return Objection(Reason.NONDETERMINISTIC, "its result varies from run to run; deterministic=True")
     return None

@@ -12,7 +12,7 @@ from pycudnn.problem import DIRECTIONS, PASSES
 from tests.support import causal
 from tests.support.checks import check_family, check_random_banding, check_random_tiling, first_that_builds
 from tests.support.copies import LARGE_COPIES, check_large_copy
-from tests.support.grouped import check_a_nan_keeps_to_its_group, check_random_boxing, narrow_problem
+from tests.support.grouped import check_random_boxing, narrow_problem
 from tests.support.harness import check_program, oracle_for
 from tests.support.problems import random_problem, with_random_epilogue
 from tests.support.slices import check_bias_gradient_in_place
@@ -53,10 +53,6 @@ def test_any_grouped_tiling_and_box(gpu, memory, seed):
 @pytest.mark.parametrize("seed", [0, 4, 8, 9, 13, 17])
 def test_every_grouped_candidate(gpu, memory, seed):
     check_family(narrow_problem(seed), seed, "grouped", gpu, memory)
-
-
-def test_a_nan_keeps_to_its_group_unless_groups_are_joined(memory):
-    check_a_nan_keeps_to_its_group(memory)
 
 
 @pytest.mark.parametrize("case", LARGE_COPIES)

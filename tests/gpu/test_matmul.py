@@ -1,6 +1,5 @@
 """Pointwise layers: the `matmul` family, and the untimed choice between it and cuDNN."""
 
-import random
 
 import pytest
 
@@ -8,28 +7,8 @@ import pycudnn
 from pycudnn import Options, Plan, Problem
 from pycudnn.problem import LAYOUTS, PASSES
 from tests.support.checks import check_family
-from tests.support.problems import patchify_problem
+from tests.support.problems import patchify_problem, pointwise_problem
 from tests.support.storage import check_any_strides
-
-
-def pointwise_problem(seed):
-    """The seed's remainders go through directions, layouts and dtypes in turn."""
-    rng = random.Random(seed)
-    dtype = ("bfloat16", "float16", "float32")[seed // 6 % 3]
-    sizes = rng.choice(((1, 1), (7, 7), (8, 16), (40,), (3, 4, 2)))
-    channels, filters, transposed = rng.choice((3, 8, 28, 64)), rng.choice((2, 10, 32, 72)), rng.random() < 0.2
-    return Problem(
-        (rng.choice((1, 2, 9)), channels, *sizes),
-        (*((channels, filters) if transposed else (filters, channels)), *[1] * len(sizes)),
-        dtype=dtype,
-        layout=LAYOUTS[seed // 3 % 2],
-        direction=PASSES[seed % 3],
-        transposed=transposed,
-        bias=rng.random() < 0.6,
-        accumulate=rng.random() < 0.3,
-        alignment=rng.choice((16, 16, 16, 4)),
-        dw_dtype=rng.choice((None, None, "float32")),
-    )
 
 
 @pytest.mark.seeds(72)

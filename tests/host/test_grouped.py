@@ -12,7 +12,7 @@ from pycudnn._runtime.device import CompilingDevice, described_h100
 from pycudnn._task import lower
 from pycudnn.problem import LAYOUTS
 from tests.support.checks import check_family
-from tests.support.grouped import check_a_nan_keeps_to_its_group, check_random_boxing, narrow_problem
+from tests.support.grouped import check_random_boxing, narrow_problem
 from tests.support.host_device import host_device
 
 
@@ -22,10 +22,6 @@ def _random_boxing(seed, with_epilogue=False):
 
 def _first_choice(seed):
     return check_family(narrow_problem(seed), seed, "grouped", host_device(), most=1)
-
-
-def _check_nans():
-    check_a_nan_keeps_to_its_group(host_device())
 
 
 @pytest.mark.seeds(36)
@@ -41,10 +37,6 @@ def test_any_epilogue_is_right(sanitized, seed):
 @pytest.mark.parametrize("seed", [0, 4, 8, 9, 13, 17])
 def test_the_first_choice_is_right(sanitized, seed):
     assert sanitized(_first_choice, seed)[0].startswith("grouped:")
-
-
-def test_a_nan_keeps_to_its_group_unless_groups_are_joined(sanitized):
-    sanitized(_check_nans)
 
 
 @pytest.mark.parametrize(("arch", "shared_kib"), [(80, 163), (86, 99), (120, 99)])

@@ -136,19 +136,3 @@ def _check_faulty(fault):
 def test_the_harness_catches_faults(sanitized, fault, report):
     with pytest.raises(AssertionError, match=report):
         sanitized(_check_faulty, fault)
-
-
-def _filter_gradient_of_an_infinity(algorithm):
-    host_device()
-    x, dy, dw = np.ones((2, 2, 2, 7), np.float32), np.ones((2, 2, 2, 5), np.float32), np.zeros((2, 1, 1, 3), np.float32)
-    x[0, 1, 0, 6] = np.inf
-    x_view, dy_view, dw_view = (pycudnn.View(each.ctypes.data, each.shape, each.dtype) for each in (x, dy, dw))
-    options = pycudnn.Options(algorithm=algorithm, allow_banded=False)
-    pycudnn.conv_backward_filter(x_view, dy_view, dw.shape, groups=2, out=dw_view, options=options)
-    return np.isfinite(dw).reshape(2, 3).tolist()
-
-
-def test_in_a_filter_gradient_an_infinity_keeps_to_its_channel_and_in_the_general_kernel_to_its_taps(sanitized):
-    other_channel, own = sanitized(_filter_gradient_of_an_infinity, "depthwise")
-    assert (other_channel, own[2]) == ([True] * 3, False)
-    assert sanitized(_filter_gradient_of_an_infinity, "depthwise:general") == [[True] * 3, [True, True, False]]

@@ -8,7 +8,7 @@ import pycudnn
 from pycudnn import _causal
 from pycudnn._dtypes import FLOATS, ROUNDING, accumulator
 from pycudnn._strides import array_at
-from tests.support.oracle import SMALLEST_FLOAT16, decode, encode
+from tests.support.oracle import SMALLEST_FLOAT16, decode, encode, finite_magnitudes, is_within, plant_non_finite
 
 
 class Placed:
@@ -56,12 +56,15 @@ class Case:
         if self.rng.random() < 0.7:
             self.inputs["bias"] = self.random((self.channels,), filter_dtype)
 
-    def random(self, shape, dtype=None, innermost=None):
-        return Placed(self._memory, self._values.standard_normal(shape), dtype or self.dtype, self.rng, innermost)
+    def random(self, shape, dtype=None, innermost=None, is_finite=True):
+        values = self._values.standard_normal(shape)
+        if not is_finite:
+            plant_non_finite(np.atleast_3d(values), self._values)
+        return Placed(self._memory, values, dtype or self.dtype, self.rng, innermost)
 
-    def stream(self, shape):
+    def stream(self, shape, is_finite=True):
         """One in five lies in the other layout."""
-        return self.random(shape, None, self.innermost if self.rng.random() < 0.8 else 3 - self.innermost)
+        return self.random(shape, None, self.innermost if self.rng.random() < 0.8 else 3 - self.innermost, is_finite)
 
     def integers(self, values):
         return Placed(self._memory, np.array(values), self.rng.choice(("int32", "int32", "int64")), self.rng)
@@ -76,12 +79,12 @@ class Case:
         """Allows one rounding of the result, and those of a sum whose absolute terms add up to `magnitude`."""
         summing = ROUNDING[accumulator(self.dtype)] * (16 + 2 * terms**0.5) * magnitude
         bound = ROUNDING[placed.dtype] * np.abs(expected) + summing + SMALLEST_FLOAT16 * (placed.dtype == "float16")
-        wrong = ~(np.abs(placed.read() - expected) <= bound)
+        wrong = ~is_within(placed.read(), expected, bound)
         assert not wrong.any(), f"{name} is wrong at {np.argwhere(wrong)[:5].tolist()} for {self.views()}"
 
     def assert_inputs_are_unchanged(self):
         for name, each in self.inputs.items():
-            assert name == "conv_state" or (each.read() == each.values).all(), name
+            assert name == "conv_state" or np.array_equal(each.read(), each.values, equal_nan=True), name
 
 
 def _packing(case, batch, length):
@@ -98,13 +101,13 @@ def _packing(case, batch, length):
     return batch, batch
 
 
-def check_passes(seed, memory):
+def check_passes(seed, memory, non_finite=()):
     case = Case(seed, memory)
     rng, inputs = case.rng, case.inputs
     length, dilation = rng.choice((0, 1, 2, 5, 16, 37, 64, 136)), rng.choice((1, 1, 1, 2, 5))
     batch, sequences = _packing(case, rng.choice((1, 2, 3)), length)
     shape, state_shape = (batch, case.channels, length), (sequences, case.channels, (case.width - 1) * dilation)
-    inputs["x"], with_final = case.stream(shape), rng.random() < 0.5
+    inputs["x"], with_final = case.stream(shape, "x" not in non_finite), rng.random() < 0.5
     if rng.random() < 0.5:
         inputs["initial_states"] = case.random(state_shape)
     keywords = {"activation": case.activation, "dilation": dilation}
@@ -113,17 +116,19 @@ def check_passes(seed, memory):
     states = {"return_final_states": with_final, "final_states_out": final.view}
     pycudnn.causal_conv1d(**case.views(), **keywords, **states, out=y.view)
     expected, expected_final = pycudnn.causal_conv1d(**case.values(), **keywords, return_final_states=True)
-    sums = pycudnn.causal_conv1d(**case.values(np.abs), dilation=dilation)
+    sums = pycudnn.causal_conv1d(**case.values(finite_magnitudes), dilation=dilation)
     case.assert_right("y", y, expected, sums, case.width)
-    assert (final.read() == (expected_final if with_final else final.values)).all()
+    np.testing.assert_array_equal(final.read(), expected_final if with_final else final.values)
 
-    inputs |= {"dy": case.stream(shape)} | ({"dfinal_states": case.random(state_shape)} if with_final else {})
+    inputs |= {"dy": case.stream(shape, "dy" not in non_finite)}
+    inputs |= {"dfinal_states": case.random(state_shape)} if with_final else {}
     sources = [inputs.get(name) for name in ("weight", "bias", "initial_states")]
     gradients = [case.stream(shape), *(each and case.random(each.values.shape, each.dtype) for each in sources)]
     pycudnn.causal_conv1d_backward(**case.views(), **keywords, out=[each and each.view for each in gradients])
     expected = pycudnn.causal_conv1d_backward(**case.values(), **keywords)
     # The slope of SiLU is at most 1.1, and is off by at most half of what its argument is.
-    absolute = case.values(np.abs) | {"dy": np.abs(inputs["dy"].values) * (1.1 + sums / 2 if case.activation else 1)}
+    absolute = case.values(finite_magnitudes)
+    absolute["dy"] *= 1.1 + sums / 2 if case.activation else 1
     magnitudes = pycudnn.causal_conv1d_backward(**absolute, dilation=dilation)
     for name, *each in zip(expected._fields, gradients, expected, magnitudes, strict=True):
         if each[0]:
@@ -133,11 +138,12 @@ def check_passes(seed, memory):
         given = {name: inputs[name] for name in ("x", "cu_seqlens")}
         last = case.random((sequences, case.channels, columns := rng.randint(0, 9)))
         _causal.last_tokens(*(each.view for each in given.values()), columns, out=last.view)
-        assert (last.read() == _causal.last_tokens(*(each.values for each in given.values()), columns)).all()
+        expected = _causal.last_tokens(*(each.values for each in given.values()), columns)
+        np.testing.assert_array_equal(last.read(), expected)
     case.assert_inputs_are_unchanged()
 
 
-def check_update(seed, memory):
+def check_update(seed, memory, non_finite=()):
     case = Case(seed, memory)
     rng, inputs = case.rng, case.inputs
     batch = slots = rng.choice((1, 3, 9))
@@ -149,15 +155,15 @@ def check_update(seed, memory):
         inputs["cache_seqlens"] = case.integers([rng.choice((0, 1, 7, 1000, -3, 2**31 - 1)) for _ in range(batch)])
     columns = case.width - 1 + rng.choice((0, 0, 1, 1, 2, 20))
     inputs |= {
-        "x": case.random(shape),
+        "x": case.random(shape, is_finite="x" not in non_finite),
         "conv_state": case.random((slots, case.channels, columns), None, rng.choice((1, 2, 2))),
     }
 
     y, values = case.random(shape), case.values(np.copy)
     pycudnn.causal_conv1d_update(**case.views(), activation=case.activation, out=y.view)
     expected = pycudnn.causal_conv1d_update(**values, activation=case.activation)
-    case.assert_right("y", y, expected, pycudnn.causal_conv1d_update(**case.values(np.abs)), case.width)
-    assert (inputs["conv_state"].read() == values["conv_state"]).all()
+    case.assert_right("y", y, expected, pycudnn.causal_conv1d_update(**case.values(finite_magnitudes)), case.width)
+    np.testing.assert_array_equal(inputs["conv_state"].read(), values["conv_state"])
     case.assert_inputs_are_unchanged()
 
 

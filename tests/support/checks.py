@@ -24,10 +24,10 @@ from tests.support.problems import large_filter_problem, random_problem, random_
 from tests.support.slices import check_in_place, random_slices
 
 
-def check_family(problem, seed, family, device, memory=None, most=None, **more_options):
+def check_family(problem, seed, family, device, memory=None, most=None, non_finite=(), **more_options):
     """Every usable candidate of a family is right, and repeats if it says so. Returns their names."""
     options = Options(algorithm=family, allow_tf32=True, **more_options)
-    oracle, operation = oracle_for(problem, seed), Convolution(problem)
+    oracle, operation = oracle_for(problem, seed, non_finite), Convolution(problem)
     names, failures, refusals = [], [], []
     with device.current():
         for candidate in operation.candidates(options, device, partial(choose, device=device, testbed=None)):
@@ -62,7 +62,9 @@ def _engine(name):
     return re.sub(r",k\d+=-?\d+", "", name)
 
 
-def check_random_tiling(seed, device, memory=None, with_epilogue=False, for_any_size=False, on_slices=False):
+def check_random_tiling(
+    seed, device, memory=None, with_epilogue=False, for_any_size=False, on_slices=False, non_finite=()
+):
     """One tiling, drawn from the whole space, of one random depthwise problem."""
     for attempt_seed in range(seed, seed + 100 * 3200, 3200):  # Keeps the direction, layout and dtype.
         problem = random_problem(attempt_seed, depthwise=True, directions=DIRECTIONS)
@@ -77,7 +79,7 @@ def check_random_tiling(seed, device, memory=None, with_epilogue=False, for_any_
                 break
     program = program.bound(**TRANSPOSED_NAMES) if problem.transposed else program
     scales = seed // (3 if with_epilogue else 32)
-    name, oracle = f"depthwise:{tiling.name}", oracle_for(problem, scales)
+    name, oracle = f"depthwise:{tiling.name}", oracle_for(problem, scales, non_finite)
     if on_slices:
         check_in_place(program, name, oracle, random_slices(problem, seed), device, memory)
     else:
@@ -91,7 +93,7 @@ def first_that_builds(bandings, task, device, partitions=None):
     raise AssertionError("every banding spills registers")
 
 
-def check_random_banding(seed, device, memory=None, with_epilogue=False, on_slices=False):
+def check_random_banding(seed, device, memory=None, with_epilogue=False, on_slices=False, non_finite=()):
     """One banding, drawn from the whole space, of one random problem with a large filter."""
     problem = large_filter_problem(seed)
     if memory is None and math.prod(problem.w_shape) > 20_000:
@@ -105,7 +107,7 @@ def check_random_banding(seed, device, memory=None, with_epilogue=False, on_slic
     drawn = list(bandings(replace(task, batch=(1, 6, 32, 128)[seed % 7 % 4]), device.limits))
     banding, program = first_that_builds(random.Random(seed).sample(drawn, len(drawn)), task, device)
     program = program.bound(**TRANSPOSED_NAMES) if problem.transposed else program
-    name, oracle = f"depthwise:{banding.name}", oracle_for(problem, seed // 12)
+    name, oracle = f"depthwise:{banding.name}", oracle_for(problem, seed // 12, non_finite)
     if on_slices:
         access_bytes = 2 * max(banding.window.vector, banding.tile.vector)
         check_in_place(program, name, oracle, random_slices(problem, seed, access_bytes), device, memory)

@@ -4,8 +4,6 @@ import random
 from contextlib import suppress
 from unittest import mock
 
-import numpy as np
-
 import pycudnn
 from pycudnn._families import grouped
 from pycudnn._families.compiling import without_spills
@@ -31,12 +29,17 @@ def _head(rng):
     return 1, rng.choice((16, 20, 32, 72)), rng.choice((1, 2, 3, 3, 4))
 
 
-def narrow_problem(seed):
+def _joinable_groups(rng):
+    widths = rng.choice(((2, 2), (4, 4), (4, 4), (2, 4), (4, 3)))
+    return rng.choice((4, 8, 12, 20)), *widths
+
+
+def narrow_problem(seed, joinable=False):
     """The seed's remainders go through directions, layouts, groups, stems and heads, and dtypes in turn."""
     rng = random.Random(seed)
     direction, layout, dtype = PASSES[seed % 3], LAYOUTS[seed // 3 % 2], ("bfloat16", "float16")[seed // 18 % 2]
     while True:
-        groups, channels, filters = (_groups, _stem, _head)[seed // 6 % 3](rng)
+        groups, channels, filters = (_joinable_groups if joinable else (_groups, _stem, _head)[seed // 6 % 3])(rng)
         rank = rng.choice((1, 2, 2, 2, 2, 3))
         taps = [rng.choice((1, 2, 3, 3, 3, *[4, 5] * (rank < 3), *[7] * (channels < 8))) for _ in range(rank)]
         stride, dilation = ([rng.choice(each) for _ in taps] for each in ((1, 1, 1, 2, 2, 3), (1,) * 7 + (2,)))
@@ -64,15 +67,15 @@ def narrow_problem(seed):
             )
 
 
-def check_random_boxing(seed, device, memory=None, with_epilogue=False):
+def check_random_boxing(seed, device, memory=None, with_epilogue=False, joined=False, non_finite=()):
     """One product, tiling and box, drawn from the whole space, of one random problem."""
     rng, limits = random.Random(seed), device.limits
     for attempt_seed in range(seed, seed + 100 * 3600, 3600):  # Keeps the direction, layout, kind and dtype.
-        problem = narrow_problem(attempt_seed * 3 if with_epilogue else attempt_seed)
+        problem = narrow_problem(attempt_seed * 3 if with_epilogue else attempt_seed, joined)
         problem = with_random_epilogue(problem, seed) if with_epilogue else problem
         task = lower(problem)
         products = space.products(task)
-        product = rng.choice((products[0], *products))
+        product = products[0] if joined else rng.choice((products[0], *products))
         if not (tilings := list(space.tilings(product, limits))):
             continue
         tiling = rng.choice(tilings)
@@ -84,24 +87,8 @@ def check_random_boxing(seed, device, memory=None, with_epilogue=False):
                 program = program_of(task, boxing, kernel, rng.randint(1, min(boxing.items, 3)), device)
                 break
     program = program.bound(**TRANSPOSED_NAMES) if problem.transposed else program
-    check_program(
-        program, f"grouped:{tiling.name} in boxes of {boxing.box}", oracle_for(problem, seed // 5), device, memory
-    )
-
-
-def check_a_nan_keeps_to_its_group(memory):
-    """It reaches the outputs of its receptive field, and with joined groups the same ones of its neighbour."""
-    for channels, groups, allow_banded, reached in ((16, 4, True, 8), (16, 4, False, 4), (3, 1, True, 16)):
-        x, w = np.ones((1, channels, 6, 9), np.float16), np.ones((16, channels // groups, 3, 3), np.float16)
-        x[0, 1, 0, 4] = np.nan
-        arrays = x, w, np.zeros((1, 16, 4, 7), np.float16)
-        addresses, allocations = zip(*(memory.upload(each.reshape(-1).view(np.uint8)) for each in arrays), strict=True)
-        *inputs, out = (pycudnn.View(at, each.shape, "float16") for at, each in zip(addresses, arrays, strict=True))
-        options = pycudnn.Options(algorithm="grouped", allow_banded=allow_banded)
-        pycudnn.conv(*inputs, groups=groups, out=out, options=options)
-        expected = np.zeros(out.shape, bool)
-        expected[0, :reached, 0, 2:5] = True
-        np.testing.assert_array_equal(np.isnan(memory.download(allocations[-1]).view(np.float16)), expected.reshape(-1))
+    name, oracle = f"grouped:{tiling.name} in boxes of {boxing.box}", oracle_for(problem, seed // 5, non_finite)
+    check_program(program, name, oracle, device, memory)
 
 
 def without_grouped_kernels():

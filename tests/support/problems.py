@@ -118,6 +118,26 @@ def large_filter_problem(seed):
         return large_filter_problem(seed + 12_000)  # The filter is larger than the input.
 
 
+def pointwise_problem(seed):
+    """The seed's remainders go through directions, layouts and dtypes in turn."""
+    rng = random.Random(seed)
+    dtype = ("bfloat16", "float16", "float32")[seed // 6 % 3]
+    sizes = rng.choice(((1, 1), (7, 7), (8, 16), (40,), (3, 4, 2)))
+    channels, filters, transposed = rng.choice((3, 8, 28, 64)), rng.choice((2, 10, 32, 72)), rng.random() < 0.2
+    return pycudnn.Problem(
+        (rng.choice((1, 2, 9)), channels, *sizes),
+        (*((channels, filters) if transposed else (filters, channels)), *[1] * len(sizes)),
+        dtype=dtype,
+        layout=LAYOUTS[seed // 3 % 2],
+        direction=PASSES[seed % 3],
+        transposed=transposed,
+        bias=rng.random() < 0.6,
+        accumulate=rng.random() < 0.3,
+        alignment=rng.choice((16, 16, 16, 4)),
+        dw_dtype=rng.choice((None, None, "float32")),
+    )
+
+
 def patchify_problem(seed):
     """Its stride equals its filter. The seed's remainders go through directions, layouts and dtypes in turn."""
     rng = random.Random(seed)

@@ -11,7 +11,7 @@ from pycudnn._strides import ceil_div, even_share
 from pycudnn._task import Task
 
 _FIRST_ARCH = 80
-# With fewer, the CUDA cores are near enough to the speed of memory, and keep a NaN within its receptive field.
+# With fewer, the CUDA cores are near enough to the speed of memory.
 _LEAST_TAPS = 25
 # Along depth, rows and columns.
 _TAPS = (range(1, 8), range(3, 32), range(3, 32))

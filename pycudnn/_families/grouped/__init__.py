@@ -49,8 +49,8 @@ def stand_ins(task: Task, device: Device) -> Iterator[Candidate]:
 
 def _candidate(tiling: Tiling, build: Callable[[], Program]) -> Candidate:
     # A filter gradient drops what the joined groups make together.
-    spreads = tiling.product.joined > 1 and not tiling.product.reduces
-    return Candidate(f"grouped:{tiling.name}", build, banded=spreads, is_own_kernel=True)
+    is_banded = tiling.product.joined > 1 and not tiling.product.reduces
+    return Candidate(f"grouped:{tiling.name}", build, banded=is_banded, is_own_kernel=True)
 
 
 def may_apply(task: Task, limits: Limits) -> bool:

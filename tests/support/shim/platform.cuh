@@ -13,6 +13,17 @@ static void __syncthreads();
 static void wait_for_warp();
 static unsigned char* shared_memory();
 
+inline bool any_in_block(bool condition) {
+    static bool any;
+    any = false;
+    __syncthreads();
+    any |= condition;
+    __syncthreads();
+    const bool result = any;
+    __syncthreads();
+    return result;
+}
+
 inline void wait_for_previous_kernel() {}
 inline void admit_next_kernel() {}
 

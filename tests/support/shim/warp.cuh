@@ -15,6 +15,11 @@ const Value* exchange(const Value& value) {
 }
 
 inline float value_of_lane(float value, int lane) { return exchange(value)[lane]; }
+inline bool all_in_warp(bool condition) {
+    const bool* lanes = exchange(condition);
+    for (int lane = 0; lane < 32; ++lane) condition &= lanes[lane];
+    return condition;
+}
 template <class Value>
 Value kept(Value value) { return exchange(value)[threadIdx.x % 32]; }
 
