@@ -13,7 +13,7 @@ from pycudnn._families import patches
 from pycudnn._operands import Strided
 from pycudnn._strides import round_up
 from pycudnn._task import lower, problem_operands
-from pycudnn._workloads import spelling
+from pycudnn._workloads import parse
 from pycudnn.problem import DIRECTIONS, PASSES
 
 LAYERS = Path(__file__).with_name("layers.csv")
@@ -66,14 +66,14 @@ def read_layers(path: Path) -> list[tuple[str, pycudnn.Problem]]:
 
 
 def _problem(row: dict[str, str]) -> pycudnn.Problem:
-    x_shape = spelling.shape("input", row["input"])
+    x_shape = parse.shape("input", row["input"])
     return pycudnn.Problem(
         x_shape,
-        spelling.shape("weight", row["weight"]),
+        parse.shape("weight", row["weight"]),
         dtype="float32",
-        stride=spelling.per_axis("stride", row["stride"]),
-        padding=spelling.per_axis("padding", row["padding"]),
-        dilation=spelling.per_axis("dilation", row["dilation"]),
+        stride=parse.per_axis("stride", row["stride"]),
+        padding=parse.per_axis("padding", row["padding"]),
+        dilation=parse.per_axis("dilation", row["dilation"]),
         groups=int(row["groups"]),
         transposed=_flag("transposed", row["transposed"]),
         bias=_flag("bias", row["bias"]),

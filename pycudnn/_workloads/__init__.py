@@ -1,4 +1,4 @@
-"""Files that describe convolutions: cuDNN logs, profiler traces, MIOpenDriver lines, tables and our own JSON."""
+"""This package reads the convolutions in logs, traces, error messages, commands, tables and JSON."""
 
 from pycudnn._workloads.fields import describe, describe_layer, problem_from_fields
 from pycudnn._workloads.reading import read

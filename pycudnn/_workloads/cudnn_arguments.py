@@ -1,4 +1,4 @@
-"""The tree of arguments in a record of cuDNN's API log."""
+"""This module parses the tree of arguments in a record of cuDNN's API log."""
 
 import re
 from dataclasses import dataclass, field
@@ -24,20 +24,22 @@ _LEVELS = (
 
 
 def lines_in(body: str) -> str:
-    """The lines of arguments alone. They are the same for every repetition of a call."""
+    """Returns a record's lines of arguments without addresses, so that they are equal for each repeat of a call."""
     lines = _MARKED.findall(body) if _MARK.search(body) else _UNMARKED.findall(body.replace("\0", "\n"))
     return _ADDRESS.sub("", "\n".join(lines))
 
 
 @dataclass
 class Node:
+    """A node is one argument, or one field of a descriptor."""
+
     key: str
     type: str = ""
     value: str | None = None
     children: list["Node"] = field(default_factory=list)
 
     def get(self, *keys: str) -> "Node | None":
-        """The child with one of these keys."""
+        """Returns the child that has one of these keys, or None."""
         found = [child for child in self.children if child.key in keys]
         if len(found) > 1:
             raise ArgumentError(f"{self.key} has more than one {keys[0]}, as when two processes write at once")
@@ -63,12 +65,12 @@ class Node:
         return float(self._matched(r"(-?(?:[0-9]{1,400}(?:\.[0-9]*)?(?:e[-+]?[0-9]+)?|inf|nan))")) == 0
 
     def enum(self, prefix: str) -> str:
-        """The member's name, from "PREFIX_NAME (number)"."""
+        """Returns NAME from a value of the form "PREFIX_NAME (number)"."""
         return self._matched(rf"{prefix}(\w{{1,60}}) \(-?[0-9]+\)")
 
 
 def parse(arguments: str) -> Node:
-    """The tree that the result of `lines_in` spells by indentation."""
+    """Builds the tree from the result of `lines_in`, by its indentation."""
     root = Node("the record")
     path = [(-1, root)]
     lines = arguments.split("\n")

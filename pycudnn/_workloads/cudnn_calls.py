@@ -1,4 +1,4 @@
-"""What one logged cuDNN call computed, and with which algorithm."""
+"""This module finds the problem and the algorithm of one logged cuDNN call."""
 
 from typing import Any, NamedTuple
 
@@ -43,29 +43,21 @@ _KNOB_NUMBERS = {f"CUDNN_KNOB_TYPE_{name}": number for number, name in enumerate
 class Call(NamedTuple):
     problems: tuple[Problem, ...] = ()
     algorithm: str | None = None
-    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     is_search: bool = False
 
 
 def function_of(record: Node) -> str:
-    """The function that takes these arguments, for a record whose header is missing."""
+    """Infers the function from its arguments, for a record whose header is missing."""
     keys = {child.key for child in record.children}
     if "executionPlan" in keys:
         return BACKEND_CALL
     if "alpha2" in keys:
         return _FUSED_CALL
-    name = (
-        "Forward"
-        if keys & {"yDesc", "destDesc"}
-        else "BackwardFilter"
-        if keys & {"xDesc", "srcDesc"}
-        else "BackwardData"
-    )
-    return (
-        f"cudnnFindConvolution{name}Algorithm"
-        if keys & {"requestedAlgoCount", "preference"}
-        else f"cudnnConvolution{name}"
-    )
+    gradient = "BackwardFilter" if keys & {"xDesc", "srcDesc"} else "BackwardData"
+    name = "Forward" if keys & {"yDesc", "destDesc"} else gradient
+    is_search = keys & {"requestedAlgoCount", "preference"}
+    return f"cudnnFindConvolution{name}Algorithm" if is_search else f"cudnnConvolution{name}"
 
 
 def call_of(function: str, record: Node) -> Call:
@@ -74,17 +66,17 @@ def call_of(function: str, record: Node) -> Call:
     convolution = record.child("convDesc")
     geometry = {"padding": convolution.child("padA").integers(), "groups": convolution.child("groupCount").integer()}
     if function in _SEARCHES:
-        problem, notes = _problem(record, _SEARCHES[function], **geometry)
-        return Call((problem,), None, notes, is_search=True)
+        problem, warnings = _problem(record, _SEARCHES[function], **geometry)
+        return Call((problem,), None, warnings, is_search=True)
     is_fused = function == _FUSED_CALL
     accumulate = not record.child("alpha2" if is_fused else "beta").is_zero()
-    problem, notes = _problem(record, _FIXED_CALLS[function], **geometry, accumulate=accumulate, bias=is_fused)
+    problem, warnings = _problem(record, _FIXED_CALLS[function], **geometry, accumulate=accumulate, bias=is_fused)
     if is_fused:
-        return Call((problem,), None, (*notes, FUSED))
+        return Call((problem,), None, (*warnings, FUSED))
     algorithm = record.child("algo").enum("CUDNN_CONVOLUTION_[A-Z_]{1,10}_ALGO_").lower()
     if (math := convolution.child("mathType").enum("CUDNN_")) not in MathType.__members__:
-        return Call((problem,), None, (*notes, f"math type {math} is unknown, so the algorithm is not named"))
-    return Call((problem,), f"fixed:{algorithm},{MATH_NAMES[MathType[math]]}", notes)
+        return Call((problem,), None, (*warnings, f"math type {math} is unknown, so the algorithm is not named"))
+    return Call((problem,), f"fixed:{algorithm},{MATH_NAMES[MathType[math]]}", warnings)
 
 
 def _backend_call(record: Node) -> Call:
@@ -94,17 +86,17 @@ def _backend_call(record: Node) -> Call:
         raise ArgumentError("its plan does not show the operations")
     found = [_operation(node) for node in operations if node.type in _OPERATIONS]
     if not found:
-        return Call(notes=("a graph without a convolution is not counted",))
+        return Call(warnings=("a graph without a convolution is not counted",))
     problems = tuple(problem for problem, _ in found)
-    notes = tuple(note for _, its_notes in found for note in its_notes)
+    warnings = tuple(warning for _, its_warnings in found for warning in its_warnings)
     if len(operations) > 1:
-        return Call(problems, None, (*notes, FUSED))
+        return Call(problems, None, (*warnings, FUSED))
     if engine.children[-1].key == "knobDesc" and not record.get("variantPack"):
-        return Call(problems, None, (*notes, "the engine is not named: the record ends among its knobs"))
+        return Call(problems, None, (*warnings, "the engine is not named: the record ends among its knobs"))
     try:
-        return Call(problems, _engine_name(engine), notes)
+        return Call(problems, _engine_name(engine), warnings)
     except ArgumentError as error:
-        return Call(problems, None, (*notes, f"the engine is not named: {error}"))
+        return Call(problems, None, (*warnings, f"the engine is not named: {error}"))
 
 
 def _operation(operation: Node) -> tuple[Problem, tuple[str, ...]]:
@@ -130,16 +122,16 @@ def _engine_name(engine: Node) -> str:
 
 
 def _problem(call: Node, direction: str, **known: Any) -> tuple[Problem, tuple[str, ...]]:
-    """The part that both APIs log alike, and what is doubtful about it."""
+    """Returns the problem and its warnings, from the arguments that both of cuDNN's APIs log alike."""
     x, w, y = (_tensor(call.child(*keys)) for keys in _KEYS[direction])
     convolution = call.child("convDesc")
     stride, dilation = (convolution.child(key).integers() for key in ("strideA", "dilationA"))
-    problem, notes = problem_of(x, w, y, direction, stride=stride, dilation=dilation, **known)
+    problem, warnings = problem_of(x, w, y, direction, stride=stride, dilation=dilation, **known)
     if convolution.child("mode").enum("CUDNN_") != "CROSS_CORRELATION":
-        notes += (FLIPPED,)
+        warnings += (FLIPPED,)
     if convolution.child("computeType", "dataType").enum("CUDNN_DATA_") == "HALF":
-        notes += ("a call sums in float16, but is counted as one that sums in float32",)
-    return problem, notes
+        warnings += ("a call sums in float16, but is counted as one that sums in float32",)
+    return problem, warnings
 
 
 def _tensor(descriptor: Node) -> Tensor:

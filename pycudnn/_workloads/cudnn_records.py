@@ -1,4 +1,4 @@
-"""The records of cuDNN's API log, among other output and behind any prefix."""
+"""This module finds the records of cuDNN's API log among other output and behind any prefix."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,10 @@ _ENDS_EARLY = "the log is cut off in this record; those before it are counted"
 
 
 class Record(NamedTuple):
-    """`loss` is set if the header or the footer is missing. It is the note to give if the rest will not do."""
+    """A record is the text that cuDNN logs for one call.
+
+    If its header or footer is missing, `truncation` is the warning to give when the rest does not show a whole call.
+    """
 
     line: int
     severity: str  # I, W or E.
@@ -31,11 +34,11 @@ class Record(NamedTuple):
     function: str
     body: str
     thread: str
-    loss: str | None
+    truncation: str | None
 
 
 class Fragment(NamedTuple):
-    """A record that cannot be read."""
+    """A fragment is a record that cannot be read."""
 
     line: int
     cause: str
@@ -46,7 +49,7 @@ def occurs_in(text: str) -> bool:
 
 
 def records(text: Iterable[Block]) -> Iterator[Record | Fragment]:
-    """The records of calls that may concern a convolution. The rest, nearly all of a log, are never parsed."""
+    """Yields the records that may concern a convolution. The others, nearly all of a log, are never parsed."""
     unfinished = Block(1, "")
     try:
         for block in _with_headers(iter(text)):
@@ -65,7 +68,7 @@ def records(text: Iterable[Block]) -> Iterator[Record | Fragment]:
 
 
 def _with_headers(text: Iterator[Block]) -> Iterator[Block]:
-    """Puts a header on records that lack one. Excerpts are short, so this ends with the first block that has any."""
+    """Adds a header to records that lack one. Only excerpts do, so it stops after the first block with a header."""
     is_inside = False
     for block in text:
         lines = []
@@ -102,23 +105,23 @@ def _records_in(block: Block) -> Iterator[Record | Fragment]:
         end = len(text) if following < 0 else following
         footer = _FOOTER.search(text, header.end(), end)
         body = text[header.end() : footer.start() if footer else end]
-        loss = None if footer else f"a record of {function} is broken off by another, and is not counted"
-        loss = _BEGINS_LATE if function == UNNAMED else loss
-        if loss and "; Thread=" in body:  # What is left of a footer that other output ran into.
-            yield Fragment(line, loss)
+        truncation = None if footer else f"a record of {function} is broken off by another, and is not counted"
+        truncation = _BEGINS_LATE if function == UNNAMED else truncation
+        if truncation and "; Thread=" in body:  # What is left of a footer that other output ran into.
+            yield Fragment(line, truncation)
         else:
             severity = _severity(text[max(counted - 80, 0) : counted].rpartition("\n")[2], body)
-            yield Record(line, severity, version, function, body, footer[1] if footer else "", loss)
+            yield Record(line, severity, version, function, body, footer[1] if footer else "", truncation)
 
 
 def _last_record(block: Block) -> Record | Fragment:
-    """An excerpt ends between lines, unlike the log of a process that was killed."""
+    """Returns a last record that has no footer. It is a fragment if it ends within a line, as after a crash."""
     above, _, last_line = block.text.rpartition("\n")
     is_cut = above.endswith((";", ":")) and not re.fullmatch(r"\W*|.*(;|\)|\.\.\.)[\s`]*", last_line)
     record = next(_records_in(block), None)
     if is_cut or not isinstance(record, Record):
         return Fragment(block.line, _ENDS_EARLY)
-    return record if record.function == UNNAMED else record._replace(loss=_ENDS_EARLY)
+    return record if record.function == UNNAMED else record._replace(truncation=_ENDS_EARLY)
 
 
 def _severity(prefix: str, body: str) -> str:

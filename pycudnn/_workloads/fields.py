@@ -1,4 +1,4 @@
-"""A problem as named values, and as a line for people."""
+"""This module builds a problem from named values, and describes one in a line of text."""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,7 @@ _REQUIRED = ("x_shape", "w_shape", "dtype")
 
 
 def problem_from_fields(values: Any) -> Problem:
-    """The inverse of `arguments_of`, for values that come from a file. Every fault is an ArgumentError."""
+    """Builds a problem from values that come from a file. Raises ArgumentError for any fault in them."""
     if not isinstance(values, Mapping):
         raise ArgumentError(printable(f"a problem must be an object with {', '.join(_REQUIRED)}, not {values!r}"))
     for name in values:
@@ -31,18 +31,18 @@ def problem_from_fields(values: Any) -> Problem:
 
 
 def layouts(channels_last: bool, w_channels_last: bool) -> dict[str, str | None]:
-    """The two layout fields, with `w_layout` given only where it differs."""
+    """Returns the two layout fields of a problem, with `w_layout` set only where it differs."""
     w_layout = None if w_channels_last == channels_last else LAYOUTS[w_channels_last]
     return {"layout": LAYOUTS[channels_last], "w_layout": w_layout}
 
 
 def describe(problem: Problem) -> str:
-    """As in "forward 8x96x56x56 * 96x1x7x7 pad 3 groups 96 bfloat16 channels_last". Defaults are left out."""
+    """Returns a line such as "forward 8x96x56x56 * 96x1x7x7 pad 3 groups 96 bfloat16", without the defaults."""
     return f"{problem.direction} {describe_layer(problem)}"
 
 
 def describe_layer(problem: Problem) -> str:
-    """What `describe` says after the direction."""
+    """Returns the line of `describe` without the direction."""
     padding = (before if before == after else f"{before}:{after}" for before, after in problem.padding)
     words = [f"{_joined(problem.x_shape)} * {_joined(problem.w_shape)}"]
     words += ["transposed"] * problem.transposed

@@ -1,4 +1,4 @@
-"""The kinds of JSON: a profiler trace, a list of problems, and a saved search report."""
+"""This module recognises and reads three kinds of JSON: a profiler trace, a list of problems and a search report."""
 
 import re
 from collections.abc import Iterable
@@ -18,14 +18,14 @@ _SEARCHES = ("searches", "pending")
 # Other output may start with a bracket too: "[rank0]: ..." or a line of metrics.
 _START = re.compile(r"\s*(\[\s*(\[\s*){0,3}([{\[]|\]\s*$)|\{)")
 _KINDS = {"traceEvents": TRACE, "deviceProperties": TRACE, "ph": TRACE, "searches": REPORT, "x_shape": PROBLEMS}
-TELLING_KEY = re.compile(rf'"({"|".join(_KINDS)})"\s*:')
+KNOWN_KEY = re.compile(rf'"({"|".join(_KINDS)})"\s*:')
 
 
 def kind_of(head: str) -> str | None:
-    """None if the text is not JSON of a known kind."""
+    """Returns the kind of JSON that the text starts, or None if it is no known kind."""
     if not (start := _START.match(head)):
         return None
-    if key := TELLING_KEY.search(head):
+    if key := KNOWN_KEY.search(head):
         return _KINDS[key[1]]
     return PROBLEMS if start[1] != "{" else None
 

@@ -1,4 +1,4 @@
-"""The values in pycudnn's own JSON, which may have been edited, joined, or written one to a line."""
+"""This module streams the values in pycudnn's own JSON, which may have been edited, joined or written one to a line."""
 
 import json
 import re
@@ -26,7 +26,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _number(text: str) -> float:
-    """Data frames write whole numbers as 3.0."""
+    """Parses a number, and makes an int of a whole one, which data frames write as 3.0."""
     return int(number) if (number := float(text)).is_integer() and abs(number) < 2**53 else number
 
 
@@ -34,14 +34,14 @@ _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_object, parse_float
 
 
 def documents(pieces: Iterable[str]) -> Iterator[tuple[int, Any]]:
-    """As `values`, for those of any length, which are held whole."""
+    """Yields values as `values` does, but holds the whole text in memory so that they may have any length."""
     if re.search(_TRAILING_COMMA, text := "".join(pieces)):
         text = re.sub(f'({_STRING}"?)|{_TRAILING_COMMA}', r"\1", text)
     return values([text], longest=len(text))
 
 
 def values(pieces: Iterable[str], longest: int = LONGEST_UNIT) -> Iterator[tuple[int, Any]]:
-    """Each value that stands alone or in a list, with its line."""
+    """Yields each value that stands alone or in a list, with its line."""
     text, start, end, line, is_listed = "", 0, 0, 1, False
     for piece in chain(pieces, [None]):
         line += text.count("\n", start, end)

@@ -1,11 +1,11 @@
-"""MIOpenDriver command lines, as typed in a script or as MIOpen logs them."""
+"""This module reads MIOpenDriver commands, as typed in a script or as MIOpen logs them."""
 
 import re
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
-from pycudnn._workloads import source, spelling
+from pycudnn._workloads import parse, source
 from pycudnn._workloads.fields import layouts, problem_from_fields
 from pycudnn._workloads.workload import Tally
 from pycudnn.errors import ArgumentError
@@ -17,8 +17,8 @@ _COMMAND = re.compile(
     r"""|\$[{}\w"]+\s+(?="?\$[{}\w"]+\s+(?:-n|--batchsize)[ =]\S+ (?:-c|--in_channels)\b))"""
     r"""(\w+|"?\$[{(]?[\w@*]+[})]?)"""
 )
-# Stricter, and starting with plain text so that gigabytes of other output are passed over quickly.
-_SIGNS = (
+# These are stricter, and start with plain text so that gigabytes of other output are skipped quickly.
+_SIGNATURES = (
     re.compile(r"""MIOpenDriver(\.exe)?["']?\s+(\w+\s+[-\\]|(\w+\s*)?"?\$)"""),
     re.compile(r"conv(?:(?<![^\n`]conv)|(?<=[0-9] conv))\w{0,9} --?\w+[ =]\w"),
     re.compile(r"""\$[{}\w"]+ (conv\w{0,9}|"?\$[{}\w"]+) (-n|--batchsize)[ =]\S+ (-c|--in_channels)\b"""),
@@ -26,11 +26,11 @@ _SIGNS = (
 _DTYPES = {"conv": "float32", "convfp16": "float16", "convbfp16": "bfloat16"}
 _SHELL_SYNTAX = re.compile(r"\s#|\s[0-9]?>|[|;&`]")
 _VARIABLE = re.compile(r"\$[{(]?[\w@*]+[})]?")
-# As `uniq -c` writes it. Line numbers are followed by a tab or two spaces, and time stamps are longer.
+# This is a count from `uniq -c`. Line numbers are followed by a tab or two spaces, and time stamps are longer.
 _COUNT = re.compile(r"( *)([1-9][0-9]{0,6}) \S")
 _LONGEST_COMMAND = 1 << 14
 
-# The long name, then the letter and the default.
+# Each long name has a letter and a default.
 _FLAGS = {
     "batchsize": ("n", "100"),
     "in_channels": ("c", "3"),
@@ -58,7 +58,7 @@ _FLAGS = {
     },
 }
 _DEFAULTS = {name: default for name, (_, default) in _FLAGS.items()}
-_NAMES = {spelled: name for name, (letter, _) in _FLAGS.items() for spelled in (f"--{name}", f"-{letter}")}
+_NAMES = {flag: name for name, (letter, _) in _FLAGS.items() for flag in (f"--{name}", f"-{letter}")}
 _CHOICES = {
     "spatial_dim": ("2", "3"),
     "mode": ("conv", "trans"),
@@ -74,7 +74,7 @@ _ONLY_VALUE = {"--pad_val": "0", "-r": "0", "--tensor_vect": "0", "-Z": "0", "--
 
 
 def occurs_in(text: str) -> bool:
-    return any(sign.search(text) for sign in _SIGNS)
+    return any(signature.search(text) for signature in _SIGNATURES)
 
 
 def read(text: Iterable[source.Block], tally: Tally) -> None:
@@ -86,23 +86,23 @@ def read(text: Iterable[source.Block], tally: Tally) -> None:
                 words = _words(line[command.end() :])
                 is_logged = "Command [" in prefix or "MIOpen(" in prefix
                 if prefix.lstrip().startswith("#"):
-                    tally.note(number, "a command that is commented out is not counted")
+                    tally.warn(number, "a command that is commented out is not counted")
                 elif variable := _variable(base, words):
                     raise ArgumentError(f"line {number}: put its value in the place of the shell variable {variable}")
                 elif base not in _DTYPES:
-                    tally.note(number, f"{base} is not counted: only {', '.join(_DTYPES)} are supported")
+                    tally.warn(number, f"{base} is not counted: only {', '.join(_DTYPES)} are supported")
                 elif not line.endswith("\n") and _looks_cut_off(words, previous, is_logged):
                     cause = "the last command looks cut off, and is not counted; if it is whole, end it with a newline"
-                    tally.note(number, cause, vital=True)
+                    tally.warn(number, cause, important=True)
                 else:
                     previous = words
                     _add(number, base, words, is_logged, _count(number, line, tally), tally)
     except source.CutOffError as error:
-        tally.note(error.line, f"{error}; the commands before that are counted", vital=True)
+        tally.warn(error.line, f"{error}; the commands before that are counted", important=True)
 
 
 def _commands(text: Iterable[source.Block]) -> Iterator[tuple[int, str]]:
-    """The lines that hold a command, with those that continue them after a backslash."""
+    """Yields each line that holds a command, joined with the lines that continue it after a backslash."""
     first, command = 0, ""
     for number, line in source.lines(text):
         if command or (("MIOpenDriver" in line or "conv" in line or "$" in line) and _COMMAND.search(line)):
@@ -122,7 +122,7 @@ def _count(number: int, line: str, tally: Tally) -> int:
     if not (count := _COUNT.match(line)):
         return 1
     if not count[1]:
-        tally.note(number, "the number that begins the line is taken as its count of calls")
+        tally.warn(number, "the number that begins the line is taken as its count of calls")
     return int(count[2])
 
 
@@ -132,14 +132,14 @@ def _words(arguments: str) -> list[str]:
 
 
 def _variable(base: str, words: list[str]) -> str | None:
-    """The first shell variable on which the convolution depends."""
-    telling = [word for flag, word in pairwise(["", *words]) if not _IRRELEVANT.fullmatch(flag)]
-    found = _VARIABLE.search(" ".join(telling) if base in _DTYPES else base)
+    """Returns the first shell variable on which the convolution depends."""
+    relevant = [word for flag, word in pairwise(["", *words]) if not _IRRELEVANT.fullmatch(flag)]
+    found = _VARIABLE.search(" ".join(relevant) if base in _DTYPES else base)
     return found[0] if found else None
 
 
 def _looks_cut_off(words: list[str], previous: list[str], is_logged: bool) -> bool:
-    """Every flag has a default, so half a command would pass for another one."""
+    """Says whether a command seems to end early. Every flag has a default, so half a command is valid too."""
     if is_logged:
         return "-t" not in words[:-1]  # MIOpen writes it last.
     flags, usual = " ".join(words[::2]), " ".join(previous[::2])
@@ -155,12 +155,12 @@ def _add(line: int, base: str, words: list[str], is_logged: bool, count: int, ta
         # Nobody can mend a recording, and the rest of it is still of use.
         if not is_logged:
             raise ArgumentError(f"line {line}: {error}") from None
-        tally.note(line, f"a command is not counted: {error}")
+        tally.warn(line, f"a command is not counted: {error}")
         return
     if is_mixed:
-        tally.note(line, "the input and output differ in layout; the input's is taken for both")
+        tally.warn(line, "the input and output differ in layout; the input's is taken for both")
     if not is_logged and problems[0].transposed and problems[0].groups > 1:
-        tally.note(line, "-k is taken as all output channels; if the command is from a log, multiply it by -g")
+        tally.warn(line, "-k is taken as all output channels; if the command is from a log, multiply it by -g")
     for problem in problems:
         tally.add(problem, count)
 
@@ -180,7 +180,7 @@ def _given(words: list[str]) -> dict[str, str]:
 
 def _problems(dtype: str, flags: dict[str, str], is_logged: bool) -> list[Problem]:
     def number(name: str) -> int:
-        return spelling.integer(f"--{name}", flags[name])
+        return parse.integer(f"--{name}", flags[name])
 
     def per_axis(stem: str) -> list[int]:
         # Two-dimensional commands carry depths too, with values that would be invalid.
@@ -218,14 +218,14 @@ def _problems(dtype: str, flags: dict[str, str], is_logged: bool) -> list[Proble
 
 
 def _named_padding(mode: str, values: dict[str, Any]) -> Any:
-    """MIOpen's own rule: "same" is rounded down to be symmetric, and dilated or transposed calls ignore the mode."""
+    """Returns MIOpen's padding for a mode. It rounds "same" down, and ignores it if dilated or transposed."""
     if values["transposed"] or (set(values["dilation"]) != {1} and set(values["w_shape"][2:]) != {1}):
         return values["padding"]
     return [total // 2 for total in map(sum, problem_from_fields(values | {"padding": mode}).padding)]
 
 
 def _is_last(flags: dict[str, str], name: str) -> bool:
-    layout = spelling.layout(flags[name] or "NCHW")
+    layout = parse.layout(flags[name] or "NCHW")
     if layout not in LAYOUTS:
         raise ArgumentError(f"--{name} {flags[name]!r} is not supported")
     return layout == "channels_last"

@@ -1,4 +1,4 @@
-"""Tells from its content what kind of file it is, and hands it to that reader."""
+"""This module recognises a file by its content, and hands it to the reader for that kind."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pycudnn import _checks
 from pycudnn._dtypes import FLOATS
-from pycudnn._workloads import cudnn_log, cudnn_records, json_files, miopen, source, spelling, table, torch_error, xla
+from pycudnn._workloads import cudnn_log, cudnn_records, json_files, miopen, parse, source, table, torch_error, xla
 from pycudnn._workloads.source import Block
 from pycudnn._workloads.workload import Tally, Workload, printable
 from pycudnn.errors import ArgumentError
@@ -23,7 +23,7 @@ _UNKNOWN = (
 
 
 class _Log(NamedTuple):
-    """A kind of file whose lines may stand anywhere among other output."""
+    """A log is a kind of file whose lines may stand anywhere among other output."""
 
     kind: str
     occurs_in: Callable[[str], bool]
@@ -34,7 +34,7 @@ _RECORDINGS = (
     _Log(_CUDNN_LOG, cudnn_records.occurs_in, cudnn_log.read),
     _Log("MIOpenDriver commands", miopen.occurs_in, miopen.read),
 )
-# These tell of a few calls only, so they give way to a recording in the same file.
+# A message shows only a few calls, so a recording in the same file is read instead.
 _MESSAGES = (_Log("PyTorch error", torch_error.occurs_in, torch_error.read), _Log("XLA text", xla.occurs_in, xla.read))
 
 
@@ -45,26 +45,26 @@ def read(*names: str, dtype: str | None = None, layout: str | None = None) -> Wo
     """
     constants = {}
     if dtype is not None:
-        constants["dtype"] = _checks.choice("dtype", spelling.dtype(dtype), FLOATS)
+        constants["dtype"] = _checks.choice("dtype", parse.dtype(dtype), FLOATS)
     if layout is not None:
-        constants["layout"] = _checks.choice("layout", spelling.layout(layout), LAYOUTS)
+        constants["layout"] = _checks.choice("layout", parse.layout(layout), LAYOUTS)
     _check_distinct(names)
-    total, kinds, notes, without = Tally(), [], [], []
+    total, kinds, warnings, without = Tally(), [], [], []
     for name in names:
         with _in_file(name), closing(source.pieces(name)) as pieces:
             kind, tally = _read(pieces, constants)
             total.merge(tally)
         if kind and tally.items():
             kinds.append(kind)
-            notes += [f"{_shown(name)}: {note}" if len(names) > 1 else note for note in tally.notes()]
+            warnings += [f"{_shown(name)}: {warning}" if len(names) > 1 else warning for warning in tally.warnings()]
         else:
-            without.append(f"{_shown(name)}: {_why_none(kind, tally.notes())}")
+            without.append(f"{_shown(name)}: {_why_none(kind, tally.warnings())}")
     if not kinds:
         raise ArgumentError(without[0] if len(names) == 1 else f"none of the files has a convolution; {without[0]}")
     if constants and _TABLE not in kinds:
         subject = f"{_shown(names[0])}: it is not a table, so it" if len(names) == 1 else "no file is a table, so each"
         raise ArgumentError(f"{subject} takes no {' or '.join(constants)}")
-    return total.workload(" + ".join(dict.fromkeys(kinds)), notes + without)
+    return total.workload(" + ".join(dict.fromkeys(kinds)), warnings + without)
 
 
 def _check_distinct(names: tuple[str, ...]) -> None:
@@ -84,6 +84,7 @@ def _shown(name: str) -> str:
 
 @contextmanager
 def _in_file(name: str) -> Iterator[None]:
+    """Puts the file's name ahead of any error."""
     try:
         yield
     except ArgumentError as error:
@@ -94,7 +95,7 @@ def _in_file(name: str) -> Iterator[None]:
 
 
 def _read(pieces: Iterator[str], constants: dict[str, str]) -> tuple[str | None, Tally]:
-    """The kind of file, or None for an empty one, and what it holds."""
+    """Returns the kind of file, which is None for an empty one, and its convolutions."""
     head, pieces = source.peek(pieces, _HEAD)
     if not _first_in(head, _RECORDINGS):
         tally = Tally()
@@ -111,7 +112,7 @@ def _read(pieces: Iterator[str], constants: dict[str, str]) -> tuple[str | None,
     kind, tally = _read_logs(source.blocks(pieces))
     if kind or not head.strip():
         return kind, tally
-    if json_files.TELLING_KEY.search(head):
+    if json_files.KNOWN_KEY.search(head):
         raise ArgumentError("other text stands before the JSON; remove it")
     raise ArgumentError(table.why_no_header(head) or _UNKNOWN)
 
@@ -136,7 +137,7 @@ def _read_logs(blocks: Iterator[Block]) -> tuple[str | None, Tally]:
         return kind, tally
     recorded_kind, recorded = _read_log(chain(recording, blocks), _RECORDINGS)
     if tally.items():
-        recorded.note(None, _ALSO.format(kind), vital=True)
+        recorded.warn(None, _ALSO.format(kind), important=True)
     return recorded_kind, recorded
 
 
@@ -144,27 +145,27 @@ def _read_log(blocks: Iterator[Block], logs: Iterable[_Log]) -> tuple[str | None
     tally = Tally()
     for block in blocks:
         if log := _first_in(block.text, logs):
-            log.read(_noting_other_logs(chain([block], blocks), log, tally), tally)
+            log.read(_warning_of_other_logs(chain([block], blocks), log, tally), tally)
             return log.kind, tally
     return None, tally
 
 
-def _noting_other_logs(blocks: Iterable[Block], chosen: _Log, tally: Tally) -> Iterator[Block]:
+def _warning_of_other_logs(blocks: Iterable[Block], chosen: _Log, tally: Tally) -> Iterator[Block]:
     others = [log for log in (*_RECORDINGS, *_MESSAGES) if log is not chosen]
     for block in blocks:
         for log in [log for log in others if log.occurs_in(block.text)]:
             line = next((number for number, text in source.lines([block]) if log.occurs_in(text)), block.line)
-            tally.note(line, _ALSO.format(log.kind), vital=True)
+            tally.warn(line, _ALSO.format(log.kind), important=True)
             others.remove(log)
         yield block
 
 
-def _why_none(kind: str | None, notes: tuple[str, ...]) -> str:
+def _why_none(kind: str | None, warnings: tuple[str, ...]) -> str:
     if kind is None:
         return "it is empty"
     finding = f"no convolution was found in this {kind}"
     if kind == _TABLE:
         return f"{finding}: no row below the header has shapes"
-    if notes:
-        return f"{finding}: {notes[0]}"
+    if warnings:
+        return f"{finding}: {warnings[0]}"
     return f"{finding}; calls are logged only with CUDNN_LOGLEVEL_DBG=3" if kind == _CUDNN_LOG else finding

@@ -1,4 +1,4 @@
-"""A file or standard input as a stream of text, gzipped or not."""
+"""This module streams a file or standard input as text, whether it is gzipped or not."""
 
 import codecs
 import gzip
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 
 from pycudnn.errors import ArgumentError
 
-# In characters, for a line or a JSON value. It bounds the memory of every reader.
+# A line or a JSON value has at most so many characters. That bounds the memory of every reader.
 LONGEST_UNIT = 4 << 20
 DEEPEST_NESTING = 64
 TOO_LONG = f"a JSON value is longer than the limit of {LONGEST_UNIT:,} characters"
@@ -24,7 +24,7 @@ _GZIP_MAGIC = b"\x1f\x8b"
 
 
 class CutOffError(ArgumentError):
-    """The file ends early. A recording is still good up to there; other files are not."""
+    """The file ends early. A log or trace is still read up to that point, and other files are refused."""
 
     def __init__(self, cause: str, line: int) -> None:
         super().__init__(cause)
@@ -32,14 +32,14 @@ class CutOffError(ArgumentError):
 
 
 class Block(NamedTuple):
-    """Whole lines, and the number of the first. Only a file's last line may lack its newline."""
+    """A block is a run of whole lines, with the number of the first. Only a file's last line may lack its newline."""
 
     line: int
     text: str
 
 
 def identity(name: str) -> tuple[int, int] | None:
-    """The same for all the names of one file."""
+    """Returns a value that is equal for all the names of one file."""
     if name == "-":
         return None
     status = Path(name).stat()
@@ -71,14 +71,14 @@ def pieces(name: str) -> Generator[str, None, None]:
 
 
 def peek(text: Iterator[str], length: int) -> tuple[str, Iterator[str]]:
-    """At least that many characters, if there are, and the whole text again."""
+    """Returns at least `length` characters, if the text has that many, and an iterator over the whole text."""
     head, ending = "", None
     try:
         for piece in text:
             if len(head := head + piece) >= length:
                 break
     except CutOffError as error:
-        ending = error  # It is for the reader to say what that means.
+        ending = error  # Each reader handles that in its own way.
 
     def whole() -> Iterator[str]:
         yield head
@@ -90,6 +90,7 @@ def peek(text: Iterator[str], length: int) -> tuple[str, Iterator[str]]:
 
 
 def blocks(text: Iterable[str]) -> Iterator[Block]:
+    """Regroups pieces of text into blocks of whole lines."""
     line, unfinished = 1, ""
     for piece in text:
         if len(unfinished) + len(piece.partition("\n")[0]) > LONGEST_UNIT:
@@ -107,6 +108,6 @@ def uncoloured(line: str) -> str:
 
 
 def lines(text: Iterable[Block]) -> Iterator[tuple[int, str]]:
-    """Each line's number, and the line with its newline."""
+    """Yields each line's number, and the line with its newline."""
     for block in text:
         yield from enumerate(io.StringIO(block.text), block.line)

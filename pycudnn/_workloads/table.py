@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from pycudnn import _checks
-from pycudnn._workloads import source, spelling, table_axes
+from pycudnn._workloads import parse, source, table_axes
 from pycudnn._workloads.fields import problem_from_fields
 from pycudnn._workloads.workload import Tally, at, printable
 from pycudnn.errors import ArgumentError
@@ -21,13 +21,13 @@ _TOO_LONG = f"longer than the limit of {_LONGEST_HEADER:,} characters"
 _SHAPE = re.compile(r"[0-9]x[0-9]{1,20}x[0-9]|[(\[][0-9]{1,20}, ?[0-9]{1,20},")
 
 _CELL_READERS: dict[str, Callable[[str, str], Any]] = {
-    "input": spelling.shape,
-    "weight": spelling.shape,
-    **dict.fromkeys(("stride", "dilation", "output_padding"), spelling.per_axis),
-    **dict.fromkeys(("count", "groups", "alignment"), spelling.integer),
-    **dict.fromkeys(("transposed", "bias", "accumulate", "scaled"), spelling.flag),
-    **dict.fromkeys(("dtype", "dw_dtype", "db_dtype"), lambda _, text: spelling.dtype(text)),
-    **dict.fromkeys(("layout", "w_layout"), lambda _, text: spelling.layout(text)),
+    "input": parse.shape,
+    "weight": parse.shape,
+    **dict.fromkeys(("stride", "dilation", "output_padding"), parse.per_axis),
+    **dict.fromkeys(("count", "groups", "alignment"), parse.integer),
+    **dict.fromkeys(("transposed", "bias", "accumulate", "scaled"), parse.flag),
+    **dict.fromkeys(("dtype", "dw_dtype", "db_dtype"), lambda _, text: parse.dtype(text)),
+    **dict.fromkeys(("layout", "w_layout"), lambda _, text: parse.layout(text)),
 }
 _LABELS = ("model", "layer", "name", "label")
 _COLUMNS = (*_CELL_READERS, "padding", "direction", *_LABELS)
@@ -104,7 +104,7 @@ def _possible_headers(head: str) -> Iterator[tuple[Header, str]]:
 
 
 def _words(cells: list[str]) -> list[str]:
-    return [spelling.word(cell.lstrip("#\N{BYTE ORDER MARK}")) for cell in cells]
+    return [parse.word(cell.lstrip("#\N{BYTE ORDER MARK}")) for cell in cells]
 
 
 def _repeats(cells: list[str], header: Header) -> bool:
@@ -122,13 +122,13 @@ def read(text: Iterable[source.Block], header: Header, constants: dict[str, str]
             raise ArgumentError(f"the table has its own {min(both)} column, so no other {min(both)} can be given")
     if "dtype" not in (*header.columns, *constants):
         constants = constants | {"dtype": "float32"}
-        tally.note(header.line, "there is no dtype column, so float32 is assumed", vital=True)
+        tally.warn(header.line, "there is no dtype column, so float32 is assumed", important=True)
     for line, cells in _rows(text, header, tally):
         if _is_remark(cells, header):
-            tally.note(line, "a row without shapes is not counted")
+            tally.warn(line, "a row without shapes is not counted")
             continue
         if "input" not in header.columns and _TOTALS.intersection(_words(cells)):
-            tally.note(line, "a row of totals is not counted")  # Its sums would pass for sizes.
+            tally.warn(line, "a row of totals is not counted")  # Its sums would pass for sizes.
             continue
         with at(f"line {line}"):
             _add_row(_named_cells(cells, header) | constants, header.columns, tally)
@@ -151,7 +151,7 @@ def _check_columns(header: Header, tally: Tally) -> None:
         elif near := difflib.get_close_matches(name, absent, 1, cutoff=0.8):
             raise ArgumentError(f"column {name!r} is unknown; rename it, to {near[0]!r} if that is meant")
         else:
-            tally.note(header.line, f"column {name!r} is unknown and was ignored")
+            tally.warn(header.line, f"column {name!r} is unknown and was ignored")
 
 
 def _rows(text: Iterable[source.Block], header: Header, tally: Tally) -> Iterator[tuple[int, list[str]]]:
@@ -160,7 +160,7 @@ def _rows(text: Iterable[source.Block], header: Header, tally: Tally) -> Iterato
             is_data = number > header.line and not line.lstrip().startswith(("#", "```"))
             if not is_data and _SHAPE.search(line):
                 where = "above the header" if number < header.line else "that is commented out"
-                tally.note(number, f"a row {where} is not counted")
+                tally.warn(number, f"a row {where} is not counted")
             # A title may hold an odd quote, so csv must not see it. Its line must still be counted.
             yield line if is_data else "\n"
 
@@ -214,10 +214,10 @@ def _add_row(row: dict[str, str], columns: list[str], tally: Tally) -> None:
     values |= table_axes.shapes_and_geometry(row, values)
     values["x_shape"], values["w_shape"] = values.pop("input"), values.pop("weight")
     if "padding" in row:
-        values["padding"] = spelling.padding("padding", row["padding"], len(values["x_shape"]) - 2)
+        values["padding"] = parse.padding("padding", row["padding"], len(values["x_shape"]) - 2)
     count = _checks.integer("count", values.pop("count", 1), low=1)
     label = " ".join(row[name] for name in _LABELS if name in row)
-    for direction in spelling.directions(row["direction"]) if "direction" in row else PASSES:
+    for direction in parse.directions(row["direction"]) if "direction" in row else PASSES:
         problem = problem_from_fields(values | {"direction": direction})
         table_axes.check_output(row, problem)
         tally.add(problem, count, label=label)

@@ -1,10 +1,10 @@
-"""The columns of a table that gives each axis its own, as in N,C,H,W,K,R,S."""
+"""This module reads the columns of a table that has one for each axis, as in N,C,H,W,K,R,S."""
 
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from pycudnn._workloads import spelling
+from pycudnn._workloads import parse
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import Problem
 
@@ -52,7 +52,10 @@ _NEEDS = {
 
 
 def renamed(columns: list[str]) -> list[str]:
-    """Beside whole shapes, a column such as n or k may mean anything, and only the likes of pad_h are taken."""
+    """Returns the columns under their standard names.
+
+    Beside whole shapes, a name such as n or k may mean anything, so only those such as pad_h are renamed.
+    """
     names = [_name(column) for column in columns]
     if not {"input", "weight"} <= set(columns):
         return names
@@ -69,14 +72,14 @@ def _name(column: str) -> str:
 
 
 def missing(columns: Collection[str]) -> list[str]:
-    """The columns that a header needs besides these to give both shapes."""
+    """Returns the columns that a header still needs to give both shapes."""
     needs = (need for whole, parts in _NEEDS.items() if whole not in columns for need in parts.items())
     return [f"{letter} ({names[0]})" for letter, names in needs if not any(name in columns for name in names)]
 
 
 def shapes_and_geometry(row: Mapping[str, str], whole: Mapping[str, Any]) -> dict[str, Any]:
-    """What the cells for single axes add to `whole`, the values of the row's other cells."""
-    sizes = {name: spelling.integer(name, cell) for name, cell in row.items() if name in COLUMNS - {"filter size"}}
+    """Returns the fields that a row gives by axis. `whole` holds the values of its other cells."""
+    sizes = {name: parse.integer(name, cell) for name, cell in row.items() if name in COLUMNS - {"filter size"}}
     values: dict[str, Any] = {}
     if "input" in whole:
         axes = list(_AXES[-max(len(whole["input"]) - 2, 1) :])
@@ -113,7 +116,7 @@ def _filter_size(row: Mapping[str, str], sizes: Mapping[str, int], axes: list[st
     if "filter size" in row:
         if given:
             raise ArgumentError(f"both the filter size and the filter {given[0]} are given; S is the filter's width")
-        size = spelling.shape("filter size", row["filter size"])
+        size = parse.shape("filter size", row["filter size"])
         return size * len(axes) if len(size) == 1 else size
     if extra := [axis for axis in given if axis not in axes and sizes[f"filter {axis}"] != 1]:
         raise ArgumentError(f"the row has a filter {extra[0]}, but lacks the input {extra[0]}")
@@ -121,10 +124,10 @@ def _filter_size(row: Mapping[str, str], sizes: Mapping[str, int], axes: list[st
 
 
 def check_output(row: Mapping[str, str], problem: Problem) -> None:
-    """P and Q are the output's size to cuDNN, but the padding to MIOpen."""
+    """Checks the output's size against the row, since P and Q mean that to cuDNN but the padding to MIOpen."""
     axes = [axis for axis in _AXES if f"input {axis}" in row] or _AXES[-len(problem.stride) :]
     for axis, size in zip(axes, problem.y_shape[2:], strict=True):
-        if (name := f"output {axis}") in row and spelling.integer(name, row[name]) != size:
+        if (name := f"output {axis}") in row and parse.integer(name, row[name]) != size:
             raise ArgumentError(
                 f"the {name} is {row[name]}, but the other cells make it {size}; "
                 "if P or Q means the padding, name it pad, pad_h or pad_w"

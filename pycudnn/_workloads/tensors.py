@@ -1,4 +1,4 @@
-"""The problem that three tensors make, as cuDNN's log and the messages of its callers show them."""
+"""This module infers a problem from the shapes, strides and types of its three tensors."""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ class Tensor(NamedTuple):
 
 
 def problem_of(x: Tensor, w: Tensor, y: Tensor, direction: str, **geometry: Any) -> tuple[Problem, tuple[str, ...]]:
-    """The problem, and what is doubtful about it."""
+    """Returns the problem, and a warning for each way in which it differs from the tensors."""
     for name, (shape, strides, *_) in (("input", x), ("filter", w), ("output", y)):
         if len(shape) < 3 or len(strides) != len(shape):
             raise ArgumentError(f"its {name} has dimensions {shape} and strides {strides}")
@@ -42,12 +42,12 @@ def problem_of(x: Tensor, w: Tensor, y: Tensor, direction: str, **geometry: Any)
     )
     if problem.y_shape != y.shape:
         raise ArgumentError(f"its output is {y.shape}, but its other arguments make {problem.y_shape}")
-    notes = []
+    warnings = []
     if not all(is_packed(each.shape, each.strides, is_last) for each in (x, y)):
-        notes.append(f"a call's input and output are not both packed as {problem.layout}, but it is counted so")
+        warnings.append(f"a call's input and output are not both packed as {problem.layout}, but it is counted so")
     if not is_packed(w.shape, w.strides, w_is_last):
-        notes.append(f"a call's filter is not packed as {problem.w_layout or problem.layout}, but it is counted so")
-    return problem, tuple(notes)
+        warnings.append(f"a call's filter is not packed as {problem.w_layout or problem.layout}, but it is counted so")
+    return problem, tuple(warnings)
 
 
 def _dtypes(x: Tensor, w: Tensor, y: Tensor, direction: str) -> dict[str, str | None]:

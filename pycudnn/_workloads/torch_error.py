@@ -1,4 +1,4 @@
-"""The ConvolutionParams text, and the script to reproduce it, that PyTorch prints with a cuDNN error."""
+"""This module reads the ConvolutionParams text and the script that PyTorch prints with a cuDNN error."""
 
 import re
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from pycudnn._operands import MAX_ALIGNMENT
 from pycudnn._strides import Shape, packed_strides
-from pycudnn._workloads import source, spelling
+from pycudnn._workloads import parse, source
 from pycudnn._workloads.fields import layouts, problem_from_fields
 from pycudnn._workloads.tensors import Tensor, problem_of
 from pycudnn._workloads.workload import Tally
@@ -14,7 +14,7 @@ from pycudnn.errors import ArgumentError
 from pycudnn.problem import PASSES, Problem
 
 _TITLE = re.compile(r"ConvolutionParams\s{0,200}(?:\n|\\n|memory_format|data_type)")
-_OTHER_SIGNS = ("TensorDescriptor 0x", "You can try to repro this exception")
+_OTHER_SIGNATURES = ("TensorDescriptor 0x", "You can try to repro this exception")
 # Each is found anywhere in a line, since lines get prefixes, are joined, and are quoted in other messages.
 _TOKEN = re.compile(
     r"\b(?:(?P<script>You can try to repro this exception)"
@@ -58,7 +58,9 @@ class _Error:
 
 def occurs_in(text: str) -> bool:
     # `in` passes over gigabytes of other output several times faster than `re` does.
-    return any(sign in text for sign in _OTHER_SIGNS) or ("ConvolutionParams" in text and bool(_TITLE.search(text)))
+    return any(signature in text for signature in _OTHER_SIGNATURES) or (
+        "ConvolutionParams" in text and bool(_TITLE.search(text))
+    )
 
 
 def read(text: Iterable[source.Block], tally: Tally) -> None:
@@ -69,7 +71,7 @@ def read(text: Iterable[source.Block], tally: Tally) -> None:
                 for number, line in source.lines([block]):
                     _read_line(number, source.uncoloured(line), errors, tally)
     except source.CutOffError as cut:
-        tally.note(cut.line, f"{cut}; the errors before that are counted", vital=True)
+        tally.warn(cut.line, f"{cut}; the errors before that are counted", important=True)
     for error in errors.values():
         _add(error, tally)
 
@@ -112,16 +114,16 @@ def _add(error: _Error, tally: Tally) -> None:
     try:
         if error.is_garbled:
             raise ArgumentError("its lines are mixed with those of another")
-        problem, notes = _described(error)
+        problem, warnings = _described(error)
     except ArgumentError as fault:
-        tally.note(error.line, f"an error is not counted: {fault}")
+        tally.warn(error.line, f"an error is not counted: {fault}")
         return
     if not (direction := error.values.get(("call", "direction"))):
-        notes += ("the text does not say which pass failed, so all three are listed",)
+        warnings += ("the text does not say which pass failed, so all three are listed",)
     for each in [direction] if direction else PASSES:
         tally.add(replace(problem, direction=each))
-    for note in notes:
-        tally.note(error.line, note)
+    for warning in warnings:
+        tally.warn(error.line, warning)
 
 
 def _described(error: _Error) -> tuple[Problem, tuple[str, ...]]:
@@ -132,21 +134,21 @@ def _described(error: _Error) -> tuple[Problem, tuple[str, ...]]:
             return _from_script(error.get("script", "data"), error.get("script", "net")), ()
         raise
     # The lists have three entries, whatever the number of axes.
-    geometry = {key: spelling.shape(key, error.get("ConvolutionParams", key))[: len(x.shape) - 2] for key in _GEOMETRY}
-    groups = spelling.integer("groups", error.get("ConvolutionParams", "groups"))
+    geometry = {key: parse.shape(key, error.get("ConvolutionParams", key))[: len(x.shape) - 2] for key in _GEOMETRY}
+    groups = parse.integer("groups", error.get("ConvolutionParams", "groups"))
     return problem_of(x, w, y, "forward", groups=groups, **geometry)
 
 
 def _tensor(error: _Error, name: str) -> Tensor:
-    shape = spelling.shape("dimA", error.get(name, "dimA"))
-    if len(shape) != spelling.integer("nbDims", error.get(name, "nbDims")):
+    shape = parse.shape("dimA", error.get(name, "dimA"))
+    if len(shape) != parse.integer("nbDims", error.get(name, "nbDims")):
         raise ArgumentError(f"the dimA of {name} is cut off")
     if name == "weight":
         strides = packed_strides(shape, error.get(name, "tensor_format") == "CUDNN_TENSOR_NHWC")
     else:
-        strides = spelling.shape("strideA", error.get(name, "strideA"))
+        strides = parse.shape("strideA", error.get(name, "strideA"))
     printed = error.get(name, "type")
-    dtype = "bfloat16" if printed == _OLD_BFLOAT16 else spelling.dtype(printed.removeprefix("CUDNN_DATA_"))
+    dtype = "bfloat16" if printed == _OLD_BFLOAT16 else parse.dtype(printed.removeprefix("CUDNN_DATA_"))
     address = int(error.values.get((name, "address"), "0"), 16) | MAX_ALIGNMENT
     return Tensor(shape, strides, dtype, alignment=address & -address)
 
@@ -159,8 +161,8 @@ def _from_script(data: str, net: str) -> Problem:
         raise ArgumentError("its script is not as PyTorch prints it")
     if tensor[2] == "unsupported":
         raise ArgumentError("its script does not name the dtype; paste the descriptors below it too")
-    x_shape, groups, is_last = spelling.shape("data", tensor[1]), int(layer[4]), "channels_last" in data
-    per_axis: dict[str, Shape] = {key: spelling.shape(key, text)[: len(x_shape) - 2] for key, text in lists.items()}
+    x_shape, groups, is_last = parse.shape("data", tensor[1]), int(layer[4]), "channels_last" in data
+    per_axis: dict[str, Shape] = {key: parse.shape(key, text)[: len(x_shape) - 2] for key, text in lists.items()}
     w_shape = (int(layer[2]), int(layer[1]) // groups, *per_axis.pop("kernel_size"))
-    values = {"x_shape": x_shape, "w_shape": w_shape, "dtype": spelling.dtype(tensor[2]), "groups": groups}
+    values = {"x_shape": x_shape, "w_shape": w_shape, "dtype": parse.dtype(tensor[2]), "groups": groups}
     return problem_from_fields(values | per_axis | layouts(is_last, is_last))

@@ -1,4 +1,4 @@
-"""The convolutions among the events of a PyTorch profiler trace."""
+"""This module counts the convolutions among the events of a PyTorch profiler trace."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from typing import Any
 
 from pycudnn import _checks
 from pycudnn._strides import Shape, is_channels_last, packed_strides
-from pycudnn._workloads import spelling, trace_events
+from pycudnn._workloads import parse, trace_events
 from pycudnn._workloads.fields import layouts, problem_from_fields
 from pycudnn._workloads.source import CutOffError
 from pycudnn._workloads.workload import Tally
@@ -35,7 +35,7 @@ def read(pieces: Iterable[str], tally: Tally) -> None:
             else:
                 trace.add(event, line)
     except CutOffError as error:
-        tally.note(error.line, f"{error}; the events before that are counted", vital=True)
+        tally.warn(error.line, f"{error}; the events before that are counted", important=True)
 
 
 class _Trace:
@@ -50,30 +50,30 @@ class _Trace:
             if event.get("ph") in ("X", "B") and event.get("cat") != "gpu_user_annotation":
                 self._add_convolution(name, event.get("args"), line)
         elif isinstance(name, str) and "conv" in name and _BYPASSING.fullmatch(name):
-            self._tally.note(line, f"{name} is not supported, and is not counted")
+            self._tally.warn(line, f"{name} is not supported, and is not counted")
 
     def _add_convolution(self, name: str, arguments: Any, line: int) -> None:
         try:
             problems = _problems(name == _BACKWARD, _columns(arguments))
         except (ArgumentError, ArgumentTypeError) as error:
-            self._tally.note(line, f"a convolution is not counted: {error}")
+            self._tally.warn(line, f"a convolution is not counted: {error}")
             return
         if not problems:
-            self._tally.note(line, "a backward call for the bias gradient alone is not counted")
+            self._tally.warn(line, "a backward call for the bias gradient alone is not counted")
         elif not arguments.get("Input Strides"):
-            self._tally.note(line, "this release of PyTorch records no strides, so the contiguous layout is assumed")
+            self._tally.warn(line, "this release of PyTorch records no strides, so the contiguous layout is assumed")
         for problem in problems:
             if name == _BACKWARD or self._is_new_call(problem, 1 if name == _FORWARD else -1):
                 self._tally.add(problem)
 
     def _is_new_call(self, problem: Problem, step: int) -> bool:
-        """An eager call shows as both forward operators, and a traced module's as the inner one alone."""
+        """Says whether an event is a new call. An eager call shows as two operators, and a traced one as one."""
         self._lead[problem] += step
         return self._lead[problem] * step > 0
 
 
 def _columns(arguments: Any) -> str:
-    """What describes the inputs, as text that can key a cache."""
+    """Returns the description of an event's inputs as JSON text, which can key a cache."""
     if not isinstance(arguments, dict) or not arguments.keys() & {"Input Dims", "Input dims"}:
         raise ArgumentError("it has no shapes; profile with record_shapes=True")
     if not arguments.get("Concrete Inputs"):
@@ -99,17 +99,17 @@ def _problems(is_backward: bool, columns: str) -> tuple[Problem, ...]:
     x_shape, w_shape = (_checks.integers("Input Dims", shape) for shape in shapes[:2])
     if types[0] != types[1]:
         raise ArgumentError(f"its input is {types[0]} and its weight {types[1]}")
-    is_transposed = spelling.flag("transposed", transposed)
+    is_transposed = parse.flag("transposed", transposed)
     values = {
         "x_shape": x_shape,
         "w_shape": w_shape,
-        "dtype": spelling.dtype(str(types[0])),
-        "stride": spelling.per_axis("stride", stride),
-        "padding": spelling.per_axis("padding", padding),
-        "dilation": spelling.per_axis("dilation", dilation),
-        "groups": spelling.integer("groups", groups),
+        "dtype": parse.dtype(str(types[0])),
+        "stride": parse.per_axis("stride", stride),
+        "padding": parse.per_axis("padding", padding),
+        "dilation": parse.per_axis("dilation", dilation),
+        "groups": parse.integer("groups", groups),
         "transposed": is_transposed,
-        "output_padding": spelling.per_axis("output_padding", output_padding) if is_transposed else 0,
+        "output_padding": parse.per_axis("output_padding", output_padding) if is_transposed else 0,
         "bias": scalars[2] not in ("", "[]", "[0]") if is_backward else bool(shapes[2]),
     }
     # PyTorch copies both operands to channels-last if either is, except in float64.

@@ -1,4 +1,4 @@
-"""The events of a profiler trace of any size, streamed by ijson."""
+"""This module streams the events of a profiler trace of any size, with ijson."""
 
 import re
 import string
@@ -9,7 +9,7 @@ from pycudnn._workloads.fields import FIELDS
 from pycudnn._workloads.source import DEEPEST_NESTING, LONGEST_UNIT, TOO_DEEP, TOO_LONG, CutOffError
 from pycudnn.errors import ArgumentError
 
-# What profilers write and ijson refuses. Within a string, these change nothing that is read.
+# Profilers write these, and ijson refuses them. Within a string, the repairs change nothing that is read.
 _REPAIRS = {
     rb",(?=\s*+[\]}])": b"",
     rb"NaN": b"null",
@@ -22,7 +22,7 @@ _STEPS = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 
 
 def events(pieces: Iterable[str], word: str) -> Iterator[tuple[int, Any]]:
-    """The events that hold the word, each with its first line, and None where a trace begins."""
+    """Yields each event that contains the word, with its first line. None marks the start of a trace."""
     try:
         import ijson
     except ImportError:
@@ -64,7 +64,7 @@ def events(pieces: Iterable[str], word: str) -> Iterator[tuple[int, Any]]:
 
 
 def _repaired_lines(pieces: Iterable[str]) -> Iterator[bytes]:
-    """Lines, or parts of them that end where no repair could span the cut."""
+    """Yields repaired lines. A long line comes in parts, which are cut where no repair can span the cut."""
     rest = ""
     for piece in pieces:
         if (end := max(map(piece.rfind, '"{}[]:')) + 1) or len(rest) > LONGEST_UNIT:

@@ -1,4 +1,4 @@
-"""What a file says was computed, and the tally that every reader keeps of it."""
+"""This module defines a workload, and the tally in which a reader collects one."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,7 +11,7 @@ from pycudnn.problem import Problem
 
 MOST_PROBLEMS = 20_000
 _MOST_ALGORITHMS = 200_000
-_MOST_NOTES = 20
+_MOST_WARNINGS = 20
 _LONGEST_MESSAGE = 300
 _LONGEST_LABEL = 80
 _MOST_NAMES = 64
@@ -20,7 +20,7 @@ REPORT = "search report"
 
 @dataclass(frozen=True)
 class Item:
-    """One pass of one convolution, and how often a file has it.
+    """An item is one pass of one convolution, with the number of its calls.
 
     Attributes:
         ran: how often each candidate is shown to have run, the most recently used last.
@@ -35,28 +35,29 @@ class Item:
 
 @dataclass(frozen=True)
 class Workload:
-    """The distinct problems of some files in order of appearance, and notes on what is left out or in doubt.
+    """A workload holds the distinct problems of some files, in order of appearance.
 
     Attributes:
         kind: what the files are, in words for people.
-        cudnn_versions: those that made the calls in a cuDNN log, such as "9.19.0".
+        warnings: what the files hold but was left out, or was counted as something slightly different.
+        cudnn_versions: the versions that made the calls in a cuDNN log, such as "9.19.0".
         gpus: the names of the devices that those calls show.
     """
 
     kind: str
     items: tuple[Item, ...]
-    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     cudnn_versions: tuple[str, ...] = ()
     gpus: tuple[str, ...] = ()
 
     @property
     def is_report(self) -> bool:
-        """Whether every file is a report that `pycudnn search` saved."""
+        """Says whether every file is a report that `pycudnn search` saved."""
         return self.kind == REPORT
 
 
 def printable(text: str, limit: int = _LONGEST_MESSAGE) -> str:
-    """One short line that a terminal shows rather than obeys."""
+    """Returns the text as one short line, with control characters escaped."""
     if len(text) > limit:
         text = f"{text[: limit * 2 // 3]}...{text[-(limit // 3) + 3 :]}"
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
@@ -64,7 +65,7 @@ def printable(text: str, limit: int = _LONGEST_MESSAGE) -> str:
 
 @contextmanager
 def at(place: str) -> Iterator[None]:
-    """Says where in the file an error arose."""
+    """Puts the place in the file ahead of any error."""
     try:
         yield
     except (ArgumentError, ArgumentTypeError) as error:
@@ -79,13 +80,13 @@ class _Calls:
 
 
 class Tally:
-    """Merges equal problems, and notes with equal causes, so that memory does not grow with a file's length."""
+    """A tally merges equal problems and equal warnings, so that memory does not grow with a file's length."""
 
     def __init__(self) -> None:
         self._calls: dict[Problem, _Calls] = {}
         self._causes: dict[str, tuple[int | None, int]] = {}  # The first line, and how often.
         self._mentioned: dict[Problem, None] = {}
-        self._other_notes = self._algorithms = 0
+        self._other_warnings = self._algorithms = 0
         self._cudnn_versions: dict[str, None] = {}
         self._gpus: dict[str, None] = {}
 
@@ -104,11 +105,12 @@ class Tally:
             calls.labels[printable(label, _LONGEST_LABEL)] = None
 
     def mention(self, problem: Problem) -> None:
-        """For a problem that is named but not called, as in a search. It gets one call unless it has others."""
+        """Adds a problem that the file names but does not show running. It gets one call unless it has others."""
         self._mentioned[problem] = None
         _check_problems(len(self._mentioned))
 
     def only_mentioned(self) -> list[Problem]:
+        """Returns the mentioned problems that have no calls."""
         if not self._mentioned:
             return []
         # A search is not told what a call will add to its result.
@@ -121,7 +123,7 @@ class Tally:
                 names[name] = None
 
     def merge(self, other: "Tally") -> None:
-        """Adds all but the notes, which belong to a file."""
+        """Adds everything from another tally but its warnings, which belong to one file."""
         for problem, calls in other._calls.items():
             self.add(problem, calls.count, calls.ran)
             for label in calls.labels:
@@ -131,17 +133,17 @@ class Tally:
         self._cudnn_versions |= other._cudnn_versions
         self._gpus |= other._gpus
 
-    def workload(self, kind: str, notes: Iterable[str]) -> Workload:
-        return Workload(kind, self.items(), tuple(notes), tuple(self._cudnn_versions), tuple(self._gpus))
+    def workload(self, kind: str, warnings: Iterable[str]) -> Workload:
+        return Workload(kind, self.items(), tuple(warnings), tuple(self._cudnn_versions), tuple(self._gpus))
 
-    def note(self, line: int | None, cause: str, *, vital: bool = False) -> None:
-        """A vital note, such as that the file is cut off, is kept even when there are too many others."""
+    def warn(self, line: int | None, cause: str, *, important: bool = False) -> None:
+        """Records a warning. An important one, such as that the file is cut off, is kept when others no longer are."""
         cause = printable(cause)
-        if cause in self._causes or len(self._causes) < _MOST_NOTES * (2 if vital else 1):
+        if cause in self._causes or len(self._causes) < _MOST_WARNINGS * (2 if important else 1):
             first, times = self._causes.get(cause, (line, 0))
             self._causes[cause] = first, times + 1
         else:
-            self._other_notes += 1
+            self._other_warnings += 1
 
     def items(self) -> tuple[Item, ...]:
         called = tuple(
@@ -150,12 +152,12 @@ class Tally:
         )
         return called + tuple(Item(problem, 1) for problem in self.only_mentioned())
 
-    def notes(self) -> tuple[str, ...]:
+    def warnings(self) -> tuple[str, ...]:
         by_line = sorted(self._causes.items(), key=lambda entry: entry[1][0] or math.inf)
-        notes = [_place(line, times) + cause for cause, (line, times) in by_line]
-        if self._other_notes:
-            notes.append(f"and {self._other_notes:,} more notes, with other causes")
-        return tuple(notes)
+        warnings = [_place(line, times) + cause for cause, (line, times) in by_line]
+        if self._other_warnings:
+            warnings.append(f"and {self._other_warnings:,} more warnings, with other causes")
+        return tuple(warnings)
 
 
 def _check_problems(count: int) -> None:

@@ -1,4 +1,4 @@
-"""XLA's custom calls of cuDNN convolutions, as its warnings and its dumps of HLO print them."""
+"""This module reads XLA's custom calls of cuDNN convolutions from its warnings and its dumps of HLO."""
 
 import re
 from collections import OrderedDict
@@ -12,7 +12,7 @@ from pycudnn.errors import ArgumentError
 from pycudnn.problem import Problem
 
 _MODULE, _CALL = "HloModule ", "custom-call("
-_SIGN = re.compile(r"__cudnn\\?\$conv")
+_SIGNATURE = re.compile(r"__cudnn\\?\$conv")
 _TARGET = re.compile(r'custom_call_target="(__cudnn\$conv\w{1,60})"')
 _DEFINITION = re.compile(rf"(?<![\w.-])([\w.-]{{1,200}}) = ({SHAPE})")
 _RESULT = re.compile(rf"(?:(?<![\w.-])([\w.-]{{1,200}}) = )?\(?({SHAPE})(?:, ?{SHAPE})*\)?\s*$")
@@ -23,8 +23,8 @@ _MOST_NAMES = 200_000
 
 
 def occurs_in(text: str) -> bool:
-    """A dump counts from its first line, since the shapes of operands are found above a call."""
-    return _MODULE in text or ("$" in text and bool(_SIGN.search(text)))
+    """Says whether the text has a call or starts a module, in which the shapes of operands stand above a call."""
+    return _MODULE in text or ("$" in text and bool(_SIGNATURE.search(text)))
 
 
 def read(text: Iterable[source.Block], tally: Tally) -> None:
@@ -33,11 +33,11 @@ def read(text: Iterable[source.Block], tally: Tally) -> None:
         for number, statement in _statements(text):
             reader.add(number, statement)
     except source.CutOffError as error:
-        tally.note(error.line, f"{error}; the calls before that are counted", vital=True)
+        tally.warn(error.line, f"{error}; the calls before that are counted", important=True)
 
 
 def _statements(text: Iterable[source.Block]) -> Iterator[tuple[int, str]]:
-    """Lines, with those joined over which someone has spread a call. Quoting and Markdown add the backslashes."""
+    """Yields the lines, joining those over which one call is spread and dropping the backslashes of quoting."""
     first, statement = 0, ""
     for number, line in source.lines(text):
         line = source.uncoloured(line).replace("\\n", " ").replace("\\", "").strip()
@@ -65,25 +65,25 @@ class _Reader:
             self._shapes.move_to_end(definition[1])
             if len(self._shapes) > _MOST_NAMES:
                 self._shapes.popitem(last=False)
-        if not _SIGN.search(statement):
+        if not _SIGNATURE.search(statement):
             return
         parts = statement.split(_CALL)
         if _TARGET.search(parts[0]):
-            self._tally.note(line, "a call is not counted: its beginning is missing")
+            self._tally.warn(line, "a call is not counted: its beginning is missing")
         for before, after in pairwise(parts):
             try:
                 self._add_call(line, before[-_LONGEST_RESULT:], after)
             except ArgumentError as error:
-                self._tally.note(line, f"a call is not counted: {error}")
+                self._tally.warn(line, f"a call is not counted: {error}")
 
     def _add_call(self, line: int, before: str, after: str) -> None:
         if not (target := _TARGET.search(after)):
-            if _SIGN.search(after):
+            if _SIGNATURE.search(after):
                 raise ArgumentError("it is cut off")
             return
         if not (result := _RESULT.search(before)):
             raise ArgumentError("the shape of its result is missing")
-        problem, algorithm, notes = xla_calls.call_of(target[1], result[2], self._operands(after), after)
+        problem, algorithm, warnings = xla_calls.call_of(target[1], result[2], self._operands(after), after)
         # Warnings repeat an instruction, with its name or without. Only a name tells two equal ones apart.
         if not result[1] and not algorithm:
             self._tally.mention(problem)
@@ -92,11 +92,11 @@ class _Reader:
                 raise ArgumentError(f"its module has more than {_MOST_NAMES:,} convolutions")
             self._counted.add(instruction)
             self._tally.add(problem, ran={algorithm: 1} if algorithm else None)
-        for note in notes:
-            self._tally.note(line, note)
+        for warning in warnings:
+            self._tally.warn(line, warning)
 
     def _operands(self, text: str) -> list[str]:
-        """Their shapes. Only the first two matter, so the others may be empty."""
+        """Returns the shapes of a call's operands. Only the first two matter, so the others may be empty."""
         shapes: list[str] = []
         position = 0
         while operand := _OPERAND.match(text, position):

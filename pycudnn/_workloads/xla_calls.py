@@ -1,11 +1,11 @@
-"""What one of XLA's custom calls computes, and with which engine."""
+"""This module finds the problem and the engine of one of XLA's custom calls."""
 
 import json
 import re
 from typing import Any
 
 from pycudnn._families.cudnn import graph
-from pycudnn._workloads import spelling
+from pycudnn._workloads import parse
 from pycudnn._workloads.tensors import FLIPPED, FUSED, Tensor, problem_of
 from pycudnn._workloads.workload import printable
 from pycudnn.errors import ArgumentError
@@ -25,7 +25,7 @@ _WINDOW_DEFAULTS = {"stride": "1", "pad": "0_0", "lhs_dilate": "1", "rhs_dilate"
 
 
 def call_of(target: str, result: str, operands: list[str], text: str) -> tuple[Problem, str | None, tuple[str, ...]]:
-    """The problem, its algorithm, and what is doubtful. `text` is what follows the opening of the operands."""
+    """Returns a call's problem, algorithm and warnings. `text` is what follows "custom-call("."""
     if target not in _TARGETS:
         raise ArgumentError(f"{target} is not supported")
     direction, places = _TARGETS[target]
@@ -37,13 +37,13 @@ def call_of(target: str, result: str, operands: list[str], text: str) -> tuple[P
     window = _window(attributes, w)
     if _count(attributes, "batch_group_count") != 1:
         raise ArgumentError("batch_group_count is not supported")
-    notes: tuple[str, ...] = (FLIPPED,) if any(window["rhs_reversal"]) else ()
+    warnings: tuple[str, ...] = (FLIPPED,) if any(window["rhs_reversal"]) else ()
     if set(window["lhs_dilate"]) != {1}:
         if direction != "forward":
             raise ArgumentError("lhs_dilate is not supported in a gradient")
         x = _tensor(shapes[1], labels[1], "bf", window["lhs_dilate"])
-        notes += ("a call with lhs_dilate is counted with the zeros in its input, as XLA passes it to cuDNN",)
-    problem, doubts = problem_of(
+        warnings += ("a call with lhs_dilate is counted with the zeros in its input, as XLA passes it to cuDNN",)
+    problem, layout_warnings = problem_of(
         x,
         w,
         y,
@@ -56,30 +56,30 @@ def call_of(target: str, result: str, operands: list[str], text: str) -> tuple[P
         accumulate=target == _FUSED_CALL and len(operands) > 3,
     )
     if target == _FUSED_CALL:
-        return problem, None, (*doubts, *notes, FUSED)
+        return problem, None, (*layout_warnings, *warnings, FUSED)
     try:
-        return problem, _engine_name(text), doubts + notes
+        return problem, _engine_name(text), layout_warnings + warnings
     except ArgumentError as error:
-        return problem, None, (*doubts, *notes, f"the engine is not named: {error}")
+        return problem, None, (*layout_warnings, *warnings, f"the engine is not named: {error}")
 
 
 def _tensor(printed: str, labels: str, leading: str, spread: tuple[int, ...] = ()) -> Tensor:
-    """With its axes put in our order. `spread` is the distance between the elements along each spatial axis."""
+    """Parses a shape into pycudnn's order of axes. `spread` is the input's dilation along each spatial axis."""
     dtype, dimensions, layout = re.split(r"[\[\]]", printed, maxsplit=2)
-    sizes = list(spelling.shape("a shape", dimensions))
+    sizes = list(parse.shape("a shape", dimensions))
     order = leading + "012"[: max(len(sizes) - 2, 0)]
     if sorted(labels) != sorted(order) or len(sizes) != len(order):
         raise ArgumentError(f"the labels {labels} do not describe {printed} as a 1-D, 2-D or 3-D tensor")
     axes = [labels.index(label) for label in order]
     for axis, distance in zip(axes[2:], spread, strict=False):
         sizes[axis] = (sizes[axis] - 1) * distance + 1
-    fastest_first = spelling.shape("a layout", layout.strip("{}").partition(":")[0]) if layout else sorted(axes)[::-1]
+    fastest_first = parse.shape("a layout", layout.strip("{}").partition(":")[0]) if layout else sorted(axes)[::-1]
     if sorted(fastest_first) != sorted(axes):
         raise ArgumentError(f"the layout of {printed} does not list its axes")
     strides, extent = {}, 1
     for axis in fastest_first:
         strides[axis], extent = extent, extent * max(sizes[axis], 1)
-    return Tensor(tuple(sizes[axis] for axis in axes), tuple(strides[axis] for axis in axes), spelling.dtype(dtype))
+    return Tensor(tuple(sizes[axis] for axis in axes), tuple(strides[axis] for axis in axes), parse.dtype(dtype))
 
 
 def _window(attributes: str, w: Tensor) -> dict[str, Any]:
@@ -89,9 +89,9 @@ def _window(attributes: str, w: Tensor) -> dict[str, Any]:
     printed = {key: "x".join([value] * rank) for key, value in _WINDOW_DEFAULTS.items()}
     printed |= {key: value for key, _, value in (entry.partition("=") for entry in found[1].split())}
     window: dict[str, Any] = {
-        "pad": [spelling.shape("pad", pair.replace("_", ",")) for pair in printed.pop("pad").split("x")]
+        "pad": [parse.shape("pad", pair.replace("_", ",")) for pair in printed.pop("pad").split("x")]
     }
-    window |= {key: tuple(spelling.integer(key, each) for each in value.split("x")) for key, value in printed.items()}
+    window |= {key: tuple(parse.integer(key, each) for each in value.split("x")) for key, value in printed.items()}
     if window.keys() != {"size", *_WINDOW_DEFAULTS} or any(len(values) != rank for values in window.values()):
         raise ArgumentError(f"its window {found[1]!r} is unreadable")
     if window["size"] != w.shape[2:]:
@@ -101,11 +101,11 @@ def _window(attributes: str, w: Tensor) -> dict[str, Any]:
 
 def _count(attributes: str, name: str) -> int:
     found = re.search(rf"{name}=([^\s,]*)", attributes)
-    return spelling.integer(name, found[1]) if found else 1
+    return parse.integer(name, found[1]) if found else 1
 
 
 def _engine_name(text: str) -> str | None:
-    """None until XLA has chosen one."""
+    """Returns the name of the engine that XLA chose, or None if it has not chosen yet."""
     if not (start := re.search(r'"algorithm": ?(?=\{)', text)):
         return None
     try:

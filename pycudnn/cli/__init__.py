@@ -1,4 +1,4 @@
-"""The `pycudnn` command."""
+"""This package is the `pycudnn` command."""
 
 import io
 import os
@@ -47,7 +47,7 @@ def _commands(
 
 
 def main() -> None:
-    """Exits with 2 for a bad argument and 1 for any other failure."""
+    """Runs the command. It exits with 2 for a bad argument, and with 1 for any other failure."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A label that the terminal's encoding lacks must not end a run at its very end.
         sys.stdout.reconfigure(errors="backslashreplace")

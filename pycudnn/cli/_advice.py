@@ -1,4 +1,4 @@
-"""The end of a report: what to do next, as lines to paste."""
+"""This module writes the next steps at the end of a report, as lines to paste."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pycudnn._families.cudnn import errata_file, graph
-from pycudnn.cli import _errata, _wording
+from pycudnn.cli import _errata, _formatting
 from pycudnn.cli._findings import Finding
 from pycudnn.cli._report import Report
 from pycudnn.options import DEFAULT_OPTIONS
@@ -40,7 +40,7 @@ def _again(report: Report, with_store: bool, *more: str) -> str:
 
 
 def _options_line(report: Report, **fields: Any) -> str:
-    """With the options that the search ran under, since a result holds for those alone."""
+    """Returns code for an Options with these fields and the search's own, since a result holds only for those."""
     names = ("algorithm", "allow_tf32", "deterministic", "workspace_limit")
     changed = {name: getattr(report.job.options, name) for name in names}
     changed = {name: value for name, value in changed.items() if value != getattr(DEFAULT_OPTIONS, name)}
@@ -73,7 +73,7 @@ def _without_pycudnn(report: Report) -> Iterator[Step]:
     elif not report.blocks:
         yield Step("The errata file gains no rule: no engine is wrong, and blocking slow ones would not surely help.")
     else:
-        engines = _wording.counted(len(report.blocks), "engine")
+        engines = _formatting.counted(len(report.blocks), "engine")
         yield Step(
             f"Or leave the job as it is, and keep PyTorch from {engines} in layers of every shape:",
             [f"export {errata_file.VARIABLE}={shlex.quote(str(report.job.errata))}"],

@@ -1,4 +1,4 @@
-"""Where the command's searches run: on a GPU, or for want of one, on the described H100."""
+"""This module runs the command's searches on a GPU or, if there is none, on the described H100."""
 
 import tempfile
 from dataclasses import replace
@@ -16,46 +16,50 @@ from pycudnn.plan import DESCRIBED_H100, copy_time_us, ranking
 
 
 class Card:
-    """The described H100, which plans and compiles. Nothing is timed, so only `search` is of use."""
+    """This card is the described H100. It can plan and compile, but it times nothing."""
 
     timed = False
 
-    def __init__(self, note: str = "") -> None:
+    def __init__(self, warning: str = "") -> None:
         self.name = described_h100().limits.name
-        self.note = note
+        self.warning = warning
 
     def search(self, problem: Problem, options: Options) -> Ranking:
         return ranking(problem, options, DESCRIBED_H100)
 
     def engines(self, problem: Problem) -> list[Candidate]:
-        """cuDNN's, in the order in which PyTorch tries them."""
+        """Returns cuDNN's engines in the order in which PyTorch tries them."""
         return []
 
     def heuristic_pick(self, problem: Problem, options: Options) -> str | None:
+        """Returns the name of the candidate that runs when nothing has been searched."""
         return None
 
     def copy_us(self, problem: Problem) -> float | None:
+        """Returns the time that it takes to copy as many bytes as the problem moves."""
         return None
 
     def fault(self) -> str | None:
-        """The error that has made the CUDA context unusable, if one has."""
+        """Returns the error that has made the CUDA context unusable, or None."""
         return None
 
 
 class RealCard(Card):
+    """This card is a GPU, on which candidates are timed."""
+
     timed = True
 
     def __init__(self, device: Gpu) -> None:
-        self.name, self.note = device.limits.name, ""
+        self.name, self.warning = device.limits.name, ""
         self._gpu = device
 
     def search(self, problem: Problem, options: Options) -> Ranking:
         found = ranking(problem, options, self._gpu.index)
         if fault := self.fault():
             # Every candidate after the fault failed too, so this is no ranking.
-            culprit = next((each.name for each in found.results if fault in each.reason), None)
-            blame = f"; the first candidate to meet it was {culprit}" if culprit else ""
-            raise CudaError(f"the GPU faulted with {fault}{blame}")
+            first = next((each.name for each in found.results if fault in each.reason), None)
+            detail = f"; the first candidate to meet it was {first}" if first else ""
+            raise CudaError(f"the GPU faulted with {fault}{detail}")
         return found
 
     def engines(self, problem: Problem) -> list[Candidate]:
@@ -63,7 +67,7 @@ class RealCard(Card):
             return list(graph.in_cudnns_order(lower(problem), self._gpu))
 
     def heuristic_pick(self, problem: Problem, options: Options) -> str | None:
-        """A plan builds only the first usable candidate. An empty store keeps $PYCUDNN_STORE from answering."""
+        """Builds a plan and returns its algorithm. An empty store keeps $PYCUDNN_STORE from answering."""
         with tempfile.TemporaryDirectory() as empty:
             untuned = replace(options, search="heuristic", verify=False, store=empty)
             return pycudnn.Plan(problem, untuned, device=self._gpu.index).algorithm

@@ -1,4 +1,4 @@
-"""Where everything goes in the page's charts: time per pass, and time against workspace."""
+"""This module lays out the page's two charts: time per pass, and time against workspace."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from pycudnn import SearchResult
-from pycudnn.cli import _wording
+from pycudnn.cli import _formatting
 from pycudnn.cli._findings import Finding, is_usable
 
 # The plot's edges within a 640 by 260 picture.
@@ -44,13 +44,13 @@ class Plot(NamedTuple):
 
 
 def time_per_pass(findings: Sequence[Finding]) -> list[tuple[Finding, list[Bar]]]:
-    """Two bars a pass, for all of its calls: the baseline and the best."""
+    """Returns two bars for each pass, which show all of its calls with the baseline and with the best."""
     longest = max(each.item.count * max(each.baseline_us or 0, each.best_us or 0) for each in findings) or 1.0
 
     def bar(kind: str, time_us: float | None, count: int) -> Bar:
         if time_us is None:
             return Bar(kind, None, "not timed")
-        return Bar(kind, 85 * count * time_us / longest, _wording.duration(count * time_us))
+        return Bar(kind, 85 * count * time_us / longest, _formatting.duration(count * time_us))
 
     return [
         (each, [bar("baseline", each.baseline_us, each.item.count), bar("best", each.best_us, each.item.count)])
@@ -59,7 +59,7 @@ def time_per_pass(findings: Sequence[Finding]) -> list[tuple[Finding, list[Bar]]
 
 
 def time_against_workspace(finding: Finding, limit: int) -> Plot | None:
-    """Both scales are logarithmic."""
+    """Plots the timed candidates on logarithmic scales. Returns None if there are none."""
     results = dict.fromkeys([*finding.candidates, *([finding.ran] if finding.ran else [])])
     points = [(result, result.time_us) for result in results if result.time_us]
     if not points:
@@ -74,13 +74,13 @@ def time_against_workspace(finding: Finding, limit: int) -> Plot | None:
         return _placed(time_us, time_ticks, BOTTOM, TOP)
 
     def dot(kind: str, result: SearchResult, time_us: float) -> Dot:
-        label = f"{result.name}: {_wording.duration(time_us)}, {_wording.size(result.workspace_bytes)}"
+        label = f"{result.name}: {_formatting.duration(time_us)}, {_formatting.size(result.workspace_bytes)}"
         return Dot(kind, x_of(result.workspace_bytes), y_of(time_us), _RADII[kind], label)
 
     usable = sorted((x_of(each.workspace_bytes), y_of(time_us)) for each, time_us in points if is_usable(each))
     return Plot(
         time_ticks=[(y_of(tick), f"{tick / 1e3:g} ms" if tick >= 1e3 else f"{tick:g} us") for tick in time_ticks],
-        size_ticks=[(x_of(nbytes), _wording.size(nbytes).replace(".0", "")) for nbytes in (0, *size_ticks)],
+        size_ticks=[(x_of(nbytes), _formatting.size(nbytes).replace(".0", "")) for nbytes in (0, *size_ticks)],
         limit=x_of(limit) if size_ticks[0] <= limit <= size_ticks[-1] else None,
         front=list(accumulate(usable, lambda before, point: (point[0], max(before[1], point[1])))),
         dots=[dot(kind, *point) for kind in _RADII for point in points if kind in _kinds(point[0], finding)],
@@ -100,7 +100,7 @@ def _placed(value: float, ticks: Sequence[float], start: float, end: float) -> f
 
 
 def _time_ticks(times: Sequence[float]) -> list[float]:
-    """Round numbers from below the least to above the most."""
+    """Returns round numbers from below the shortest time to above the longest."""
     least, most = min(times) / 1.05, max(times) * 1.05
     digits = (1, 2, 5) if most / least < 200 else (1,)
     powers = range(math.floor(math.log10(least)) - 1, math.ceil(math.log10(most)) + 1)
@@ -110,7 +110,7 @@ def _time_ticks(times: Sequence[float]) -> list[float]:
 
 
 def _size_ticks(sizes: Sequence[int]) -> list[int]:
-    """At most seven powers of two that span the sizes other than zero."""
+    """Returns at most seven powers of two that span the sizes other than zero."""
     exponents = [math.log2(nbytes) for nbytes in sizes if nbytes] or [20.0]
     low = math.floor(min(exponents))
     span = max(math.ceil(max(exponents)) - low, 1)

@@ -1,4 +1,4 @@
-"""`pycudnn check-strides`: the stride-mutation suite on anyone's convolution."""
+"""`pycudnn check-strides` runs the stride-mutation suite on any convolution function."""
 
 import json
 import pkgutil
@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from pycudnn import testing
-from pycudnn._workloads import spelling
+from pycudnn._workloads import parse
 from pycudnn.errors import ArgumentError
 
 EXAMPLE = "pycudnn check-strides torch.nn.functional:conv2d --backend torch"
@@ -32,12 +32,7 @@ def check_strides(
     except (ImportError, AttributeError, ValueError) as error:
         raise ArgumentError(f"{function!r} does not name a module:function: {error}") from None
     report = testing.check_strides(
-        fn,
-        direction=direction,
-        backend=backend,
-        check_layout=check_layout,
-        dtype=spelling.dtype(dtype),
-        residual=residual,
+        fn, direction=direction, backend=backend, check_layout=check_layout, dtype=parse.dtype(dtype), residual=residual
     )
     cases = [
         {"name": each.case.name, "status": each.status, "detail": each.detail, "script": each.script}

@@ -1,4 +1,4 @@
-"""`pycudnn diff`: what changed between two saved searches, or two cuDNN logs."""
+"""`pycudnn diff` shows what changed between two saved searches or two cuDNN logs."""
 
 import math
 import shlex
@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option
 
 from pycudnn import Problem, SearchResult
 from pycudnn._workloads import describe
-from pycudnn.cli import _report, _wording
+from pycudnn.cli import _formatting, _report
 from pycudnn.cli._saved import SavedReport, SavedSearch, load_pair
 from pycudnn.cli._terminal import JsonFlag, Table, print_json, print_table, say
 from pycudnn.errors import ArgumentError
@@ -66,7 +66,7 @@ def diff(
         "before": _setting(old),
         "after": _setting(new),
         "compared": len(old.searches.keys() & new.searches.keys()),
-        "notes": list(_notes(old, new)),
+        "notes": list(_warnings(old, new)),
     }
     if as_json:
         print_json(summary | {"changes": [_change_data(change) for change in changes]})
@@ -76,7 +76,7 @@ def diff(
 
 
 def compare(old: SavedReport, new: SavedReport, factor: float) -> list[Change]:
-    """The worst first. Raises where a verdict would mean nothing."""
+    """Returns the changes, worst first. Raises ArgumentError if the two cannot be compared."""
     if old.timed != new.timed:
         untimed, timed = (new, old) if old.timed else (old, new)
         raise ArgumentError(f"{untimed.file!r} was made without a GPU and has no times to compare with {timed.file!r}")
@@ -112,9 +112,9 @@ def _changes(problem: Problem, old: SavedSearch, new: SavedSearch, factor: float
             yield Change("changed", problem, role, before, after)
 
 
-def _notes(old: SavedReport, new: SavedReport) -> Iterator[str]:
+def _warnings(old: SavedReport, new: SavedReport) -> Iterator[str]:
     if old.is_log:
-        yield from (f"{each.file}: {note}" for each in (old, new) for note in each.notes)
+        yield from (f"{each.file}: {warning}" for each in (old, new) for warning in each.warnings)
         if (old.versions, old.device) != (new.versions, new.device):
             yield "On another cuDNN or GPU, an engine may run other kernels under the same number."
     elif not old.timed:
@@ -147,15 +147,15 @@ def _print(summary: dict[str, Any], changes: list[Change], old: SavedReport, new
     for side, each in (("before", old), ("after", new)):
         cudnn = f"cuDNN {each.versions.get('cudnn') or 'of an unknown version'}"
         recorded = ", ".join(filter(None, (each.device, cudnn)))
-        say(f"{side:<6}  {each.file}: {recorded if each.is_log else _wording.setting(each.device, each.versions)}")
-    for note in summary["notes"]:
-        say(note, "yellow")
+        say(f"{side:<6}  {each.file}: {recorded if each.is_log else _formatting.setting(each.device, each.versions)}")
+    for warning in summary["notes"]:
+        say(warning, "yellow")
     if changes:
         say()
         table = Table(("before", "after", "ratio", "change", "of", "pass", "candidate"), list(map(_row, changes)), 3)
         print_table(table.without_empty_columns(), ("red" if each.is_regression else None for each in changes))
     say()
-    compared = _wording.counted(summary["compared"], "pass", "passes")
+    compared = _formatting.counted(summary["compared"], "pass", "passes")
     if not old.is_log:
         regressed = len({change.problem for change in changes if change.is_regression}) or "none"
         say(f"{compared} in both; {regressed} regressed, at a threshold of {summary['threshold_percent']:g}%.", "bold")
@@ -170,9 +170,9 @@ def _row(change: Change) -> tuple[str, ...]:
     before_us, after_us = change.times
     names = " -> ".join(dict.fromkeys(result.name for result in (change.before, change.after) if result))
     return (
-        _wording.duration(before_us),
-        _wording.duration(after_us),
-        _wording.ratio(after_us, before_us),
+        _formatting.duration(before_us),
+        _formatting.duration(after_us),
+        _formatting.ratio(after_us, before_us),
         change.kind.replace("_", " "),
         change.role or "",
         describe(change.problem),

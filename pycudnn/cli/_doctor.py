@@ -1,4 +1,4 @@
-"""`pycudnn doctor`: what is installed, what is wrong with it, and how to mend that."""
+"""`pycudnn doctor` shows what is installed, what is wrong with it and how to mend that."""
 
 import platform
 from collections.abc import Iterator, Sequence
@@ -66,7 +66,7 @@ def _is_pre_turing(facts: Facts) -> bool:
 
 
 def _newest_cuda(facts: Facts) -> int:
-    """The newest CUDA that the driver and every GPU can run."""
+    """Returns the newest major version of CUDA that the driver and every GPU can run."""
     if "error" in facts["driver"]:
         return 13
     driver = int(facts["driver"]["cuda"][0])
@@ -86,8 +86,8 @@ def _gpus(facts: Facts) -> Iterator[Check]:
     driver = facts["driver"]
     if "error" in driver:
         hidden = "CUDA_VISIBLE_DEVICES" in facts["environment"]
-        cure = "Check $CUDA_VISIBLE_DEVICES" if hidden else "Install NVIDIA's driver, or give the container a GPU"
-        yield Check("GPU", "warning", driver["error"], f"{cure}. Until then, nothing runs or is timed on a GPU.")
+        remedy = "Check $CUDA_VISIBLE_DEVICES" if hidden else "Install NVIDIA's driver, or give the container a GPU"
+        yield Check("GPU", "warning", driver["error"], f"{remedy}. Until then, nothing runs or is timed on a GPU.")
         return
     for index, gpu in enumerate(driver["gpus"]):
         yield Check("GPU", "ok", f"{index}: {gpu['name']}, sm_{gpu['arch']}, {gpu['multiprocessors']} multiprocessors")
@@ -130,7 +130,7 @@ def _wheels(facts: Facts) -> Iterator[Check]:
         )
     for name, each in packages.items():
         if each["missing_files"]:
-            detail = f"{name} lacks {each['missing_files']} of its libraries, as when its twin was uninstalled"
+            detail = f"{name} lacks {each['missing_files']} of its libraries, as when a conflicting wheel was removed"
             yield Check(
                 "packages", "problem", detail, f"pip install --force-reinstall --no-deps {name}=={each['version']}"
             )
@@ -190,9 +190,9 @@ def _self_test(facts: Facts) -> Iterator[Check]:
             )
         elif "error" in result:
             # Older cuDNNs cannot plan without a GPU, and are none the worse for that.
-            is_excused = part == "cudnn" and not test["ran"] and result.get("status") == "unsupported"
+            is_expected = part == "cudnn" and not test["ran"] and result.get("status") == "unsupported"
             yield Check(
-                "self-test", "warning" if is_excused else "problem", result["error"], "" if is_excused else remedy
+                "self-test", "warning" if is_expected else "problem", result["error"], "" if is_expected else remedy
             )
         else:
             outcome = "ran and matches float64" if test["ran"] else "was built for a described H100; nothing ran"

@@ -1,4 +1,4 @@
-"""Which of cuDNN's engines an errata file should keep PyTorch from.
+"""This module chooses the cuDNN engines that an errata file blocks.
 
 PyTorch runs the first engine in cuDNN's order that no rule matches, and a rule holds for layers of every shape. So a
 slow engine is blocked only where a much faster one then runs, and no other pass of the workload loses by it.
@@ -45,11 +45,12 @@ def blocks_for(findings: Sequence[Finding]) -> list[Block]:
 
 
 def file_text(blocks: Sequence[Block]) -> str:
-    """PyTorch reads one file only, so the rules of the one in force are kept."""
+    """Returns the new errata file. It keeps the rules of the one in force, since PyTorch reads only one."""
     return errata_file.text_of([*errata_file.named_rules(), *(block.rule for block in blocks)])
 
 
 def would_run(finding: Finding, blocks: Sequence[Block]) -> SearchResult | None:
+    """Returns the engine that PyTorch would run with these engines blocked."""
     return next(_open_engines(finding, blocks), None)
 
 
@@ -58,7 +59,7 @@ def is_much_slower(result: SearchResult, other: SearchResult) -> bool:
 
 
 def _proposals(finding: Finding, blocks: Sequence[Block]) -> Iterator[list[Block]]:
-    """Each blocks all the engines ahead of a much faster one. The fastest comes first."""
+    """Yields, for each much faster engine, the blocks that would make PyTorch run it. The fastest comes first."""
     engines = list(_open_engines(finding, blocks))
     for place, engine in sorted(enumerate(engines), key=lambda pair: pair[1].time_us or math.inf):
         if place and all(is_much_slower(each, engine) for each in engines[:place]):
@@ -69,7 +70,7 @@ def _proposals(finding: Finding, blocks: Sequence[Block]) -> Iterator[list[Block
 
 
 def _harms(findings: Sequence[Finding], before: Sequence[Block], after: Sequence[Block]) -> bool:
-    """A change to or from an engine without a time counts as harm."""
+    """Says whether any pass loses by the new blocks. A change to or from an untimed engine counts as a loss."""
     for finding in findings:
         old, new = would_run(finding, before), would_run(finding, after)
         old_us, new_us = old and old.time_us, new and new.time_us

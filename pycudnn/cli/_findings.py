@@ -1,4 +1,4 @@
-"""Everything that the command finds out about one problem."""
+"""This module searches one problem, and compares the best candidate with what ran and with what is excluded."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _SINGLE_RUN_SUFFICES_US = 2000.0
 
 @dataclass(frozen=True)
 class Cost:
-    """The best candidate that keeps a rule against the fastest timed one that breaks it."""
+    """A cost compares the best candidate that keeps a rule with the fastest timed one that breaks it."""
 
     excluded: int
     timed: int
@@ -35,6 +35,8 @@ class Cost:
 
 @dataclass
 class Finding:
+    """A finding holds all that the command measured for one pass."""
+
     item: Item
     candidates: list[SearchResult] = field(default_factory=list)
     # The search's own winner, which is what a store keeps, and why the best is not that, if it is not.
@@ -65,7 +67,7 @@ class Finding:
 
     @property
     def baseline(self) -> SearchResult | None:
-        """What the best is measured against: what ran, if the file shows that."""
+        """Returns what the best is compared with: what ran if the file shows that, or else the heuristic's pick."""
         return self.ran if self.item.ran else self.heuristic
 
     @property
@@ -74,7 +76,7 @@ class Finding:
 
     @property
     def saving_us(self) -> float | None:
-        """Over all calls. Negative where what ran is faster than anything that the options allow."""
+        """Returns the time saved over all calls. It is negative if what ran beats all that the options allow."""
         if self.baseline_us is None or self.best_us is None:
             return None
         return self.item.count * (self.baseline_us - self.best_us)
@@ -85,23 +87,23 @@ def is_usable(result: SearchResult) -> bool:
 
 
 def last_run(item: Item) -> str | None:
-    """A framework's own trials come first; the last one used is what it settled on."""
+    """Returns the algorithm that ran last, which is the one that a framework chose after its trials."""
     return next(reversed(list(item.ran)), None)
 
 
-def investigate(
+def analyse(
     item: Item, options: Options, card: Card, also_stored: Sequence[tuple[Problem, Options]], with_engines: bool
 ) -> Finding:
-    """If a step fails, the finding says so and keeps what the steps before it found."""
+    """Searches one pass. If a step fails, the finding says so and keeps the results of the earlier steps."""
     finding = Finding(item)
     try:
-        inquiry = _Inquiry(finding, options, card)
-        inquiry.complete()
+        analysis = _Analysis(finding, options, card)
+        analysis.complete()
         for variant in also_stored:
             with suppress(NotSupportedError):
                 card.search(*variant)
         if with_engines:
-            finding.engines = inquiry.engines()
+            finding.engines = analysis.engines()
     except Exception as error:  # Even a bug of ours must not cost the results of a long run.
         finding.failure = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
     return finding
@@ -112,6 +114,7 @@ def _time_of(result: SearchResult) -> float:
 
 
 def _why_not(best: SearchResult, chosen: str, ranked: Sequence[SearchResult]) -> str:
+    """Explains why the search did not choose the best candidate."""
     as_searched = {each.name: each for each in ranked}
     if best.name not in as_searched:
         return "the best is not among the candidates that a search tries"
@@ -121,7 +124,7 @@ def _why_not(best: SearchResult, chosen: str, ranked: Sequence[SearchResult]) ->
     return "the best came out ahead only when it was timed again on its own"
 
 
-class _Inquiry:
+class _Analysis:
     def __init__(self, finding: Finding, options: Options, card: Card) -> None:
         self._finding, self._options, self._card = finding, options, card
         self._problem = finding.item.problem
@@ -206,7 +209,7 @@ class _Inquiry:
         return Cost(excluded, len(timed), within, beyond, max(gap, 0.0) if math.isfinite(gap) else None)
 
     def _result(self, name: str) -> SearchResult:
-        """A candidate with its status under the options, timed as carefully as the winner if it can run at all."""
+        """Returns a candidate with its status under the options, timed as carefully as the winner if it can run."""
         if name not in self._measured:
             listed = next((each for each in self._finding.candidates if each.name == name), None)
             result = listed or self._pinned(name, self._options)
@@ -219,8 +222,8 @@ class _Inquiry:
         is_precise = result.spread_us is not None or (result.time_us or 0) > _SINGLE_RUN_SUFFICES_US
         if is_precise or result.status not in ("ok", "workspace", "nondeterministic", "precision"):
             return result
-        unruled = replace(self._options, allow_tf32=True, deterministic=False, workspace_limit=INT64_MAX)
-        alone = self._pinned(result.name, unruled)
+        unrestricted = replace(self._options, allow_tf32=True, deterministic=False, workspace_limit=INT64_MAX)
+        alone = self._pinned(result.name, unrestricted)
         if alone.status == "ok":
             return replace(alone, status=result.status, reason=result.reason)
         return alone if result.status == "ok" or alone.status == "wrong" else result

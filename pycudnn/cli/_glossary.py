@@ -1,4 +1,4 @@
-"""Plain words for the terms that a report uses: only for those that it shows."""
+"""This module explains the terms that appear in a report."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ _KNOB = re.compile(r",k([0-9]{1,9})=")
 
 
 def terms(findings: Sequence[Finding], top: int | None = None) -> Iterator[tuple[str, str]]:
-    """`top` is how many usable candidates are listed for each pass."""
+    """Yields each term with its meaning. `top` is how many usable candidates are listed for each pass."""
     named = [each for finding in findings for each in (*finding.usable[:top], finding.heuristic, finding.ran) if each]
     families = {each.family for each in named}
     statuses = {each.status for each in chain(named, *(finding.candidates for finding in findings))}

@@ -1,4 +1,4 @@
-"""Output files: refused before a long run if they cannot be written, and never left half written."""
+"""This module checks the command's output paths before a long run, and writes the files atomically."""
 
 import os
 import tempfile
@@ -10,7 +10,7 @@ from pycudnn.errors import ArgumentError, Error
 
 
 def checked_file(flag: str, path: Path, taken: list[Path]) -> Path:
-    """The file behind any links. `taken` are those that the command reads or writes besides; it joins them."""
+    """Returns the writable file behind any links, and adds it to `taken`, the command's other files."""
     target = Path(os.path.realpath(path))
     try:
         if str(path) == "-" or (target.exists() and not target.is_file()):
@@ -27,7 +27,7 @@ def checked_file(flag: str, path: Path, taken: list[Path]) -> Path:
 
 
 def checked_store(given: Path | None) -> Path | None:
-    """The folder of --store or else $PYCUDNN_STORE. One that exists may be read-only: results are taken from it too."""
+    """Returns the folder of --store or $PYCUDNN_STORE. It may be read-only, since results are also read there."""
     if (folder := Options(store=given)._store_folder()) is None:
         return None
     try:

@@ -1,11 +1,11 @@
-"""A search report as one HTML page, with no script and nothing to fetch. page.html is its template."""
+"""This module renders a search report from page.html, as one page with no script and nothing to fetch."""
 
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from pycudnn.cli import _advice, _charts, _glossary, _wording
+from pycudnn.cli import _advice, _charts, _formatting, _glossary
 from pycudnn.cli._report import Report
 from pycudnn.cli._terminal import shown
 
@@ -22,7 +22,7 @@ def page(report: Report) -> str:
     )
     return templates.get_template("page.html").render(
         report=report,
-        wording=_wording,
+        formatting=_formatting,
         charts=_charts,
         terms=list(_glossary.terms(report.findings)),
         steps=_advice.next_steps(report),
@@ -30,7 +30,7 @@ def page(report: Report) -> str:
 
 
 def _as_text(value: Any) -> Any:
-    """Escaping leaves control characters as they are. A Markup is the template's own output."""
+    """Formats a value for the page. It escapes control characters, which HTML escaping leaves as they are."""
     if isinstance(value, float):
         return f"{value:.2f}"
     return shown(value) if isinstance(value, str) and not isinstance(value, Markup) else value

@@ -1,4 +1,4 @@
-"""Gathers the facts for `pycudnn doctor`.
+"""This module gathers the facts for `pycudnn doctor`.
 
 Each probe runs in a process of its own: a broken cuDNN may abort, and whichever copy loads first serves everyone.
 """
@@ -31,7 +31,7 @@ _PACKAGES = re.compile(r"nvidia-cudnn-cu\d+|nvidia-cuda-nvrtc(-cu\d+)?|cuda-bind
 
 
 def gather() -> Facts:
-    """A probe that fails leaves {"error": why}."""
+    """Runs every probe. The facts of one that fails are {"error": why}."""
     packages = _packages()
     has_cuda_torch = "torch" in packages and not packages["torch"]["version"].endswith("+cpu")
     names = [name for name in _PROBES if name != "torch" or has_cuda_torch]
@@ -56,12 +56,12 @@ def _in_a_process(name: str) -> Facts:
             return {"error": f"it did not finish in {_TIMEOUT_SECONDS} s"}
         if answer.exists():
             return dict(json.loads(answer.read_bytes()))
-    last_words = (child.stderr or child.stdout).decode(errors="replace").strip().splitlines()[-1:]
-    return {"error": ": ".join([f"the process died with status {child.returncode}", *last_words])}
+    last_line = (child.stderr or child.stdout).decode(errors="replace").strip().splitlines()[-1:]
+    return {"error": ": ".join([f"the process died with status {child.returncode}", *last_line])}
 
 
 def answer() -> None:
-    """The child's side. Libraries print what they like, so the answer goes to a file."""
+    """Runs one probe in the child process. The answer goes to a file, since libraries may print anything."""
     name, file = sys.argv[1:]
     Path(file).write_text(json.dumps(_caught(_PROBES[name])), encoding="utf-8")
 
@@ -74,7 +74,7 @@ def _caught(probe: Callable[[], Facts]) -> Facts:
 
 
 def _loaded(prefix: str) -> list[str]:
-    """The files of this process's shared libraries whose names start so."""
+    """Returns the paths of this process's shared libraries whose names start with the prefix."""
     lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
     paths = {line.split(maxsplit=5)[-1] for line in lines}
     return sorted(path for path in paths if Path(path).name.startswith(prefix))
@@ -117,7 +117,7 @@ def _torch() -> Facts:
 
 
 def _self_test() -> Facts:
-    """One small problem for our kernels and one for cuDNN: verified on a GPU, else only built."""
+    """Builds one small problem for our kernels and one for cuDNN, and verifies them if there is a GPU."""
     try:
         device: int | str = gpu().index
     except UnavailableError:

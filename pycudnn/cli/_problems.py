@@ -1,4 +1,4 @@
-"""`pycudnn problems`: the distinct convolutions in some files."""
+"""`pycudnn problems` lists the distinct convolutions in some files."""
 
 import json
 from typing import Annotated
@@ -7,8 +7,8 @@ from typer import Argument, Option
 
 from pycudnn import _workloads
 from pycudnn._workloads import Item, Workload
+from pycudnn.cli._formatting import counted
 from pycudnn.cli._terminal import JsonFlag, Table, print_table, say
-from pycudnn.cli._wording import counted
 from pycudnn.problem import arguments_of
 
 EXAMPLE = "pycudnn problems cudnn.log.gz --json > problems.json"
@@ -34,12 +34,12 @@ def problems(
         _print_json(workload)
     else:
         _print_text(workload)
-    for note in workload.notes:
-        say(f"pycudnn: note: {note}", "yellow", stderr=True)
+    for warning in workload.warnings:
+        say(f"pycudnn: warning: {warning}", "yellow", stderr=True)
 
 
 def _print_json(workload: Workload) -> None:
-    """One problem to a line, so that the list is easy to edit and to compare."""
+    """Prints one problem to a line, so that the list is easy to edit and to compare."""
     print("[")
     for number, item in enumerate(workload.items, 1):
         entry = json.dumps(arguments_of(item.problem) | {"count": item.count})

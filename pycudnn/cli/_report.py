@@ -1,4 +1,4 @@
-"""A run over many problems, and its report as data. docs/command.md describes the JSON."""
+"""This module searches many problems, and turns the report into the JSON that docs/command.md describes."""
 
 import math
 import sys
@@ -19,7 +19,7 @@ from pycudnn._runtime import nvrtc
 from pycudnn._workloads import Item, describe
 from pycudnn.cli import _errata
 from pycudnn.cli._card import Card
-from pycudnn.cli._findings import Cost, Finding, investigate
+from pycudnn.cli._findings import Cost, Finding, analyse
 from pycudnn.cli._terminal import say
 from pycudnn.cli._variants import variants
 from pycudnn.errors import UnavailableError
@@ -33,9 +33,11 @@ _SECONDS_BETWEEN_LINES = 20.0
 
 @dataclass(frozen=True)
 class Source:
+    """A source describes the files from which the problems were read."""
+
     file: str
     kind: str
-    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
     # What a cuDNN log says of where it was made.
     cudnn_versions: tuple[str, ...] = ()
     gpus: tuple[str, ...] = ()
@@ -43,7 +45,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Job:
-    """What the command was asked to do."""
+    """A job is what the command was asked to do."""
 
     items: Sequence[Item]
     options: Options
@@ -69,7 +71,7 @@ class Report:
 
 
 def run(job: Job, card: Card) -> Report:
-    """Returns what is finished, whatever ends the run. A workload is ranked by the time to be saved."""
+    """Searches each problem and sorts them by the time to be saved. If it is stopped, it returns what is finished."""
     items, options, source = job.items, job.options, job.source
     versions = {"cudnn": _version(pycudnn.cudnn.version), "nvrtc": _version(nvrtc.version)}
     report = Report(job, card, {"pycudnn": pycudnn.__version__, **versions})
@@ -80,7 +82,7 @@ def run(job: Job, card: Card) -> Report:
                 announce(done, describe(item.problem))
                 searched.add(item.problem)
                 also_stored = variants(item.problem, options, searched) if source and job.store and card.timed else ()
-                report.findings.append(finding := investigate(item, options, card, also_stored, bool(job.errata)))
+                report.findings.append(finding := analyse(item, options, card, also_stored, bool(job.errata)))
                 if finding.failure and (fault := card.fault()):
                     report.stopped = f"{fault} left the CUDA context unusable"
                     break
@@ -130,15 +132,19 @@ def as_data(report: Report) -> dict[str, Any]:
         "format": FORMAT,
         "device": report.card.name,
         "timed": report.card.timed,
-        "note": report.card.note,
+        "note": report.card.warning,
         "versions": report.versions,
         "options": {name: getattr(report.job.options, name) for name in names},
-        "workload": asdict(report.job.source) if report.job.source else None,
+        "workload": _source_data(report.job.source) if report.job.source else None,
         "stopped": report.stopped,
         "searches": [_finding_data(finding) for finding in report.findings],
         "errata": [block.rule._asdict() for block in report.blocks] if report.job.errata else None,
         "pending": [_item_data(item) for item in report.pending],
     }
+
+
+def _source_data(source: Source) -> dict[str, Any]:
+    return {"notes" if name == "warnings" else name: value for name, value in asdict(source).items()}
 
 
 def _item_data(item: Item) -> dict[str, Any]:

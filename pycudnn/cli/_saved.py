@@ -1,4 +1,4 @@
-"""What `diff` compares: reports that `pycudnn search` saved, with every value checked, or cuDNN logs."""
+"""This module loads and checks what `diff` compares: saved search reports, or cuDNN logs."""
 
 import json
 import os
@@ -37,11 +37,11 @@ class SavedReport:
     searches: dict[Problem, SavedSearch]
     # Whether it is a recording, which shows only what ran.
     is_log: bool = False
-    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 def load_pair(before: str, after: str) -> tuple[SavedReport, SavedReport]:
-    """Beside a log, a report stands for the log that it was made from."""
+    """Loads both files. If one is a log, a report is read as the log that it was made from."""
     files = before, after
     workloads = [_as_workload(file) for file in files]
     if any(isinstance(each, Workload) and not each.is_report for each in workloads):
@@ -75,7 +75,7 @@ def _as_log(file: str, workload: Workload | ArgumentError) -> SavedReport:
             roles["ran"] = SearchResult(name, name.partition(":")[0], None, 0, False, "ok", "")
         searches[item.problem] = SavedSearch([], roles, "")
     versions = {"cudnn": ", ".join(workload.cudnn_versions) or None}
-    return SavedReport(file, ", ".join(workload.gpus), False, versions, {}, searches, True, workload.notes)
+    return SavedReport(file, ", ".join(workload.gpus), False, versions, {}, searches, True, workload.warnings)
 
 
 def _load(file: str, as_workload: Workload | ArgumentError) -> SavedReport:

@@ -1,4 +1,4 @@
-"""`pycudnn search`: the ranked candidates of one problem, or of every problem in a file."""
+"""`pycudnn search` ranks the candidates of one problem, or of every problem in some files."""
 
 import re
 import sys
@@ -15,7 +15,7 @@ import pycudnn
 from pycudnn import _checks, _workloads
 from pycudnn._activations import ACTIVATIONS, NEGATIVE_SLOPE
 from pycudnn._families.cudnn import errata_file
-from pycudnn._workloads import Item, describe, spelling
+from pycudnn._workloads import Item, describe, parse
 from pycudnn.cli import _errata, _output, _report
 from pycudnn.cli._card import find_card
 from pycudnn.cli._page import page
@@ -157,7 +157,7 @@ def search(
 
 
 def _bytes(flag: str, text: str) -> int:
-    """As for dd and head: 1K and 1KiB are 1024 bytes, and 1KB is 1000."""
+    """Parses a size as dd does: 1K and 1KiB are 1024 bytes, and 1KB is 1000."""
     if not (size := _SIZE.fullmatch(text.strip().removeprefix("+"))) or ("." in size[1] and not size[2]):
         raise ArgumentError(f"{flag} {text!r} must be a size such as 1048576, 512MiB or 1.5GB")
     number, prefix, binary, unit = size.groups("")
@@ -166,12 +166,12 @@ def _bytes(flag: str, text: str) -> int:
 
 
 def _directions(typed: Sequence[str]) -> list[str]:
-    spelled = (each for text in typed for each in spelling.directions(text))
-    return list(dict.fromkeys(_checks.choice("direction", each, DIRECTIONS) for each in spelled))
+    named = (each for text in typed for each in parse.directions(text))
+    return list(dict.fromkeys(_checks.choice("direction", each, DIRECTIONS) for each in named))
 
 
 def _check_pin(report: _report.Report) -> None:
-    """A name that no pass knows is a slip of the user's. One that only some know is a finding."""
+    """Refuses an --algorithm that applies to no pass, since that is likely a typing mistake."""
     pin, findings = report.job.options.algorithm, report.findings
     if not pin or ":" not in pin or report.stopped or any(each.failure for each in findings):
         return
@@ -184,21 +184,21 @@ def _check_pin(report: _report.Report) -> None:
 def _from_flags(given: dict[str, Any], directions: list[str]) -> list[Item]:
     if not {"--input", "--weight"} <= given.keys():
         raise ArgumentError("search needs a FILE, or both --input and --weight")
-    sizes = spelling.shape("--input", given["--input"])
+    sizes = parse.shape("--input", given["--input"])
     problem = pycudnn.Problem(
         sizes,
-        spelling.shape("--weight", given["--weight"]),
-        dtype=spelling.dtype(given.get("--dtype", "float32")),
-        layout=spelling.layout(given.get("--layout", "contiguous")),
-        stride=spelling.per_axis("--stride", given.get("--stride", "1")),
-        padding=spelling.padding("--padding", given.get("--padding", "0"), len(sizes) - 2),
-        dilation=spelling.per_axis("--dilation", given.get("--dilation", "1")),
+        parse.shape("--weight", given["--weight"]),
+        dtype=parse.dtype(given.get("--dtype", "float32")),
+        layout=parse.layout(given.get("--layout", "contiguous")),
+        stride=parse.per_axis("--stride", given.get("--stride", "1")),
+        padding=parse.padding("--padding", given.get("--padding", "0"), len(sizes) - 2),
+        dilation=parse.per_axis("--dilation", given.get("--dilation", "1")),
         groups=given.get("--groups", 1),
         transposed="--transposed" in given,
-        output_padding=spelling.per_axis("--output-padding", given.get("--output-padding", "0")),
+        output_padding=parse.per_axis("--output-padding", given.get("--output-padding", "0")),
         bias="--bias" in given,
     )
-    activation = spelling.word(given["--activation"]) if "--activation" in given else None
+    activation = parse.word(given["--activation"]) if "--activation" in given else None
     slope = given.get("--negative-slope", NEGATIVE_SLOPE)
     forward = replace(problem, activation=activation, negative_slope=slope, residual="--residual" in given)
     if forward != problem and "forward" not in (directions or PASSES):
@@ -218,4 +218,4 @@ def _from_files(files: list[str], given: dict[str, Any], directions: list[str]) 
     items = [item for item in workload.items if item.problem.direction in (directions or DIRECTIONS)]
     if not items:
         raise ArgumentError(f"{names!r} has no {' or '.join(directions)} pass")
-    return items, _report.Source(names, workload.kind, workload.notes, workload.cudnn_versions, workload.gpus)
+    return items, _report.Source(names, workload.kind, workload.warnings, workload.cudnn_versions, workload.gpus)

@@ -1,4 +1,4 @@
-"""`pycudnn store`: list, check and prune a folder of search results."""
+"""`pycudnn store` lists, checks and prunes a folder of search results."""
 
 import os
 from collections import Counter
@@ -14,7 +14,7 @@ from pycudnn._runtime.gpu import gpu
 from pycudnn._search.entry import Entry
 from pycudnn._search.store_key import described_problem, gpu_model, versions
 from pycudnn._workloads import describe
-from pycudnn.cli import _upkeep, _wording
+from pycudnn.cli import _formatting, _store_files
 from pycudnn.cli._report import result_data
 from pycudnn.cli._terminal import JsonFlag, Table, print_json, print_table, say
 from pycudnn.errors import ArgumentError, UnavailableError
@@ -31,7 +31,7 @@ _Folder = Annotated[str | None, Argument(help="The store. Default: $PYCUDNN_STOR
 def list_entries(folder: _Folder = None, as_json: JsonFlag = False) -> None:
     """Show each entry: its problem, its winner, and the GPU and versions that it is for."""
     path = _named(folder)
-    files = _upkeep.survey(path)
+    files = _store_files.scan(path)
     entries = [file.entry for file in files if file.entry and file.state == "good"]
     others = [file for file in files if file.state != "good"]
     if as_json:
@@ -43,14 +43,14 @@ def list_entries(folder: _Folder = None, as_json: JsonFlag = False) -> None:
         rows = sorted((_row(entry) for entry in entries if _setting(entry) == setting), key=lambda row: row[2:])
         print_table(Table(("time", "limit", "pass", "options", "winner"), rows, 2).without_empty_columns())
         say()
-    hint = f", and {_wording.counted(len(others), 'other file')}: see `pycudnn store check`" if others else ""
-    say(f"{_wording.counted(len(entries), 'entry', 'entries')} in {path}{hint}")
+    hint = f", and {_formatting.counted(len(others), 'other file')}: see `pycudnn store check`" if others else ""
+    say(f"{_formatting.counted(len(entries), 'entry', 'entries')} in {path}{hint}")
 
 
 def check(folder: _Folder = None, as_json: JsonFlag = False) -> None:
     """Read every file. Exits with 1 if an entry is damaged, unreadable, or hidden behind a gap in the numbers."""
     path = _named(folder)
-    files = _upkeep.survey(path)
+    files = _store_files.scan(path)
     ok = not any(file.state in _FAULTS for file in files)
     if as_json:
         print_json({"format": _FORMAT, "store": str(path), "ok": ok, "files": list(map(_file_data, files))})
@@ -87,8 +87,8 @@ def prune(
             return f"it is for another version of {' and '.join(differing)}"
         return "it is for another GPU" if models is not None and entry.description.get("gpu") not in models else None
 
-    planned = _upkeep.plan_pruning(_upkeep.survey(path), unwanted)
-    actions = planned if dry_run else list(map(_upkeep.carry_out, planned))
+    planned = _store_files.plan_pruning(_store_files.scan(path), unwanted)
+    actions = planned if dry_run else list(map(_store_files.apply, planned))
     if as_json:
         listed = list(map(_action_data, actions))
         print_json({"format": _FORMAT, "store": str(path), "dry_run": dry_run, "actions": listed})
@@ -100,7 +100,7 @@ def prune(
     raise Exit(1 if any(action.failure for action in actions) else 0)
 
 
-def _print_actions(actions: list[_upkeep.Action]) -> None:
+def _print_actions(actions: list[_store_files.Action]) -> None:
     for action in actions:
         what = f"{action.verb} {action.file.path.name}" + (f" as {action.target.name}" if action.target else "")
         if action.failure:
@@ -116,7 +116,7 @@ def _named(folder: str | None) -> Path:
 
 
 def _current_versions() -> dict[str, Any]:
-    """Where a library is missing, every entry would count as another version's."""
+    """Returns the installed versions. It raises if one is missing, or every entry would be pruned."""
     try:
         if (current := versions())["cudnn"] is None:
             raise UnavailableError("cuDNN cannot be loaded")
@@ -139,7 +139,7 @@ def _setting(entry: Entry) -> str:
 
     nvrtc = entry.description.get("nvrtc")
     found = {"cudnn": first("cudnn"), "nvrtc": ".".join(map(str, nvrtc)) if isinstance(nvrtc, list) else nvrtc}
-    return f"{_wording.setting(str(first('gpu')), found)}, kernels {first('kernels')}"
+    return f"{_formatting.setting(str(first('gpu')), found)}, kernels {first('kernels')}"
 
 
 def _row(entry: Entry) -> tuple[str, ...]:
@@ -148,13 +148,12 @@ def _row(entry: Entry) -> tuple[str, ...]:
         title = describe(problem if w_layout_matters(problem) else replace(problem, w_layout=None))
     except (AttributeError, KeyError, TypeError, ValueError):
         title = f"{entry.path.name}, whose problem this pycudnn does not know"
-    options = [name for name in ("deterministic", "allow_tf32") if entry.description.get(name)] + [
-        "verified"
-    ] * entry.verified
+    options = [name for name in ("deterministic", "allow_tf32") if entry.description.get(name)]
+    options += ["verified"] * entry.verified
     if isinstance(pins := entry.description.get("algorithm"), list):
         options += dict.fromkeys(f"only {pin}" for pin in pins if pin)
     time_us, winner = (entry.results[0].time_us, entry.results[0].name) if entry.results else (None, "")
-    return _wording.duration(time_us), _wording.size(entry.workspace_limit), title, ", ".join(options), winner
+    return _formatting.duration(time_us), _formatting.size(entry.workspace_limit), title, ", ".join(options), winner
 
 
 def _entry_data(entry: Entry) -> dict[str, Any]:
@@ -167,11 +166,11 @@ def _entry_data(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _file_data(file: _upkeep.StoredFile) -> dict[str, Any]:
+def _file_data(file: _store_files.StoredFile) -> dict[str, Any]:
     return {"file": file.path.name, "state": file.state, "reason": file.reason}
 
 
-def _action_data(action: _upkeep.Action) -> dict[str, Any]:
+def _action_data(action: _store_files.Action) -> dict[str, Any]:
     return {
         "action": action.verb,
         "file": action.file.path.name,

@@ -1,4 +1,4 @@
-"""Printing. Names, labels and reasons come from files, so none of them is ever markup or an escape sequence."""
+"""This module prints text and tables. Text may come from files, so it is never read as markup or as escapes."""
 
 import json
 import sys
@@ -30,12 +30,12 @@ class Table(NamedTuple):
 
 
 def shown(text: str) -> str:
-    """The whole text on one line, with what is unprintable spelled out."""
+    """Returns the whole text on one line, with unprintable characters escaped."""
     return printable(text, sys.maxsize)
 
 
 def say(text: str = "", style: str | None = None, *, stderr: bool = False) -> None:
-    """One line. It is never wrapped or cut, since names are there to be copied into Options(algorithm=...)."""
+    """Prints one line. It is never wrapped or cut, so that names can be copied into Options(algorithm=...)."""
     Console(stderr=stderr).out(shown(text), style=style, highlight=False)
 
 

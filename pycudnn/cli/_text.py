@@ -1,20 +1,20 @@
-"""A search report in the terminal."""
+"""This module prints a search report in the terminal."""
 
-from pycudnn.cli import _advice, _glossary, _wording
+from pycudnn.cli import _advice, _formatting, _glossary
 from pycudnn.cli._findings import Finding
 from pycudnn.cli._report import Report
 from pycudnn.cli._terminal import print_table, say
 
 
 def print_report(report: Report, top: int | None) -> None:
-    say(_wording.setting(report.card.name, report.versions), "bold")
+    say(_formatting.setting(report.card.name, report.versions), "bold")
     if report.job.source:
-        say(_wording.contents(report))
-    for caution in _wording.cautions(report):
-        say(caution, "yellow")
+        say(_formatting.contents(report))
+    for warning in _formatting.warnings(report):
+        say(warning, "yellow")
     for finding in report.findings:
         say()
-        say(_wording.numbered(report, finding), "bold")
+        say(_formatting.numbered(report, finding), "bold")
         _print_finding(finding, top, report.job.options.workspace_limit)
     if terms := list(_glossary.terms(report.findings, top)):
         say()
@@ -27,11 +27,11 @@ def print_report(report: Report, top: int | None) -> None:
     if report.blocks:
         say()
         say("Errata", "bold")
-        print_table(_wording.errata_table(report))
-    for trouble in _wording.troubles(report):
+        print_table(_formatting.errata_table(report))
+    for alert in _formatting.alerts(report):
         say()
-        say(trouble.text, "red")
-        for name in trouble.passes:
+        say(alert.text, "red")
+        for name in alert.passes:
             say(f"  {name}")
     say()
     say("Next step", "bold")
@@ -49,25 +49,25 @@ def _print_terms(terms: list[tuple[str, str]]) -> None:
 
 
 def _print_finding(finding: Finding, top: int | None, workspace_limit: int) -> None:
-    table = _wording.candidate_table(finding, top)
+    table = _formatting.candidate_table(finding, top)
     if table.rows:
         print_table(table)
     if hidden := len(finding.usable) - len(table.rows):
         say(f"  and {hidden} more; --top lists them", "dim")
-    _print_terms(list(_wording.remarks(finding)))
-    for status, names, reason in _wording.passed_over(finding, workspace_limit):
+    _print_terms(list(_formatting.comparisons(finding)))
+    for status, names, reason in _formatting.passed_over(finding, workspace_limit):
         who = " and ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1} more"
         say(f"  {status}: {who}: {' '.join(reason.split())}", "red" if status == "wrong" else "dim")
 
 
 def _print_summary(report: Report) -> None:
     say("By time to be saved" if report.card.timed else "Passes", "bold")
-    print_table(_wording.workload_table(report))
-    compared, baseline_us, best_us = _wording.totals(report)
+    print_table(_formatting.workload_table(report))
+    compared, baseline_us, best_us = _formatting.totals(report)
     if compared:
         scope = "All calls" if compared == len(report.findings) else f"The calls of {compared} of these passes"
         say(
-            f"{scope}: {_wording.baseline_name(report)} {_wording.duration(baseline_us)}, "
-            f"best {_wording.duration(best_us)}, {_wording.ratio(baseline_us, best_us)}",
+            f"{scope}: {_formatting.baseline_name(report)} {_formatting.duration(baseline_us)}, "
+            f"best {_formatting.duration(best_us)}, {_formatting.ratio(baseline_us, best_us)}",
             "bold",
         )

@@ -1,4 +1,4 @@
-"""What a job may ask of the store in the place of a pass that a recording shows.
+"""This module lists the problems that a job may look up in the store, given a pass that a recording shows.
 
 A recording hides whether TF32 is allowed, and that both gradients are wanted at once. A cuDNN log also hides the
 bias, and shows one spatial axis as two.
@@ -14,12 +14,12 @@ from pycudnn.problem import PASSES
 
 
 def variants(problem: Problem, options: Options, searched: Collection[Problem]) -> list[tuple[Problem, Options]]:
-    """Those that neither the pass's own entry nor each other's serves. `searched` are the passes up to this one."""
+    """Returns the variants that need a store entry of their own. `searched` holds the passes up to this one."""
     distinct: dict[str, tuple[Problem, Options]] = {}
     for each in _as_called(problem, searched):
-        for spelling in (each, *_with_one_axis(each)):
+        for form in (each, *_with_one_axis(each)):
             for its_options in (options, replace(options, allow_tf32=True)):
-                distinct.setdefault(repr(Convolution(spelling).store_key(its_options)), (spelling, its_options))
+                distinct.setdefault(repr(Convolution(form).store_key(its_options)), (form, its_options))
     return list(distinct.values())[1:]
 
 

@@ -11,7 +11,7 @@ from pycudnn._runtime.device import described_h100
 from pycudnn._search import store
 from pycudnn._search.store import Entries
 from pycudnn._search.store_key import Subject, gpu_model, subject_of
-from pycudnn.cli import _store, _upkeep
+from pycudnn.cli import _store, _store_files
 from pycudnn.errors import UnavailableError
 from tests.support.command import command, refusal
 
@@ -149,7 +149,7 @@ def test_no_gap_is_opened_before_an_entry_that_cannot_be_read(tmp_path, monkeypa
 
     first, second = shelve(tmp_path, 2)
     first.write_text("")
-    monkeypatch.setattr(_upkeep, "read_text", read_text)
+    monkeypatch.setattr(_store_files, "read_text", read_text)
     command("store", "prune", tmp_path)
     assert states(tmp_path) == {first.name: "damaged", second.name: "unreadable"}
 

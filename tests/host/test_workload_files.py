@@ -70,7 +70,7 @@ def outcome(content):
     """The workload, or None after a refusal. Either way, all that would be printed is plain and short."""
     try:
         found = read(content)
-        texts = [*found.notes, *(item.label for item in found.items)]
+        texts = [*found.warnings, *(item.label for item in found.items)]
     except pycudnn.ArgumentError as error:
         found, texts = None, [str(error)]
     assert all(text.isprintable() and len(text) < 1000 for text in texts)
@@ -87,7 +87,7 @@ def test_a_cut_file_never_gives_a_problem_that_the_whole_lacks(name, seed):
             assert counts(found).items() <= whole.items()
         if found := outcome(packed[: generator.randrange(len(packed))]):
             assert counts(found).items() <= whole.items()
-            assert any("cut off" in note for note in found.notes)
+            assert any("cut off" in warning for warning in found.warnings)
 
 
 @pytest.mark.seeds(2)
@@ -130,10 +130,10 @@ def test_too_many_problems_are_refused(monkeypatch):
     assert "more than 10 distinct problems" in refusal(SAMPLES["miopen"])
 
 
-def test_a_second_kind_of_log_in_one_file_is_noted():
+def test_a_second_kind_of_log_in_one_file_gets_a_warning():
     text = SAMPLES[FIXED_LOG]
     line = text.count("\n") + 1
-    assert read(text + SAMPLES["miopen"]).notes[-1].startswith(f"line {line}: the file also holds MIOpenDriver")
+    assert read(text + SAMPLES["miopen"]).warnings[-1].startswith(f"line {line}: the file also holds MIOpenDriver")
 
 
 def test_a_path_that_cannot_be_read_is_the_users_error(tmp_path):
@@ -154,7 +154,7 @@ def files(tmp_path, monkeypatch):
     return write
 
 
-def test_logs_add_up_and_each_note_names_its_file(files):
+def test_logs_add_up_and_each_warning_names_its_file(files):
     text, alone = SAMPLES[FIXED_LOG], read(SAMPLES[FIXED_LOG])
     newer = text.replace("v91900 56", "v92400 43").replace("H200", "H100")
     idle = text[: text.index("I! CuDNN (v91900 56) function cudnnCreate()")]
@@ -162,9 +162,9 @@ def test_logs_add_up_and_each_note_names_its_file(files):
     assert (merged.kind, merged.is_report) == ("cuDNN log", False)
     assert merged.items == tuple(replace(item, count=2, ran=dict.fromkeys(item.ran, 2)) for item in alone.items)
     assert (merged.cudnn_versions, merged.gpus) == (("9.19.0", "9.24.0"), ("NVIDIA H200", "NVIDIA H100"))
-    assert merged.notes == (
-        f"a: {alone.notes[0]}",
-        f"b: {alone.notes[0]}",
+    assert merged.warnings == (
+        f"a: {alone.warnings[0]}",
+        f"b: {alone.warnings[0]}",
         "c: no convolution was found in this cuDNN log; calls are logged only with CUDNN_LOGLEVEL_DBG=3",
         "d: it is empty",
     )
@@ -201,14 +201,14 @@ def run(*arguments, stdin=b""):
     return subprocess.run(command, input=stdin, capture_output=True, env=environment)
 
 
-def test_the_json_is_a_plain_list_that_reads_back_and_notes_go_to_stderr():
+def test_the_json_is_a_plain_list_that_reads_back_and_warnings_go_to_stderr():
     finished = run("problems", "-", "--json", stdin=(FOLDER / f"{FIXED_LOG}.gz").read_bytes())
     entries = json.loads(finished.stdout)
     assert finished.returncode == 0
     assert [entry.pop("count") for entry in entries] == [1] * 11
     assert {pycudnn.Problem(**entry) for entry in entries} == net_passes(as_cudnn_sees_them=True)
     assert counts(read(finished.stdout)) == counts(read(SAMPLES[FIXED_LOG]))
-    assert re.fullmatch(rb"pycudnn: note: line \d+ and 1 more: cuDNN refused .*\n", finished.stderr)
+    assert re.fullmatch(rb"pycudnn: warning: line \d+ and 1 more: cuDNN refused .*\n", finished.stderr)
 
 
 def test_the_text_shows_what_ran():

@@ -25,7 +25,7 @@ TABLES = {
     "plain": HEADER + ROW,
     "semicolons": (HEADER + ROW).replace(",", ";"),
     "tabs": (HEADER + ROW).replace(",", "\t"),
-    "title and blanks": 'Layers, "final; v2\n\n' + HEADER + "\n,,,,,\n# note\n" + ROW + "\n",
+    "title and blanks": 'Layers, "final; v2\n\n' + HEADER + "\n,,,,,\n# comment\n" + ROW + "\n",
     "other order and case": "DType, Groups, Pad, W Shape, X Shape, Calls\nbf16, 96, 3, 96X1X7X7, 128 x 96 x 56 x 56, 2",
     "tuples": HEADER + '2.0,"(128, 96, 56, 56)","torch.Size([96, 1, 7, 7])","((3, 3), (3, 3))",96,torch.bfloat16\n',
     "tuples without quotes": HEADER + "2,(128, 96, 56, 56),[96,1,7,7],same,96,BF16\n",
@@ -39,7 +39,7 @@ TABLES = {
 @pytest.mark.parametrize("name", TABLES)
 def test_tables_as_people_save_them(name):
     workload = read(TABLES[name])
-    assert (workload.kind, counts(workload), workload.notes) == ("table", passes(LAYER, 2), ())
+    assert (workload.kind, counts(workload), workload.warnings) == ("table", passes(LAYER, 2), ())
 
 
 def test_the_benchmarks_table_loses_no_row():
@@ -49,7 +49,7 @@ def test_the_benchmarks_table_loses_no_row():
     assert sum(item.count for item in workload.items) == 3 * calls
     assert {(item.problem.dtype, item.problem.layout) for item in workload.items} == {("bfloat16", "channels_last")}
     assert workload.items[0].label == "resnet50, resnext50_32x4d"
-    assert workload.notes == ()
+    assert workload.warnings == ()
 
 
 def test_a_row_may_give_every_field():
@@ -60,9 +60,9 @@ def test_a_row_may_give_every_field():
     assert item.problem == replace(expected, direction="backward_filter")
 
 
-def test_what_a_table_leaves_out_or_open_is_noted():
-    notes = read("1x2x3,4x2x1\ninput,weight,time\n1x2x3,4x2x1,5\n#1x2x4,4x2x1,6\n,,5\n").notes
-    assert notes == (
+def test_what_a_table_leaves_out_or_open_gets_a_warning():
+    warnings = read("1x2x3,4x2x1\ninput,weight,time\n1x2x3,4x2x1,5\n#1x2x4,4x2x1,6\n,,5\n").warnings
+    assert warnings == (
         "line 1: a row above the header is not counted",
         "line 2: column 'time' is unknown and was ignored",
         "line 2: there is no dtype column, so float32 is assumed",
@@ -125,7 +125,7 @@ LINE = pycudnn.Problem((4, 24, 99), (48, 24, 5), dtype="float32", padding=2)
 def test_a_table_may_have_a_column_for_each_axis(table, problem):
     workload = read(table, dtype="float32")
     assert counts(workload) == passes(problem)
-    assert not any("unknown" in note for note in workload.notes)
+    assert not any("unknown" in warning for warning in workload.warnings)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_columns_for_axes_that_are_missing_or_ambiguous_are_refused(table, messa
 
 def test_single_letters_beside_whole_shapes_are_other_columns():
     workload = read("input,weight,pad,n,p,g\n4x24x20x20,48x24x3x3,1,7,7,7\n", dtype="float32")
-    assert (counts(workload), len(workload.notes)) == (passes(L), 3)
+    assert (counts(workload), len(workload.warnings)) == (passes(L), 3)
 
 
 def test_a_long_header_is_read_or_refused_for_its_length():
@@ -191,7 +191,7 @@ COMMANDS = {
 @pytest.mark.parametrize("name", COMMANDS)
 def test_miopen_commands_as_people_keep_them(name):
     workload = read(COMMANDS[name])
-    assert (workload.kind, counts(workload), workload.notes) == ("MIOpenDriver commands", {LAYER: 1}, ())
+    assert (workload.kind, counts(workload), workload.warnings) == ("MIOpenDriver commands", {LAYER: 1}, ())
 
 
 @pytest.mark.parametrize(
@@ -226,16 +226,16 @@ def test_miopen_flags(flags, shapes, fields):
 @pytest.mark.parametrize("command", [COMMAND, LOGGED, COMMAND.removeprefix("./bin/MIOpenDriver ")])
 def test_counts_from_uniq_are_calls(command):
     workload = read(f"     40 {command}      3 {command.replace('-F 1', '-F 2')}")
-    assert (counts(workload), workload.notes) == ({LAYER: 40, replace(LAYER, direction="backward_data"): 3}, ())
-    (note,) = read(f"40 {command}").notes
-    assert "taken as its count" in note
+    assert (counts(workload), workload.warnings) == ({LAYER: 40, replace(LAYER, direction="backward_data"): 3}, ())
+    (warning,) = read(f"40 {command}").warnings
+    assert "taken as its count" in warning
 
 
 @pytest.mark.parametrize(("prefix", "filters"), [("MIOpen(HIP): Command [LogCmdConvolution] ", 8), ("", 2)])
 def test_a_logged_transposed_command_gives_its_filters_per_group(prefix, filters):
     workload = read(f"{prefix}./bin/MIOpenDriver convfp16 -c 32 -k 8 -y 4 -x 4 -m trans -g 4 -F 1 -t 1\n")
     assert [item.problem.w_shape for item in workload.items] == [(32, filters, 4, 4)]
-    assert ["multiply it by -g" in note for note in workload.notes] == ([] if prefix else [True])
+    assert ["multiply it by -g" in warning for warning in workload.warnings] == ([] if prefix else [True])
 
 
 def test_the_program_may_be_a_variable_but_not_the_operation():
@@ -280,11 +280,11 @@ def test_the_miopen_mask_chooses_passes():
         (COMMAND[: COMMAND.index(" -p")], "cut off"),
     ],
 )
-def test_a_miopen_command_that_is_not_counted_is_noted(line, cause):
+def test_a_miopen_command_that_is_not_counted_gets_a_warning(line, cause):
     workload = read(COMMAND + line)
     assert counts(workload) == {LAYER: 1}
-    assert workload.notes[0].startswith("line 2: ")
-    assert cause in workload.notes[0]
+    assert workload.warnings[0].startswith("line 2: ")
+    assert cause in workload.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -307,7 +307,7 @@ def test_the_recorded_trace_gives_the_eleven_passes():
     trace = json.loads(recording(TRACE))
     for text in (recording(TRACE), json.dumps(trace), json.dumps(trace["traceEvents"])):
         workload = read(text)
-        assert (workload.kind, workload.notes) == ("PyTorch trace", ())
+        assert (workload.kind, workload.warnings) == ("PyTorch trace", ())
         assert counts(workload) == dict.fromkeys(net_passes(as_cudnn_sees_them=False), 1)
 
 
@@ -330,21 +330,21 @@ def test_a_trace_from_the_installed_pytorch(tmp_path):
     assert counts(_workloads.read(str(tmp_path / "trace.json"))) == expected
 
 
-def test_what_a_trace_leaves_out_is_noted():
+def test_what_a_trace_leaves_out_gets_a_warning():
     text = recording(TRACE)
     workload = read(
         text.replace("aten::conv_transpose2d", "aten::cudnn_convolution_relu").replace("c10::Half", "int", 40)
     )
     assert len(workload.items) < 11
-    assert any("dtype='int'" in note for note in workload.notes)
-    assert any("aten::cudnn_convolution_relu is not supported" in note for note in workload.notes)
+    assert any("dtype='int'" in warning for warning in workload.warnings)
+    assert any("aten::cudnn_convolution_relu is not supported" in warning for warning in workload.warnings)
     assert "profile with record_shapes=True" in refusal(text.replace("Input Dims", "Other"))
 
 
 def test_a_trace_without_strides_is_taken_as_contiguous():
     workload = read(sample("trace_without_strides.json"))
     assert counts(workload) == {L: 1}
-    assert workload.notes == (
+    assert workload.warnings == (
         "line 4: this release of PyTorch records no strides, so the contiguous layout is assumed",
     )
     expected = {replace(each, layout="contiguous"): 1 for each in net_passes(as_cudnn_sees_them=False)}
@@ -367,7 +367,7 @@ def test_a_cut_trace_gives_the_events_that_are_whole():
     cut = text[: text.index('"aten::convolution"') + 30]
     workload = read(cut)
     assert [item.problem.direction == "forward" for item in workload.items] == [False] * 7
-    assert workload.notes == (
+    assert workload.warnings == (
         f"line {cut.count(chr(10)) + 1}: the JSON is cut off; the events before that are counted",
     )
 

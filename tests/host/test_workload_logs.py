@@ -59,15 +59,15 @@ def test_a_log_names_its_cudnn_and_gpu(logged, version):
 def test_engines_are_named_with_their_knobs_by_number():
     workload = read(recording(GRAPH_LOG))
     assert [item.ran for item in workload.items[:2]] == [{FIRST_ENGINE: 1}, {"graph:engine5": 1}]
-    assert workload.notes == ()
+    assert workload.warnings == ()
 
 
 def test_refused_calls_are_noted_and_the_one_that_ran_is_named():
     workload = read(recording(FIXED_LOG))
     assert workload.items[0].ran == {"fixed:implicit_precomp_gemm,tensor_op": 1}
     assert workload.items[8].ran == {"fixed:0,default": 1}
-    (note,) = workload.notes
-    line = int(re.match(r"line (\d+) and 1 more: cuDNN refused .*workSpaceSizeInBytes < requiredWorkspace", note)[1])
+    (warning,) = workload.warnings
+    line = int(re.match(r"line (\d+) and 1 more: cuDNN refused .*workSpaceSizeInBytes < requiredWorkspace", warning)[1])
     assert "cudnnConvolutionBackwardData() called" in recording(FIXED_LOG).split("\n")[line - 1]
 
 
@@ -121,21 +121,21 @@ def test_the_installed_cudnn_logs_a_plan_that_reads_back_as_its_problem_and_cand
 )
 def test_a_complaint_undoes_only_the_call_that_it_refuses(after, count):
     workload = read(FORWARD + LAUNCH + FORWARD + after)
-    assert (workload.items[0].count, len(workload.notes)) == (count, 2 - count)
+    assert (workload.items[0].count, len(workload.warnings)) == (count, 2 - count)
 
 
 def test_a_failed_status_undoes_a_backend_call():
     failure = SUCCESS.replace("SUCCESS (0)", "EXECUTION_FAILED (5000)")
     workload = read(EXECUTE + SUCCESS + OTHER_EXECUTE + failure)
     assert [item.ran for item in workload.items] == [{FIRST_ENGINE: 1}]
-    assert "CUDNN_STATUS_EXECUTION_FAILED" in workload.notes[0]
+    assert "CUDNN_STATUS_EXECUTION_FAILED" in workload.warnings[0]
 
 
 def test_benchmark_trials_are_noted_and_the_last_engine_comes_last():
     trial = EXECUTE.replace("engine_id: type=int; val=47", "engine_id: type=int; val=3")
     workload = read(EXECUTE + trial + EXECUTE + EXECUTE)
     assert list(workload.items[0].ran.items()) == [(FIRST_ENGINE.replace("47", "3"), 1), (FIRST_ENGINE, 3)]
-    assert "counts include the trials" in workload.notes[0]
+    assert "counts include the trials" in workload.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -152,12 +152,12 @@ def test_benchmark_trials_are_noted_and_the_last_engine_comes_last():
     ],
     ids=lambda value: value[:24],
 )
-def test_a_call_that_cannot_be_counted_is_noted_with_its_line(old, new, cause):
+def test_a_call_that_cannot_be_counted_gets_a_warning_with_its_line(old, new, cause):
     workload = read("\n\n" + EXECUTE.replace(old, new) + OTHER_EXECUTE)
     assert [item.ran for item in workload.items] == [{"graph:engine5": 1}]
-    (note,) = workload.notes
-    assert note.startswith("line 3: ")
-    assert cause in note
+    (warning,) = workload.warnings
+    assert warning.startswith("line 3: ")
+    assert cause in warning
 
 
 POINTWISE = "i!                     operation: type=CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR:\n"
@@ -173,11 +173,11 @@ POINTWISE = "i!                     operation: type=CUDNN_BACKEND_OPERATION_POIN
         ("CUDNN_DATA_FLOAT (0)", "CUDNN_DATA_HALF (2)", "sums in float16", True),
     ],
 )
-def test_a_call_that_is_not_quite_our_problem_is_counted_with_a_note(old, new, cause, is_named):
+def test_a_call_that_is_not_quite_our_problem_is_counted_with_a_warning(old, new, cause, is_named):
     workload = read(EXECUTE.replace(old, new))
     assert counts(workload) == counts(read(EXECUTE))
     assert bool(workload.items[0].ran) == is_named
-    assert cause in workload.notes[0]
+    assert cause in workload.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def test_a_log_cut_at_either_end_gives_what_is_whole():
     workload = read(EXECUTE[900:] + OTHER_EXECUTE + EXECUTE[:-200])
     assert [item.ran for item in workload.items] == [{"graph:engine5": 1}]
     last = (EXECUTE[900:] + OTHER_EXECUTE).count("\n") + 1
-    assert workload.notes == (
+    assert workload.warnings == (
         "line 1: the log begins in the middle of a record, which is not counted",
         f"line {last}: the log is cut off in this record; those before it are counted",
     )
@@ -225,9 +225,9 @@ def test_a_log_cut_at_either_end_gives_what_is_whole():
         ("cudnn7_find_only.log", "forward", {}, "7.5.1", (SEARCHED,)),
     ],
 )
-def test_logs_of_older_releases(name, direction, ran, version, notes):
+def test_logs_of_older_releases(name, direction, ran, version, warnings):
     item = _workloads.Item(replace(L, direction=direction), 1, ran)
-    assert read(sample(name)) == _workloads.Workload("cuDNN log", (item,), notes, (version,))
+    assert read(sample(name)) == _workloads.Workload("cuDNN log", (item,), warnings, (version,))
 
 
 def unmarked(text, prefix=""):
@@ -250,7 +250,7 @@ PASTED = {
 @pytest.mark.parametrize("name", [GRAPH_LOG, FIXED_LOG])
 def test_a_callback_or_a_web_page_changes_no_call_and_no_refusal(name, form):
     found, expected = read(PASTED[form](recording(name))), read(recording(name))
-    assert (found.items, found.gpus, len(found.notes)) == (expected.items, expected.gpus, len(expected.notes))
+    assert (found.items, found.gpus, len(found.warnings)) == (expected.items, expected.gpus, len(expected.warnings))
 
 
 def without_footer(record):
@@ -281,10 +281,10 @@ EXCERPTS = {
 
 @pytest.mark.parametrize("form", EXCERPTS)
 @pytest.mark.parametrize("function", ONE_OF_EACH)
-def test_an_excerpt_that_shows_a_whole_call_is_counted_with_a_note(function, form):
+def test_an_excerpt_that_shows_a_whole_call_is_counted_with_a_warning(function, form):
     workload = read(EXCERPTS[form](ONE_OF_EACH[function]))
     assert workload.items == read(ONE_OF_EACH[function]).items
-    assert PARTIAL.removeprefix("line 1") in workload.notes[0]
+    assert PARTIAL.removeprefix("line 1") in workload.warnings[0]
 
 
 def test_several_excerpts_add_up():
@@ -296,7 +296,7 @@ def test_an_excerpt_that_lacks_part_of_the_call_says_what():
     assert "the record lacks yDesc" in refusal(FORWARD[: FORWARD.index("i!     yDesc")])
     workload = read(EXECUTE[: EXECUTE.index("i!                     CUDNN_KNOB_TYPE_STAGES")])
     assert (counts(workload), workload.items[0].ran) == (counts(read(EXECUTE)), {})
-    assert "the record ends among its knobs" in workload.notes[-1]
+    assert "the record ends among its knobs" in workload.warnings[-1]
 
 
 NEWER_KEYS = {
@@ -315,7 +315,7 @@ def test_a_search_lists_its_problem_but_adds_no_calls(name, function, keys_are_n
     for old, new in NEWER_KEYS[name].items() if keys_are_newer else ():
         search = search.replace(f" {old}Desc", f" {new}Desc")
     alone = read(search * 2)
-    assert (counts(alone), alone.items[0].ran, alone.notes) == (counts(read(call)), {}, (SEARCHED,))
+    assert (counts(alone), alone.items[0].ran, alone.warnings) == (counts(read(call)), {}, (SEARCHED,))
     accumulating = re.sub(r"(beta: .*val=)0", r"\g<1>1", call)
     for ran in (call * 2, accumulating):
         assert read(search + ran + search) == read(ran)
@@ -332,12 +332,12 @@ def test_a_log_without_calls_says_how_to_record_them():
         read(complaint("E", 1))
 
 
-def test_notes_are_bounded_but_never_hide_a_cut():
+def test_warnings_are_bounded_but_never_hide_a_cut():
     faults = "".join(EXECUTE.replace("[4,16,16,16]", f"[4,16,16,{size}]") for size in range(20, 80))
-    notes = read(EXECUTE + faults + EXECUTE[:900]).notes
-    assert len(notes) <= 22
-    assert "cut off" in notes[-2]
-    assert re.fullmatch(r"and 4\d more notes, with other causes", notes[-1])
+    warnings = read(EXECUTE + faults + EXECUTE[:900]).warnings
+    assert len(warnings) <= 22
+    assert "cut off" in warnings[-2]
+    assert re.fullmatch(r"and 4\d more warnings, with other causes", warnings[-1])
 
 
 def test_memory_does_not_grow_with_the_log(tmp_path):

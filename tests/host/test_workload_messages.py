@@ -98,7 +98,7 @@ def test_pytorchs_error_as_people_paste_it(form):
 def test_an_error_gives_its_layer_and_pass(layer, direction, with_script):
     problem = replace(layer, direction=direction)
     workload = read(script(problem) * with_script + error_text(problem))
-    assert (counts(workload), workload.notes) == ({problem: 1}, ())
+    assert (counts(workload), workload.warnings) == ({problem: 1}, ())
 
 
 def test_the_addresses_give_the_alignment_and_an_old_release_numbers_bfloat16():
@@ -111,14 +111,14 @@ def test_the_addresses_give_the_alignment_and_an_old_release_numbers_bfloat16():
 def test_an_error_that_ends_before_its_pass_gives_all_three(layer, end):
     workload = read((script(layer) + error_text(layer)).partition(end)[0])
     assert counts(workload) == {replace(layer, direction=each): 1 for each in PASSES}
-    assert workload.notes == ("line 1: the text does not say which pass failed, so all three are listed",)
+    assert workload.warnings == ("line 1: the text does not say which pass failed, so all three are listed",)
 
 
 def test_errors_add_up_even_where_ranks_alternate():
     first, second = (prefixed(error_text(LAYERS[rank]), f"[rank{rank}]: ").splitlines(keepends=True) for rank in (0, 1))
     alternating = "".join(one + other for one, other in zip(first, second, strict=True))
     assert counts(read(alternating + ERROR)) == {LAYERS[0]: 2, LAYERS[1]: 1}
-    assert "its lines are mixed" in read(re.sub(r"\[rank.\]", "", alternating) + ERROR).notes[0]
+    assert "its lines are mixed" in read(re.sub(r"\[rank.\]", "", alternating) + ERROR).warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,7 @@ def custom_call(problem):
 def test_a_custom_call_gives_its_layer_and_pass(layer, direction):
     problem = replace(layer, direction=direction)
     workload = read(custom_call(problem))
-    assert (counts(workload), workload.notes) == ({problem: 1}, ())
+    assert (counts(workload), workload.warnings) == ({problem: 1}, ())
 
 
 def test_equal_instructions_count_once_for_each_name_and_module():
@@ -222,9 +222,9 @@ def test_equal_instructions_count_once_for_each_name_and_module():
         ((CONFIG % ENGINE).partition(',"2"')[0], {}, 1),
     ],
 )
-def test_the_chosen_engine_is_what_ran(config, ran, notes):
+def test_the_chosen_engine_is_what_ran(config, ran, warnings):
     workload = read(CALL.strip() + config)
-    assert (workload.items, len(workload.notes)) == ((_workloads.Item(LAST, 1, ran),), notes)
+    assert (workload.items, len(workload.warnings)) == ((_workloads.Item(LAST, 1, ran),), warnings)
 
 
 FUSED = CALL.replace("convForward", "convBiasActivationForward").replace("}), window", "}, bf16[48]{0}), window")
@@ -249,10 +249,10 @@ FUSED = CALL.replace("convForward", "convBiasActivationForward").replace("}), wi
     ],
     ids=lambda value: value[-12:] if isinstance(value, str) else "",
 )
-def test_a_custom_call_that_is_not_quite_our_problem_is_counted_with_a_note(text, problem, cause):
+def test_a_custom_call_that_is_not_quite_our_problem_is_counted_with_a_warning(text, problem, cause):
     workload = read(text)
     assert workload.items == (_workloads.Item(problem, 1),)
-    assert cause in workload.notes[0]
+    assert cause in workload.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -283,4 +283,4 @@ def test_a_message_gives_way_to_a_recording_in_the_same_file(message, kind, dist
     for text in (message + between + log, log + between + message):
         workload = read(text)
         assert workload.items == read(log).items
-        assert any(f"also holds {kind} lines" in note for note in workload.notes)
+        assert any(f"also holds {kind} lines" in warning for warning in workload.warnings)

@@ -1,4 +1,4 @@
-"""What the files in a search store are, and how some are deleted without harming the rest."""
+"""This module classifies the files in a search store, and deletes some without hiding the others."""
 
 import itertools
 import os
@@ -40,23 +40,23 @@ class Action:
     failure: str = ""
 
 
-def survey(folder: Path) -> list[StoredFile]:
-    """Every file, with the entries of one key together and in order."""
+def scan(folder: Path) -> list[StoredFile]:
+    """Returns every file, with the entries of one key together and in order."""
     try:
         names = {path.name for path in folder.iterdir()}
     except OSError as error:
         raise ArgumentError(f"the store {str(folder)!r} cannot be listed: {error.strerror}") from None
-    return [_examined(folder / name, names) for name in sorted(names, key=_place)]
+    return [_examined(folder / name, names) for name in sorted(names, key=_stem_and_number)]
 
 
-def _place(name: str) -> tuple[str, int]:
-    """The shelf and the number on it. Any other file is alone on its own."""
+def _stem_and_number(name: str) -> tuple[str, int]:
+    """Splits an entry's name into its key's stem and its number. Any other file gets the number -1."""
     match = ENTRY_NAME.fullmatch(name)
     return (match[1], int(match[2])) if match else (name, -1)
 
 
 def _examined(path: Path, names: set[str]) -> StoredFile:
-    stem, number = _place(path.name)
+    stem, number = _stem_and_number(path.name)
     try:
         if path.match(DRAFT_FOLDERS) if path.is_dir() else _DRAFT_FILE.fullmatch(path.name):
             if time.time() - path.stat().st_mtime < _DRAFT_LIFE_SECONDS:
@@ -78,19 +78,19 @@ def _examined(path: Path, names: set[str]) -> StoredFile:
 
 
 def plan_pruning(files: Sequence[StoredFile], unwanted: Callable[[Entry], str | None]) -> list[Action]:
-    """`unwanted` says why a good entry should go, if it should. Those that stay close up, in their order."""
-    shelves = itertools.groupby(files, lambda file: _place(file.path.name)[0])
-    return [action for _, shelf in shelves for action in _plan_shelf(list(shelf), unwanted)]
+    """Plans the deletions, and renumbers what stays. `unwanted` gives the reason to delete a good entry, or None."""
+    by_key = itertools.groupby(files, lambda file: _stem_and_number(file.path.name)[0])
+    return [action for _, entries in by_key for action in _plan_key(list(entries), unwanted)]
 
 
-def _plan_shelf(shelf: list[StoredFile], unwanted: Callable[[Entry], str | None]) -> Iterator[Action]:
+def _plan_key(entries: list[StoredFile], unwanted: Callable[[Entry], str | None]) -> Iterator[Action]:
     # What cannot be read cannot be moved down either, so nothing may open a gap before it.
-    is_frozen = any(file.state == "unreadable" for file in shelf)
+    is_frozen = any(file.state == "unreadable" for file in entries)
     taken = set()
-    for file in shelf:
+    for file in entries:
         is_broken = file.state in ("damaged", "abandoned")
         reason = file.reason if is_broken else unwanted(file.entry) if file.entry else None
-        stem, number = _place(file.path.name)
+        stem, number = _stem_and_number(file.path.name)
         free = next(each for each in itertools.count() if each not in taken)
         if reason and is_frozen:
             yield Action("keep", file, f"{reason}; but a gap could hide an entry that cannot be read")
@@ -103,14 +103,14 @@ def _plan_shelf(shelf: list[StoredFile], unwanted: Callable[[Entry], str | None]
         taken.add(number)
 
 
-def carry_out(action: Action) -> Action:
-    """Returns what was done. A file that another process has changed meanwhile is left alone."""
+def apply(action: Action) -> Action:
+    """Performs an action and returns what was done. A file that another process has changed is left alone."""
     path, text = action.file.path, action.file.text
     if action.verb == "keep":
         return action
     if action.target:
         # The number that was planned is taken if a search has just used it, or a file could not be deleted.
-        (stem, lowest), own = _place(action.target.name), _place(path.name)[1]
+        (stem, lowest), own = _stem_and_number(action.target.name), _stem_and_number(path.name)[1]
         targets = (path.with_name(f"{stem}.{number}.json") for number in range(lowest, own))
         try:
             action = replace(action, target=next((each for each in targets if store.copy_if_free(text, each)), None))

@@ -1,4 +1,4 @@
-"""The words and tables of a search report, which the terminal and the page share."""
+"""This module formats the text and tables of a search report, for both the terminal and the page."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -47,7 +47,7 @@ def title(item: Item) -> str:
 
 
 def numbered(report: Report, finding: Finding) -> str:
-    """How a pass is headed, and named elsewhere."""
+    """Returns the heading of a pass, by which the report also refers to it."""
     if report.job.source is None:
         return finding.item.problem.direction
     rank = next(rank for rank, each in enumerate(report.findings, 1) if each is finding)
@@ -55,17 +55,17 @@ def numbered(report: Report, finding: Finding) -> str:
 
 
 def contents(report: Report) -> str:
-    """What the file holds."""
+    """Returns a line that says what the files hold."""
     source, items = report.job.source, report.job.items
     assert source is not None
     calls = counted(sum(item.count for item in items), "call")
     return f"{source.file}: {source.kind}, {counted(len(items), 'pass', 'passes')}, {calls}"
 
 
-def cautions(report: Report) -> Iterator[str]:
-    """What to know before believing the figures."""
-    if report.card.note:
-        yield report.card.note
+def warnings(report: Report) -> Iterator[str]:
+    """Yields the warnings that stand above the figures."""
+    if report.card.warning:
+        yield report.card.warning
     if not report.card.timed and (report.job.options.verify or report.job.store):
         yield "Without a GPU nothing is verified or stored either."
     if source := report.job.source:
@@ -78,24 +78,24 @@ def cautions(report: Report) -> Iterator[str]:
                 f"The file was recorded with {' and '.join(recorded)}, and this search ran with {' and '.join(here)}. "
                 "An engine's number may mean something else here."
             )
-        yield from source.notes
+        yield from source.warnings
 
 
-class Trouble(NamedTuple):
+class Alert(NamedTuple):
     text: str
     # The passes that it is about, as `numbered` names them.
     passes: Sequence[str] = ()
 
 
-def troubles(report: Report) -> Iterator[Trouble]:
-    """What went wrong during the run, or in the one that the file recorded."""
+def alerts(report: Report) -> Iterator[Alert]:
+    """Yields what went wrong in this run, or in the run that the file recorded."""
     findings = report.findings
 
-    def about(text: str, affected: Sequence[Finding]) -> Iterator[Trouble]:
+    def about(text: str, affected: Sequence[Finding]) -> Iterator[Alert]:
         if affected:
             names = [numbered(report, each) for each in affected[:_MOST_PASSES_NAMED]]
             names += [f"and {len(affected) - len(names):,} more"] * (len(affected) > len(names))
-            yield Trouble(f"In {counted(len(affected), 'pass', 'passes')}, {text}", names)
+            yield Alert(f"In {counted(len(affected), 'pass', 'passes')}, {text}", names)
 
     def where_what_ran_is(*statuses: str) -> list[Finding]:
         return [each for each in findings if each.ran and each.ran.status in statuses]
@@ -110,7 +110,7 @@ def troubles(report: Report) -> Iterator[Trouble]:
     yield from about("a candidate gave wrong values.", wrong)
     yield from about("the search failed.", [each for each in findings if each.failure])
     if report.stopped:
-        yield Trouble(f"Stopped after {len(findings)} of {len(report.job.items)} passes: {report.stopped}.")
+        yield Alert(f"Stopped after {len(findings)} of {len(report.job.items)} passes: {report.stopped}.")
 
 
 def baseline_name(report: Report) -> str:
@@ -119,7 +119,7 @@ def baseline_name(report: Report) -> str:
 
 
 def totals(report: Report) -> tuple[int, float, float]:
-    """How many passes have both times, and the sum over their calls for the baseline and for the best."""
+    """Returns how many passes have both times, and the total time of their calls with the baseline and the best."""
     both = [(each.item.count, each.baseline_us, each.best_us) for each in report.findings]
     times = [(count * baseline, count * best) for count, baseline, best in both if baseline and best]
     return len(times), sum(pair[0] for pair in times), sum(pair[1] for pair in times)
@@ -136,14 +136,14 @@ def workload_table(report: Report) -> Table:
             ratio(finding.baseline_us, finding.best_us),
             duration(finding.saving_us),
             title(finding.item),
-            _verdict(finding),
+            _status_text(finding),
         )
         for rank, finding in enumerate(report.findings, 1)
     ]
     return Table(("#", "calls", baseline, "best", "speed-up", "saving", "pass", ""), rows, 6).without_empty_columns()
 
 
-def _verdict(finding: Finding) -> str:
+def _status_text(finding: Finding) -> str:
     if finding.failure or not finding.best:
         return "failed" if finding.failure else "nothing applies"
     if finding.baseline and finding.baseline.status != "ok":
@@ -152,7 +152,7 @@ def _verdict(finding: Finding) -> str:
 
 
 def errata_table(report: Report) -> Table:
-    """The engines that the errata file blocks, and what PyTorch should run instead."""
+    """Lists the engines that the errata file blocks, and what PyTorch should run instead."""
     rows = []
     for _, finding, engine in report.blocks:
         instead = _errata.would_run(finding, report.blocks)
@@ -179,8 +179,8 @@ def candidate_table(finding: Finding, most: int | None = None) -> Table:
     return Table(headings, rows, 6).without_empty_columns()
 
 
-def remarks(finding: Finding) -> Iterator[tuple[str, str]]:
-    """The best and what it is compared with, each under a heading."""
+def comparisons(finding: Finding) -> Iterator[tuple[str, str]]:
+    """Yields a heading and a line for the best candidate, and for each thing that it is compared with."""
     best = finding.best
     if finding.failure:
         yield "failed", finding.failure
@@ -198,9 +198,9 @@ def remarks(finding: Finding) -> Iterator[tuple[str, str]]:
         if finding.heuristic:
             yield "heuristic", _against(finding.heuristic, best)
     if finding.workspace_cost:
-        yield "workspace limit", _price(finding.workspace_cost, names_within=False)
+        yield "workspace limit", _cost_text(finding.workspace_cost, names_within=False)
     if cost := finding.determinism_cost:
-        yield "determinism", _price(cost, names_within=cost.within != best)
+        yield "determinism", _cost_text(cost, names_within=cost.within != best)
 
 
 def _against(result: SearchResult, best: SearchResult | None) -> str:
@@ -214,7 +214,7 @@ def _against(result: SearchResult, best: SearchResult | None) -> str:
     return f"{result.name}: {'; '.join(facts)}" if facts else result.name
 
 
-def _price(cost: Cost, names_within: bool) -> str:
+def _cost_text(cost: Cost, names_within: bool) -> str:
     scope = f"timed {cost.timed} of the {cost.excluded} that it excludes"
     if cost.beyond is None:
         return f"cost unknown; {scope}"
@@ -223,14 +223,14 @@ def _price(cost: Cost, names_within: bool) -> str:
         return f"leaves nothing; {beyond}"
     if not cost.cost_us:
         return f"no cost found; {scope}"
-    price = f"costs {duration(cost.cost_us)} a call ({ratio(cost.within.time_us, cost.beyond.time_us)})"
+    amount = f"costs {duration(cost.cost_us)} a call ({ratio(cost.within.time_us, cost.beyond.time_us)})"
     if names_within:
-        return f"{price}: {cost.within.name} takes {duration(cost.within.time_us)}"
-    return f"{price}: {beyond}; {scope}"
+        return f"{amount}: {cost.within.name} takes {duration(cost.within.time_us)}"
+    return f"{amount}: {beyond}; {scope}"
 
 
 def passed_over(finding: Finding, workspace_limit: int) -> list[tuple[str, list[str], str]]:
-    """The status, the names and the reason, once for each reason."""
+    """Groups the unusable candidates by reason, and returns the status, names and reason of each group."""
     by_reason = defaultdict(list)
     for result in finding.candidates:
         if not is_usable(result):

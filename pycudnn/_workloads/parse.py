@@ -1,4 +1,4 @@
-"""Shapes, geometry and names as people type them, in a table or on a command line."""
+"""This module parses shapes, geometry and names as people type them in a table or on a command line."""
 
 import re
 from collections.abc import Mapping
@@ -16,8 +16,8 @@ _BRACKETS = re.compile(r"(?:torch\.size)?\(\[(.*)\]\)|\((.*)\)|\[(.*)\]")
 _LONGEST = 200
 
 
-def _meanings(spellings: Mapping[_T, str]) -> dict[str, _T]:
-    return {word: meaning for meaning, words in spellings.items() for word in words.split()}
+def _meanings(synonyms: Mapping[_T, str]) -> dict[str, _T]:
+    return {word: meaning for meaning, words in synonyms.items() for word in words.split()}
 
 
 _DTYPES = _meanings(
@@ -47,7 +47,7 @@ _FLAGS = _meanings({True: "1 1.0 1.00 true yes y t", False: "0 0.0 0.00 false no
 
 
 def word(text: str) -> str:
-    """A name in lower case, with underscores between its words."""
+    """Returns a name in lower case, with underscores between its words."""
     return re.sub(r"[\s_-]+", "_", _plain(text))
 
 
@@ -100,17 +100,17 @@ def padding(name: str, text: str, rank: int) -> Padding:
 
 
 def dtype(text: str) -> str:
-    """An unknown name is passed on, for `Problem` to refuse."""
+    """Returns pycudnn's name for a dtype. An unknown name is returned as it is, for `Problem` to refuse."""
     return _DTYPES.get(re.sub(r"^(torch|np|numpy|jnp|tf)\.|^c10::", "", _plain(text)), text)
 
 
 def layout(text: str) -> str:
-    """An unknown name is passed on, for `Problem` to refuse."""
+    """Returns pycudnn's name for a layout. An unknown name is returned as it is, for `Problem` to refuse."""
     return _LAYOUTS.get(word(text).removeprefix("torch."), text)
 
 
 def directions(text: str) -> tuple[str, ...]:
-    """An unknown name is passed on, for `Problem` to refuse."""
+    """Returns the passes that a name stands for. An unknown name is returned as it is, for `Problem` to refuse."""
     return _DIRECTIONS.get(word(text), (text,))
 
 
