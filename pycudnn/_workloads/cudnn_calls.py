@@ -7,7 +7,7 @@ from pycudnn._families.cudnn.knobs import KNOBS
 from pycudnn._operands import MAX_ALIGNMENT
 from pycudnn._strides import packed_strides
 from pycudnn._workloads.cudnn_arguments import Node
-from pycudnn._workloads.tensors import FLIPPED, FUSED, Tensor, problem_of
+from pycudnn._workloads.tensors import FLIPPED, FUSED, HALF_SUMS, Tensor, problem_of
 from pycudnn.cudnn._abi import MathType
 from pycudnn.cudnn._descriptors import DATA_TYPES, MATH_NAMES
 from pycudnn.errors import ArgumentError
@@ -130,7 +130,7 @@ def _problem(call: Node, direction: str, **known: Any) -> tuple[Problem, tuple[s
     if convolution.child("mode").enum("CUDNN_") != "CROSS_CORRELATION":
         warnings += (FLIPPED,)
     if convolution.child("computeType", "dataType").enum("CUDNN_DATA_") == "HALF":
-        warnings += ("a call sums in float16, but is counted as one that sums in float32",)
+        warnings += (HALF_SUMS,)
     return problem, warnings
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from pycudnn import _checks
-from pycudnn._workloads import json_values, torch_trace
+from pycudnn._workloads import frontend, json_values, torch_trace
 from pycudnn._workloads.fields import problem_from_fields
 from pycudnn._workloads.source import TOO_DEEP
 from pycudnn._workloads.workload import REPORT, Tally, at, printable
@@ -27,7 +27,7 @@ def kind_of(head: str) -> str | None:
         return None
     if key := KNOWN_KEY.search(head):
         return _KINDS[key[1]]
-    return PROBLEMS if start[1] != "{" else None
+    return PROBLEMS if start[1] != "{" and not frontend.occurs_in(head) else None
 
 
 def read(kind: str, pieces: Iterable[str], tally: Tally) -> None:

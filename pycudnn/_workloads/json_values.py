@@ -63,6 +63,14 @@ def values(pieces: Iterable[str], longest: int = LONGEST_UNIT) -> Iterator[tuple
             yield line, value
 
 
+def first_value(text: str) -> Any:
+    """Returns the value with which the text starts, and ignores what follows it."""
+    try:
+        return _DECODER.raw_decode(text)[0]
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(_cause(error, is_last=True)) from None
+
+
 def _cause(error: Exception, is_last: bool) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return _CAUSES.get(type(error), str(error))

@@ -7,6 +7,7 @@ from typing import Any
 
 from pycudnn._workloads import parse, source
 from pycudnn._workloads.fields import layouts, problem_from_fields
+from pycudnn._workloads.tensors import MIXED_LAYOUTS
 from pycudnn._workloads.workload import Tally
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import LAYOUTS, PASSES, Problem
@@ -158,7 +159,7 @@ def _add(line: int, base: str, words: list[str], is_logged: bool, count: int, ta
         tally.warn(line, f"a command is not counted: {error}")
         return
     if is_mixed:
-        tally.warn(line, "the input and output differ in layout; the input's is taken for both")
+        tally.warn(line, MIXED_LAYOUTS)
     if not is_logged and problems[0].transposed and problems[0].groups > 1:
         tally.warn(line, "-k is taken as all output channels; if the command is from a log, multiply it by -g")
     for problem in problems:

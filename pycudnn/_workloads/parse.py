@@ -14,13 +14,16 @@ _NUMBER = r"[-+]?[0-9]{1,20}(?:\.00?)?"
 _PAIR = re.compile(rf"[(\[]\s*({_NUMBER})\s*,\s*({_NUMBER})\s*[)\]]")
 _BRACKETS = re.compile(r"(?:torch\.size)?\(\[(.*)\]\)|\((.*)\)|\[(.*)\]")
 _LONGEST = 200
+# East Asian keyboards type these forms of ASCII. NFKC would also make 562 of a squared 56.
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 
 
-def _meanings(synonyms: Mapping[_T, str]) -> dict[str, _T]:
+def meanings(synonyms: Mapping[_T, str]) -> dict[str, _T]:
+    """Maps each word in the space-separated lists to the key of its list."""
     return {word: meaning for meaning, words in synonyms.items() for word in words.split()}
 
 
-_DTYPES = _meanings(
+_DTYPES = meanings(
     {
         "float16": "float16 fp16 f16 half",
         "bfloat16": "bfloat16 bf16",
@@ -28,22 +31,23 @@ _DTYPES = _meanings(
         "float64": "float64 fp64 f64 double",
     }
 )
-_LAYOUTS = _meanings(
+_LAYOUTS = meanings(
     {
-        "contiguous": "contiguous contiguous_format channels_first ncw ncl nchw ncdhw",
-        "channels_last": "channels_last channels_last_3d nwc nlc nhwc ndhwc",
+        "contiguous": "contiguous contiguous_format channels_first ncw ncl nchw ncdhw kcrs kctrs kcyx oihw oidhw",
+        "channels_last": "channels_last channels_last_3d nwc nlc nhwc ndhwc krsc ktrsc kyxc ohwi odhwi",
     }
 )
-_DIRECTIONS: dict[str, tuple[str, ...]] = _meanings(
+_DIRECTIONS: dict[str, tuple[str, ...]] = meanings(
     {
-        ("forward",): "forward fwd fprop",
-        ("backward_data",): "backward_data bwd_data dgrad",
-        ("backward_filter",): "backward_filter bwd_filter backward_weight wgrad",
+        ("forward",): "forward fwd fprop fwd_d fwd_i",
+        ("backward_data",): "backward_data backward_input bwd_data bwd_d dgrad",
+        ("backward_filter",): "backward_filter backward_weight backward_weights wgrad wrw "
+        "bwd_filter bwd_weight bwd_weights bwd_f bwd_w",
         ("backward",): "backward",
         PASSES: "all",
     }
 )
-_FLAGS = _meanings({True: "1 1.0 1.00 true yes y t", False: "0 0.0 0.00 false no n f"})
+_FLAGS = meanings({True: "1 1.0 1.00 true yes y t", False: "0 0.0 0.00 false no n f"})
 
 
 def word(text: str) -> str:
@@ -52,7 +56,7 @@ def word(text: str) -> str:
 
 
 def _plain(text: str) -> str:
-    return text.lower().strip()
+    return text.translate(_FULL_WIDTH).lower().strip()
 
 
 def _entries(name: str, text: str, pattern: str, example: str) -> list[str]:
@@ -101,17 +105,17 @@ def padding(name: str, text: str, rank: int) -> Padding:
 
 def dtype(text: str) -> str:
     """Returns pycudnn's name for a dtype. An unknown name is returned as it is, for `Problem` to refuse."""
-    return _DTYPES.get(re.sub(r"^(torch|np|numpy|jnp|tf)\.|^c10::", "", _plain(text)), text)
+    return _DTYPES.get(re.sub(r"^(torch|np|numpy|jnp|tf)\.|^c10::|^cudnn_data_", "", _plain(text)), text)
 
 
 def layout(text: str) -> str:
     """Returns pycudnn's name for a layout. An unknown name is returned as it is, for `Problem` to refuse."""
-    return _LAYOUTS.get(word(text).removeprefix("torch."), text)
+    return _LAYOUTS.get(re.sub(r"^(torch\.|cudnn_tensor_)", "", word(text)), text)
 
 
 def directions(text: str) -> tuple[str, ...]:
     """Returns the passes that a name stands for. An unknown name is returned as it is, for `Problem` to refuse."""
-    return _DIRECTIONS.get(word(text), (text,))
+    return _DIRECTIONS.get(word(re.sub("(?<=[a-z])(?=[A-Z][a-z])", "_", text)), (text,))
 
 
 def flag(name: str, text: str) -> bool:

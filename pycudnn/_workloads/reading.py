@@ -7,7 +7,19 @@ from typing import NamedTuple
 
 from pycudnn import _checks
 from pycudnn._dtypes import FLOATS
-from pycudnn._workloads import cudnn_log, cudnn_records, json_files, miopen, parse, source, table, torch_error, xla
+from pycudnn._workloads import (
+    cudnn_log,
+    cudnn_records,
+    frontend,
+    json_files,
+    miopen,
+    parse,
+    source,
+    table,
+    table_header,
+    torch_error,
+    xla,
+)
 from pycudnn._workloads.source import Block
 from pycudnn._workloads.workload import Tally, Workload, printable
 from pycudnn.errors import ArgumentError
@@ -17,8 +29,9 @@ _HEAD = 1 << 18
 _CUDNN_LOG, _TABLE = "cuDNN log", "table"
 _ALSO = "the file also holds {} lines, which are not counted"
 _UNKNOWN = (
-    "it is not a cuDNN log, a PyTorch trace or error, XLA's custom calls, MIOpenDriver commands, pycudnn's own JSON, "
-    f"or a table that names the columns input and weight in its first {table.HEADER_WITHIN_LINES} lines"
+    "it is not a cuDNN log, a cudnn-frontend graph, a PyTorch trace or error, XLA's custom calls, "
+    "MIOpenDriver commands, pycudnn's own JSON, "
+    f"or a table that names the columns input and weight in its first {table_header.WITHIN_LINES} lines"
 )
 
 
@@ -35,7 +48,11 @@ _RECORDINGS = (
     _Log("MIOpenDriver commands", miopen.occurs_in, miopen.read),
 )
 # A message shows only a few calls, so a recording in the same file is read instead.
-_MESSAGES = (_Log("PyTorch error", torch_error.occurs_in, torch_error.read), _Log("XLA text", xla.occurs_in, xla.read))
+_MESSAGES = (
+    _Log("PyTorch error", torch_error.occurs_in, torch_error.read),
+    _Log("XLA text", xla.occurs_in, xla.read),
+    _Log("cudnn-frontend graph", frontend.occurs_in, frontend.read),
+)
 
 
 def read(*names: str, dtype: str | None = None, layout: str | None = None) -> Workload:
@@ -102,7 +119,7 @@ def _read(pieces: Iterator[str], constants: dict[str, str]) -> tuple[str | None,
         if kind := json_files.kind_of(head):
             json_files.read(kind, pieces, tally)
             return kind, tally
-        header = table.find_header(head, is_whole=len(head) < _HEAD)
+        header = table_header.find(head, is_whole=len(head) < _HEAD)
         # A line of a traceback may look like a header: "input, weight, bias, ...".
         if header and (header.line == 1 or not _first_in(head, _MESSAGES)):
             table.read(source.blocks(pieces), header, constants, tally)
@@ -114,7 +131,7 @@ def _read(pieces: Iterator[str], constants: dict[str, str]) -> tuple[str | None,
         return kind, tally
     if json_files.KNOWN_KEY.search(head):
         raise ArgumentError("other text stands before the JSON; remove it")
-    raise ArgumentError(table.why_no_header(head) or _UNKNOWN)
+    raise ArgumentError(table_header.why_none(head) or _UNKNOWN)
 
 
 def _first_in(text: str, logs: Iterable[_Log]) -> _Log | None:
@@ -143,10 +160,12 @@ def _read_logs(blocks: Iterator[Block]) -> tuple[str | None, Tally]:
 
 def _read_log(blocks: Iterator[Block], logs: Iterable[_Log]) -> tuple[str | None, Tally]:
     tally = Tally()
+    previous: list[Block] = []  # A message may start a few lines above the words by which it is recognised.
     for block in blocks:
         if log := _first_in(block.text, logs):
-            log.read(_warning_of_other_logs(chain([block], blocks), log, tally), tally)
+            log.read(_warning_of_other_logs(chain(previous, [block], blocks), log, tally), tally)
             return log.kind, tally
+        previous = [block]
     return None, tally
 
 

@@ -10,6 +10,8 @@ from pycudnn.problem import Problem
 
 FUSED = "a convolution fused with other operations is counted on its own, without its algorithm"
 FLIPPED = "a call flips its filter, but is counted as the cross-correlation of the same shapes"
+HALF_SUMS = "a call sums in float16, but is counted as one that sums in float32"
+MIXED_LAYOUTS = "the input and output differ in layout; the input's is taken for both"
 
 
 class Tensor(NamedTuple):

@@ -19,8 +19,8 @@ def problems(
         list[str],
         Argument(
             metavar="FILE...",
-            help="A cuDNN log, a PyTorch trace or error, XLA's custom calls, MIOpenDriver commands, a table, "
-            "or our own JSON. "
+            help="A cuDNN log, a cudnn-frontend graph, a PyTorch trace or error, XLA's custom calls, "
+            "MIOpenDriver commands, a table, or our own JSON. "
             "It may be gzipped; - is standard input. Several files are merged.",
         ),
     ],

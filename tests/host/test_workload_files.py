@@ -29,6 +29,7 @@ SAMPLES = {name: recording(name) for name in RECORDINGS} | {
         for n in range(1, 30)
     ),
     "xla": sample("xla_custom_call.txt"),
+    "frontend": sample("frontend_graph.txt"),
     "table by axis": "N,C,H,W,K,R,S,pad_h,dtype\n" + "".join(f"{n},4,9,9,8,3,3,1,bf16\n" for n in range(1, 30)),
     "problems": json.dumps(sorted(map(arguments_of, net_passes(as_cudnn_sees_them=False)), key=str), indent=1),
 }

@@ -212,7 +212,7 @@ def test_a_log_cut_at_either_end_gives_what_is_whole():
 
 
 @pytest.mark.parametrize(
-    ("name", "direction", "ran", "version", "notes"),
+    ("name", "direction", "ran", "version", "warnings"),
     [
         ("cudnn8_callback.log", "backward_filter", {"fixed:1,default": 1}, "8.2.0", ()),
         (

@@ -212,7 +212,7 @@ def test_equal_instructions_count_once_for_each_name_and_module():
 
 
 @pytest.mark.parametrize(
-    ("config", "ran", "notes"),
+    ("config", "ran", "warnings"),
     [
         (CONFIG % ENGINE, {"graph:engine34,k2=5,k14=0": 1}, 0),
         (CONFIG % '{"algo_id":"1"}', {"graph:engine1": 1}, 0),
