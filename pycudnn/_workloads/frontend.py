@@ -116,7 +116,8 @@ def _problem(node: dict[str, Any], graph: dict[str, Any]) -> tuple[Problem, tupl
     # A virtual tensor is never stored, so it follows the layout of one that is.
     stored = next((each for each in (x, y, w) if each.dtype and len(each.strides) == len(each.shape) > 2), None)
     is_last = stored is None or is_channels_last(stored.shape, stored.strides)
-    problem, warnings = problem_of(*(_with_strides(each, is_last) for each in (x, w, y)), direction, **geometry)
+    x, w, y = (_with_strides(each, is_last) for each in (x, w, y))
+    problem, warnings = problem_of(x, w, y, direction, **geometry)
     if node.get("math_mode") == "CONVOLUTION":
         warnings += (FLIPPED,)
     if (node.get("compute_data_type") or context.get("compute_data_type")) == "HALF":
