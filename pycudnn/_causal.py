@@ -1,6 +1,8 @@
 """The short causal depthwise convolution of language models, as functions of any arrays. See docs/causal.md."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from pycudnn import _checks
@@ -18,7 +20,7 @@ from pycudnn._ops.causal import (
     CausalUpdate,
 )
 from pycudnn.errors import ArgumentError, ArgumentTypeError
-from pycudnn.options import Options
+from pycudnn.options import Options, checked_options
 
 _SILU = ("silu", "swish")
 # There is no leaner algorithm to fall back on.
@@ -48,6 +50,7 @@ def causal_conv1d(
     dilation: int = 1,
     out: Any = None,
     stream: Any = None,
+    options: Options | None = None,
 ) -> Any:
     """y[t] = activation(bias + sum over k of weight[k] * x[t - (width - 1 - k) * dilation]), for each channel.
 
@@ -60,12 +63,13 @@ def causal_conv1d(
         initial_states: (rows or sequences, channels, (width - 1) * dilation): what comes before x, else zeros.
         final_states_out: where the final states go. They have the form of the initial ones.
         activation: None, or "silu" or "swish", which are the same.
+        options: only `verify` and `allocator` count.
     """
     with_states = _checks.flag("return_final_states", return_final_states)
     keywords = CausalForward, is_silu(activation), checked_dilation(dilation), with_states
     states = final_states_out if return_final_states else None
     arrays = [x, weight, bias, seq_idx, cu_seqlens, initial_states, out, states]
-    _FORWARD.invoke(arrays, keywords, 1.0, 0.0, stream, _OPTIONS)
+    _FORWARD.invoke(arrays, keywords, 1.0, 0.0, stream, _usable(options))
     return (arrays[-2], arrays[-1]) if return_final_states else arrays[-2]
 
 
@@ -83,6 +87,7 @@ def causal_conv1d_backward(
     dilation: int = 1,
     out: Sequence[Any] | None = None,
     stream: Any = None,
+    options: Options | None = None,
 ) -> CausalGradients:
     """The gradients of `causal_conv1d`, from those of y and, if given, of the final states. They repeat bit for bit.
 
@@ -95,7 +100,7 @@ def causal_conv1d_backward(
         if source is None and target is not None:
             raise ArgumentError(f"out has an array for d{name}, but {name} is None")
     keywords = CausalBackward, is_silu(activation), checked_dilation(dilation)
-    _BACKWARD.invoke(arrays, keywords, 1.0, 0.0, stream, _OPTIONS)
+    _BACKWARD.invoke(arrays, keywords, 1.0, 0.0, stream, _usable(options))
     return CausalGradients(*arrays[-4:])
 
 
@@ -110,6 +115,7 @@ def causal_conv1d_update(
     *,
     out: Any = None,
     stream: Any = None,
+    options: Options | None = None,
 ) -> Any:
     """The decode step: convolves new tokens with what `conv_state` holds of earlier ones, and enters them there.
 
@@ -120,7 +126,7 @@ def causal_conv1d_update(
         conv_state_indices: (batch,) distinct slots. A row whose slot does not exist gives zeros and changes nothing.
     """
     arrays = [x, conv_state, weight, bias, cache_seqlens, conv_state_indices, out]
-    _UPDATE.invoke(arrays, (CausalUpdate, is_silu(activation)), 1.0, 0.0, stream, _OPTIONS)
+    _UPDATE.invoke(arrays, (CausalUpdate, is_silu(activation)), 1.0, 0.0, stream, _usable(options))
     return arrays[-1]
 
 
@@ -143,6 +149,16 @@ def checked_dilation(dilation: Any) -> int:
 
 def checked_state_length(length: Any) -> int:
     return _checks.integer("state_len", length, 0, MOST_WIDTH * MOST_DILATION)
+
+
+def _usable(options: Any) -> Options:
+    return _OPTIONS if options is None else _narrowed(checked_options(options))
+
+
+@lru_cache(16)
+def _narrowed(options: Options) -> Options:
+    """With one algorithm, the other options have nothing to bear on."""
+    return replace(_OPTIONS, verify=options.verify, allocator=options.allocator)
 
 
 def _bind(arguments: Arguments) -> Call:

@@ -94,6 +94,10 @@ class Operands(dict[str, Operand]):
         return Operands.of(operand for operand in self.values() if operand.is_written)
 
     @property
+    def nbytes(self) -> int:
+        return sum(operand.nbytes for operand in self.values())
+
+    @property
     def accumulates(self) -> bool:
         """Whether a call may bring a nonzero beta."""
         return any(operand.access is Access.UPDATE for operand in self.values())

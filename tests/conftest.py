@@ -16,12 +16,22 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "seeds(count): run the test with that many values of `seed`")
     config.addinivalue_line("markers", "quick: the sample of the GPU tests that runs in four minutes on 16 cores")
+    config.addinivalue_line("markers", "quick_when(**values): quick where each named parameter has such a value")
     config.addinivalue_line("markers", "needs_memory: may be skipped on a small GPU, even with --require-gpu")
 
 
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("seeds"):
         metafunc.parametrize("seed", range(max(round(marker.args[0] * metafunc.config.getoption("--seeds")), 1)))
+
+
+def pytest_itemcollected(item):
+    """A value of `quick_when` may be a tuple of several. A test may have the marker more than once."""
+    for marker in item.iter_markers("quick_when"):
+        wanted = {name: each if isinstance(each, tuple) else (each,) for name, each in marker.kwargs.items()}
+        if all(item.callspec.params[name] in values for name, values in wanted.items()):
+            item.add_marker(pytest.mark.quick)
+            return
 
 
 @pytest.fixture(scope="session", autouse=True)

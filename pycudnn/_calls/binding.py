@@ -1,7 +1,7 @@
 """From an operation and a call's arguments to a `Call`: chooses the program, and adds the copies that it needs."""
 
 import logging
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from pycudnn import _search
 from pycudnn._cache import Cache
@@ -11,7 +11,7 @@ from pycudnn._calls.host import HostCall
 from pycudnn._calls.resizing import resizer_of
 from pycudnn._launch.copying import through_workspace
 from pycudnn._launch.in_place import reading_in_place
-from pycudnn._operands import Operands
+from pycudnn._operands import Operands, Strided
 from pycudnn._ops.operation import Operation
 from pycudnn._runtime.gpu import gpu
 from pycudnn.errors import ArgumentError, NotSupportedError
@@ -44,11 +44,18 @@ def bind(operation: Operation, arguments: Arguments, results: Operands) -> Call:
         operation, slices, options, target, testbed, arguments.has_run, is_training
     )
     program, in_place = reading_in_place(choice.program, slices) if slices and not demand else (choice.program, ())
+
+    def changes_of(names: Iterable[str]) -> dict[str, tuple[Strided, Strided]]:
+        return {name: (forms[name], operands[name].strided) for name in names}
+
+    if in_place and not _search.may_read_in_place(program, choice.program, operation, changes_of(in_place), testbed):
+        program, in_place = choice.program, ()
     copied = _copied(faults, in_place, options)
     if reasons := "; ".join(copied.values()):
         logging.getLogger("pycudnn").info("a copy is made: %s", reasons)
-    changes = {name: (forms[name], operands[name].strided) for name in copied}
-    complete = through_workspace(program, operands, changes, target) if changes else program
+    complete = through_workspace(program, operands, changes_of(copied), target) if copied else program
+    if copied and complete.verdict_keys:
+        _search.verify_copies(operands, changes_of(copied), testbed)
     call = GpuCall.of(operation, arguments, results, target, complete)
     call.demand = demand
     if reasons and options.copy == "warn":

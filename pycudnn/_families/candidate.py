@@ -50,7 +50,7 @@ class Candidate:
     suspect: bool = False
     # Whether it only joins parts that were each chosen on their own.
     is_joined: bool = False
-    # False if verifying its parts is all that can be done.
+    # False if it cannot be verified at its own size. Then `verify` has its kernels verified, as new ones are.
     verifiable: bool = True
     # Whether it is a kernel of ours, which a cost model has ranked.
     is_own_kernel: bool = False

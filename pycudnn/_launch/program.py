@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pycudnn._launch.routines import Routine
+from pycudnn._launch.routines import KernelCall, Routine
+from pycudnn._runtime.device import Kernel
 from pycudnn._strides import round_up
 
 TEMPORARY_ALIGNMENT = 256
@@ -63,6 +64,15 @@ class Program:
     @property
     def plain_launches(self) -> tuple[Launch, ...]:
         return self.launches if self.shortcut is None else self.shortcut
+
+    @property
+    def kernels(self) -> set[Kernel]:
+        routines = (each.routine for each in (*self.launches, *(self.shortcut or ())))
+        return {each.kernel for each in routines if isinstance(each, KernelCall)}
+
+    @property
+    def verdict_keys(self) -> set[str]:
+        return {each.verdict_key for each in self.kernels if each.verdict_key}
 
     def __add__(self, other: "Program") -> "Program":
         return Program.joined((self, other))

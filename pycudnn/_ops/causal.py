@@ -5,7 +5,7 @@ An operand is named like the argument that gives it. Each operation is made for 
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from pycudnn import _causal_reference as reference
@@ -14,8 +14,9 @@ from pycudnn._families import causal
 from pycudnn._families.candidate import Candidate
 from pycudnn._launch.program import Program
 from pycudnn._operands import Access, Operand, Operands, Strided
-from pycudnn._ops.operation import Choose, Operation, Values
-from pycudnn._runtime.device import Device
+from pycudnn._ops import causal_sampling
+from pycudnn._ops.operation import Choose, Operation, Readable, Sample, Values
+from pycudnn._runtime.device import Device, Limits
 from pycudnn._strides import Shape, is_channels_last
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.options import Options
@@ -65,11 +66,22 @@ class _Causal(Operation):
         return 1
 
     def candidates(self, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
-        forms = {
-            name: _with_three_axes(name, self._given.get(name, each.strided)) for name, each in self.operands.items()
-        }
+        forms = {name: _with_three_axes(name, self.form_of(name)) for name in self.operands}
         task = causal.CausalTask(forms, self.silu, self.dilation)
         yield Candidate("causal:kernels", partial(self._build, task, device), verifiable=False, is_own_kernel=True)
+
+    def form_of(self, name: str) -> Strided:
+        operand = self.operands[name]
+        return self._given.get(name, operand.strided) if operand.in_place else operand.strided
+
+    def samples(self, inputs: Mapping[str, Readable], is_brief: bool) -> Iterator[Sample]:
+        yield causal_sampling.sample(self, replace(self, silu=False), inputs)
+
+    def miniature(self, options: Options, limits: Limits) -> Operation:
+        """The results get forms too, since a stride of theirs may be compiled in."""
+        names = (name for name, operand in self.operands.items() if operand.in_place)
+        forms = tuple((name, causal_sampling.shrunk(name, self.form_of(name), self._reach)) for name in names)
+        return replace(self, forms=forms)
 
     @abstractmethod
     def _outputs(self) -> Iterator[Operand]: ...

@@ -17,7 +17,16 @@ from pycudnn._launch.program import Program
 from pycudnn._launch.reduction import channel_sum
 from pycudnn._operands import MAX_ALIGNMENT, Operands, Strided
 from pycudnn._ops import sampling
-from pycudnn._ops.operation import Choose, Operation, Readable, Sample, Specialization, Values, together
+from pycudnn._ops.operation import (
+    MINIATURE_BYTES,
+    Choose,
+    Operation,
+    Readable,
+    Sample,
+    Specialization,
+    Values,
+    together,
+)
 from pycudnn._runtime.device import Device, Limits
 from pycudnn._slices import Slice
 from pycudnn._task import TRANSPOSED_NAMES, Task, lower, problem_operands
@@ -116,8 +125,16 @@ class Convolution(Operation):
         summed = scaled + inputs["residual"] if self.problem.residual else scaled
         return activated(summed, self.problem.activation, self.problem.negative_slope)
 
-    def samples(self, inputs: Mapping[str, Readable]) -> Iterator[Sample]:
-        return sampling.samples(self.problem, self.operands, inputs)
+    def samples(self, inputs: Mapping[str, Readable], is_brief: bool) -> Iterator[Sample]:
+        return sampling.samples(self.problem, self.operands, inputs, is_brief)
+
+    def miniature(self, options: Options, limits: Limits) -> Operation:
+        batch, *rest = self.problem.x_shape
+        if batch < 2 or self.operands.nbytes <= MINIATURE_BYTES:
+            return self
+        half = Convolution(replace(self.problem, x_shape=(batch // 2, *rest)))
+        is_alike = half.specialization(options, limits) == self.specialization(options, limits)
+        return half.miniature(options, limits) if is_alike else self
 
     def specialization(self, options: Options, limits: Limits) -> Specialization | None:
         problem, pins = self.problem, set(self._pins(options)) - {None}

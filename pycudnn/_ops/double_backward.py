@@ -15,7 +15,8 @@ from pycudnn._launch.elementwise import epilogue, scaled_zero
 from pycudnn._launch.program import Program
 from pycudnn._operands import Access, Operands
 from pycudnn._ops.convolution import Convolution
-from pycudnn._ops.operation import Choose, Operation, Specialization, Values, together
+from pycudnn._ops.operation import Choose, Expectation, Operation, Readable, Sample, Specialization, Values, together
+from pycudnn._ops.sampling import sample_positions
 from pycudnn._runtime.device import Device, Limits
 from pycudnn._task import problem_operands
 from pycudnn.options import Options
@@ -64,7 +65,8 @@ class DoubleBackward(Operation):
         parts = [choose(each.convolution, options) for each in self._passes]
         name = "+".join(part.name for part in parts) or "depthwise:empty"
         build, is_stand_in = partial(self._one_after_another, parts, device), any(p.is_stand_in for p in parts)
-        yield Candidate(name, build, is_joined=True, verifiable=False, is_stand_in=is_stand_in)
+        deterministic = all(part.deterministic for part in parts)
+        yield Candidate(name, build, deterministic, is_joined=True, verifiable=False, is_stand_in=is_stand_in)
 
     def specialization(self, options: Options, limits: Limits) -> Specialization | None:
         return together([each.convolution.specialization(options, limits) for each in self._passes])
@@ -79,6 +81,15 @@ class DoubleBackward(Operation):
                 if ours == output:
                     total += convolution.reference(theirs, factors)
         return total
+
+    def samples(self, inputs: Mapping[str, Readable], is_brief: bool) -> Iterator[Sample]:
+        """The passes are verified on their own. That leaves the outputs that none of them writes."""
+        expectations, written = [], {name for each in self._passes for name in each.names.values()}
+        for name, operand in self.operands.outputs.items():
+            if name not in written and operand.size:
+                values = inputs["ddb"].read_all() if name == "ddy" and "ddb" in self.names else 0.0
+                expectations.append(Expectation(name, sample_positions(operand.shape, (1,), is_brief), values))
+        yield Sample(expectations)
 
     @cached_property
     def _passes(self) -> list[_Pass]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from pycudnn._activations import NEGATIVE_SLOPE
+from pycudnn._dtypes import ITEMSIZE
 from pycudnn._families.candidate import Candidate, Choice
 from pycudnn._operands import Operands, Strided
 from pycudnn._runtime.device import Device, Limits
@@ -20,6 +20,9 @@ Positions = NDArray[np.int64]
 # Searches for one of the operations that another is made of.
 Choose = Callable[["Operation", Options], Choice]
 
+# A miniature's operands need be no smaller than this, all together.
+MINIATURE_BYTES = 64 << 20
+
 
 class Readable(Protocol):
     """An input in device memory."""
@@ -31,25 +34,28 @@ class Readable(Protocol):
 
 
 class Expectation(NamedTuple):
-    """What an output must be: the `activation` of `sums`, each of `terms` products, plus `addend`."""
+    """What an output must be. The operation works out the bound, from the roundings that its result goes through."""
 
     output: str
     # None is the whole output.
     positions: Positions | None
-    sums: Values
-    # The same sums over absolute values, which bound the rounding errors.
-    magnitudes: Values
-    terms: int
-    addend: Values | float = 0.0
-    activation: str | None = None
-    negative_slope: float = NEGATIVE_SLOPE
+    values: Values | float
+    # How far each element may be from its value.
+    bound: Values | float = 0.0
+    # How much further it may be for a candidate that is only as precise as TF32.
+    tf32_allowance: float = 0.0
 
 
 class Sample(NamedTuple):
-    """A run that verifies a candidate. Its inputs are random, but those in `sparse` are zero outside some positions."""
+    """A run that verifies a candidate. Its inputs are random in [-1, 1], but for those in `sparse` and `given`."""
 
     expectations: list[Expectation]
+    # These inputs are zero outside some positions.
     sparse: Mapping[str, Positions] = {}
+    # These operands get their values before each run: indices, and what is updated in place.
+    given: Mapping[str, Values] = {}
+    # What holds after one more run with a beta of 1. It is empty unless the operation accumulates.
+    accumulated: Sequence[Expectation] = ()
 
 
 class Specialization(NamedTuple):
@@ -86,9 +92,18 @@ class Operation(ABC):
         """What becomes of alpha times the `reference`, before beta times the old output is added."""
         return scaled
 
-    def samples(self, inputs: Mapping[str, Readable]) -> Iterator[Sample]:
-        """Given random inputs. Only an operation whose candidates are `verifiable` needs them."""
-        return iter(())
+    @abstractmethod
+    def samples(self, inputs: Mapping[str, Readable], is_brief: bool) -> Iterator[Sample]:
+        """Says what to expect of some random operands. `is_brief` asks for less of it, since a call is waiting."""
+
+    def miniature(self, options: Options, limits: Limits) -> "Operation":
+        """Returns an operation on smaller operands that gets the same kernels, for verifying those."""
+        return self
+
+    def form_of(self, name: str) -> Strided:
+        """Returns how an operand lies in memory, with the least alignment that it may have."""
+        operand = self.operands[name]
+        return operand.strided._replace(alignment=max(self.alignment, ITEMSIZE[operand.dtype]))
 
     def has_rivals(self, options: Options) -> bool:
         """Not if it has one candidate at most, so that nothing is timed or kept."""

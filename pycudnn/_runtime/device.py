@@ -64,6 +64,8 @@ class Kernel:
     launcher: int = 0
     # Whether it may be set up while the kernel before it finishes. Each of ours begins by waiting for that one.
     starts_early: bool = False
+    # Under which it has a verdict, if it is loaded and our tests have not run on its compiler and card.
+    verdict_key: str | None = None
 
 
 _kernels = Cache[Kernel](1024, "kernels")

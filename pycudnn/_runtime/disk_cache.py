@@ -1,4 +1,4 @@
-"""Compiled kernels on disk, and notes on how they were chosen, shared between processes.
+"""Compiled kernels on disk, the verdicts on them, and notes on how they were chosen, shared between processes.
 
 An entry is one file, named by its key: the format version, the content, and the SHA-256 of the key and both. A kernel's
 content is its registers, its local bytes and the cubin. A file appears by an atomic rename. Whatever is wrong with one
@@ -54,6 +54,14 @@ def write_note(key: str, content: bytes) -> None:
     _write(key, "note", content)
 
 
+def read_verdict(key: str) -> bytes | None:
+    return _read(key, "verdict")
+
+
+def write_verdict(key: str, content: bytes) -> None:
+    _write(key, "verdict", content)
+
+
 def _read(key: str, suffix: str) -> bytes | None:
     try:
         data = (folder() / f"{key}.{suffix}").read_bytes()
@@ -86,7 +94,8 @@ def _digest(key: str, body: bytes) -> bytes:
 def _trim(directory: Path) -> None:
     """Deletes the oldest entries beyond the limit, and with them the drafts of writers that were killed."""
     entries = []
-    for path in (*directory.glob("*.kernel"), *directory.glob("*.note"), *directory.glob(DRAFT_FOLDERS)):
+    patterns = "*.kernel", "*.note", "*.verdict", DRAFT_FOLDERS
+    for path in (path for pattern in patterns for path in directory.glob(pattern)):
         with contextlib.suppress(FileNotFoundError):
             status = path.stat()
             entries.append((status.st_mtime_ns, status.st_size, path))

@@ -32,7 +32,7 @@ class Gpu(Device):
         self.context = int(driver.call("cuDevicePrimaryCtxRetain", device))
         self._get_context = driver.bindings().cuCtxGetCurrent
         self._capture_status = driver.bindings().cuStreamIsCapturing
-        self._handles = Handles(self._creating_a_handle)
+        self._handles = Handles(self.beside_captures)
 
     def is_current(self) -> bool:
         return int(self._get_context()[1]) == self.context
@@ -56,8 +56,8 @@ class Gpu(Device):
         return self._handles
 
     @contextmanager
-    def _creating_a_handle(self) -> Iterator[None]:
-        """A new handle allocates memory, which ruins a capture unless the thread's capture mode is relaxed."""
+    def beside_captures(self) -> Iterator[None]:
+        """Relaxes the thread's capture mode, since allocating or waiting would otherwise ruin a capture."""
         relaxed = driver.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         with self.current():
             mode = driver.call("cuThreadExchangeStreamCaptureMode", relaxed)
@@ -69,7 +69,12 @@ class Gpu(Device):
     @cached_property
     def timing_stream(self) -> int:
         """The search's own. The device must be current."""
-        return int(driver.call("cuStreamCreate", driver.bindings().CUstream_flags.CU_STREAM_NON_BLOCKING))
+        return _new_stream()
+
+    @cached_property
+    def verifying_stream(self) -> int:
+        """For verifying a kernel while the caller's stream is being captured. The device must be current."""
+        return _new_stream()
 
     @cached_property
     def memory(self) -> MemoryPool:
@@ -137,6 +142,10 @@ def device_at(address: int) -> int:
     ordinal = driver.bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     with gpu().current():
         return int(driver.call("cuPointerGetAttribute", ordinal, address))
+
+
+def _new_stream() -> int:
+    return int(driver.call("cuStreamCreate", driver.bindings().CUstream_flags.CU_STREAM_NON_BLOCKING))
 
 
 def _read_limits(device: Any) -> Limits:

@@ -1,6 +1,6 @@
 """Loading a kernel onto a GPU."""
 
-from pycudnn._runtime import driver
+from pycudnn._runtime import driver, verdicts
 from pycudnn._runtime.device import Kernel, Limits
 from pycudnn._runtime.nvrtc import compile_kernel
 from pycudnn._runtime.source import Source
@@ -13,6 +13,7 @@ def load_kernel(source: Source, limits: Limits) -> Kernel:
     function = driver.call("cuModuleGetFunction", module, source.name.encode())
     launcher = driver.address("cuLaunchKernelEx")
     kernel = Kernel(source.name, registers, local_bytes, int(function), launcher, driver.can_start_early(limits.arch))
+    kernel.verdict_key = verdicts.key_of(cubin, limits)
     driver.release_with(kernel, "cuModuleUnload", module)
     dynamic_shared = driver.bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     driver.call("cuFuncSetAttribute", function, dynamic_shared, limits.shared_bytes_per_block)

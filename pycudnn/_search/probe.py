@@ -1,21 +1,22 @@
 """`Probe`: scratch memory between guard bands, which the host can look into."""
 
+import math
 from struct import pack
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pycudnn._dtypes import ITEMSIZE
+from pycudnn._dtypes import INTEGERS, ITEMSIZE
 from pycudnn._launch.elementwise import THREADS, fill_random, grid_for
 from pycudnn._launch.program import Program
 from pycudnn._launch.routines import KernelCall
-from pycudnn._operands import Operand
+from pycudnn._operands import MAX_ALIGNMENT, Strided
 from pycudnn._ops.operation import Positions, Values
 from pycudnn._runtime.device import LaunchShape
 from pycudnn._runtime.source import C_TYPES, Source
 from pycudnn._search.testbed import Testbed
-from pycudnn._strides import ceil_div
+from pycudnn._strides import array_at, ceil_div
 
 # All bits set are NaN in every dtype.
 NAN_BYTE = 0xFF
@@ -30,56 +31,84 @@ class Guarded:
         self._testbed, self._nbytes = testbed, nbytes
         total = 2 * _GUARD_BYTES + misalignment + nbytes
         start, self._owner = testbed.allocate(total)
-        self.address = start + _GUARD_BYTES + misalignment
+        self.start = start + _GUARD_BYTES + misalignment
         testbed.gpu.fill(start, NAN_BYTE, total, testbed.stream)
 
     def fill(self, byte: int) -> None:
-        self._testbed.gpu.fill(self.address, byte, self._nbytes, self._testbed.stream)
+        self._testbed.gpu.fill(self.start, byte, self._nbytes, self._testbed.stream)
 
     def guards_are_intact(self) -> bool:
-        starts = (self.address - _GUARD_BYTES, self.address + self._nbytes)
+        starts = (self.start - _GUARD_BYTES, self.start + self._nbytes)
         return all(
             (self._testbed.gpu.read(start, _GUARD_BYTES, self._testbed.stream) == NAN_BYTE).all() for start in starts
         )
 
 
 class Probe(Guarded):
-    def __init__(self, operand: Operand, testbed: Testbed, misalignment: int) -> None:
-        super().__init__(operand.nbytes, testbed, misalignment and max(misalignment, ITEMSIZE[operand.dtype]))
-        self.operand = operand
+    """An array of any strides. Filling it, and its digest, take in the gaps between its elements too."""
+
+    def __init__(self, form: Strided, testbed: Testbed) -> None:
+        (low, high), itemsize = form.span, ITEMSIZE[form.dtype]
+        super().__init__(high - low, testbed, (form.alignment + low) % MAX_ALIGNMENT)
+        self.address = self.start - low
+        self._form, self._first, self._count = form, -low // itemsize, (high - low) // itemsize
+        # The kernels know no integers, and take their bits for those of floats.
+        self._float = f"float{8 * itemsize}" if form.dtype in INTEGERS else form.dtype
+
+    @property
+    def gaps(self) -> int:
+        """How many elements would fit between its own."""
+        return self._count - math.prod(self._form.shape)
 
     def randomize(self, seed: int) -> None:
-        filling = fill_random(self.operand.size, self.operand.dtype, seed, self._testbed.gpu)
-        self._testbed.run(filling, target=self.address)
+        self._testbed.run(fill_random(self._count, self._float, seed, self._testbed.gpu), target=self.start)
 
     def digest(self) -> tuple[int, int]:
         """A hash of all the bits, and how many elements are not finite."""
-        blocks = min(ceil_div(self.operand.size, 8 * THREADS), _DIGEST_BLOCKS)
+        blocks = min(ceil_div(self._count, 8 * THREADS), _DIGEST_BLOCKS) or 1
         results, _owner = self._testbed.allocate(16 * blocks)
         shape = LaunchShape(blocks, THREADS, 8 * THREADS)
-        self._launch("DIGEST", shape, (results,), pack("q", self.operand.size))
+        self._launch("DIGEST", shape, (results,), pack("q", self._count))
         totals = (
             self._testbed.gpu.read(results, 16 * blocks, self._testbed.stream).view(np.uint64).reshape(-1, 2).sum(0)
         )
         return int(totals[0]), int(totals[1])
 
     def read_all(self) -> Values:
-        flat = self._move("GATHER", np.zeros(1, np.int64), self.operand.size, 1)
-        strides = [stride * flat.itemsize for stride in self.operand.strides]
-        return np.lib.stride_tricks.as_strided(flat, self.operand.shape, strides)
+        return self._move("GATHER", *self._all_rows()).reshape(self._form.shape)
+
+    def write_all(self, values: Values) -> None:
+        shape, strides, dtype = self._form[:3]
+        if dtype not in INTEGERS:
+            self._move("SCATTER", *self._all_rows(), np.asarray(values, np.float64))
+        elif self._count:
+            memory = np.zeros(self._count, dtype)
+            array_at(memory[self._first :].ctypes.data, shape, strides, dtype)[...] = values
+            self._testbed.gpu.write(self.start, memory, self._testbed.stream)
 
     def read(self, positions: Positions) -> Values:
-        return self._move("GATHER", self._offsets(positions), self.operand.shape[1], self.operand.strides[1])
+        return self._move("GATHER", *self._rows_at(positions))
 
     def write(self, positions: Positions, rows: Values) -> None:
-        self._move("SCATTER", self._offsets(positions), self.operand.shape[1], self.operand.strides[1], rows)
+        self._move("SCATTER", *self._rows_at(positions), rows)
 
-    def _offsets(self, positions: Positions) -> NDArray[np.int64]:
-        return np.asarray(positions @ np.delete(self.operand.strides, 1))
+    def _rows_at(self, positions: Positions) -> tuple[NDArray[np.int64], int, int]:
+        """Returns where each row starts, and the length and the stride of a row."""
+        shape, strides = self._form[:2]
+        offsets = self._first + positions @ np.delete(strides, 1)
+        return np.where(positions[:, 0] < 0, -1, offsets), shape[1], strides[1]
+
+    def _all_rows(self) -> tuple[NDArray[np.int64], int, int]:
+        (*sizes, length), (*steps, stride) = self._form[:2]
+        offsets = np.array([self._first])
+        for size, step in zip(sizes, steps, strict=True):
+            offsets = np.add.outer(offsets, step * np.arange(size)).ravel()
+        return offsets, length, stride
 
     def _move(self, mode: str, offsets: NDArray[np.int64], channels: int, stride: int, rows: Any = None) -> Values:
         gpu, stream, allocate = self._testbed
-        count = len(offsets) * channels
+        if not (count := len(offsets) * channels):
+            return np.zeros(0)
         (offsets_at, _offsets_owner), (rows_at, _rows_owner) = allocate(offsets.nbytes), allocate(8 * count)
         gpu.write(offsets_at, offsets, stream)
         if rows is not None:
@@ -88,5 +117,5 @@ class Probe(Guarded):
         return gpu.read(rows_at, 8 * count, stream).view(np.float64).reshape(-1, channels)
 
     def _launch(self, mode: str, shape: LaunchShape, pointers: tuple[int, ...], constants: bytes) -> None:
-        kernel = self._testbed.gpu.kernel(Source.of("inspect", T=C_TYPES[self.operand.dtype], **{mode: 1}))
-        self._testbed.run(Program.of(KernelCall(kernel, shape, constants), self.address, *pointers))
+        kernel = self._testbed.gpu.kernel(Source.of("inspect", T=C_TYPES[self._float], **{mode: 1}))
+        self._testbed.run(Program.of(KernelCall(kernel, shape, constants), self.start, *pointers))

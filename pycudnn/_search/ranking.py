@@ -13,7 +13,7 @@ from pycudnn._cache import Cache
 from pycudnn._families.candidate import Candidate, Choice, Reason
 from pycudnn._ops.operation import Operation
 from pycudnn._runtime.device import Device
-from pycudnn._search import on_disk
+from pycudnn._search import new_kernels, on_disk
 from pycudnn._search.entry import Entry
 from pycudnn._search.result import SearchResult, Trial, within_limit
 from pycudnn._search.store import Entries, warn_once
@@ -133,7 +133,7 @@ class _Search:
 
     def _first_usable(self, trials: Iterable[Trial]) -> Trial:
         rejected = []
-        for trial in trials:
+        for trial in map(self._with_kernels_verified, trials):
             if trial.program:
                 return trial
             level = logging.WARNING if trial.reason in (Reason.WRONG, Reason.OUT_OF_MEMORY) else logging.DEBUG
@@ -142,6 +142,15 @@ class _Search:
             if self._options.deterministic and trial.reason is Reason.OUT_OF_MEMORY:
                 break  # With more memory free, this one would have been chosen.
         raise self._nothing_applies(rejected)
+
+    def _with_kernels_verified(self, trial: Trial) -> Trial:
+        def rebuild(operation: Operation) -> Trial | None:
+            search = _Search(operation, self._options, self._device, None)
+            if operation.has_rivals(self._options) or operation.pin(self._options):
+                return search._rebuilt(trial.result.name)
+            return next(map(search._tuner.attempt, search._candidates()), None)
+
+        return new_kernels.verified(trial, self._operation, self._options, self._device, self._testbed, rebuild)
 
     def _announced(self, trial: Trial, why: str, was_stored: bool = False) -> Choice:
         assert trial.program is not None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pycudnn._families.candidate import Candidate, Objection, Reason
 from pycudnn._launch.program import Program
+from pycudnn._runtime import verdicts
 from pycudnn._runtime.device import Device
 from pycudnn.errors import Error, NotSupportedError, OutOfMemoryError
 from pycudnn.options import Options
@@ -81,9 +82,19 @@ def attempt(candidate: Candidate, options: Options, device: Device) -> Trial:
     except Error as error:
         return Trial(result, candidate).failed(error)
     result = replace(result, workspace_bytes=program.workspace_bytes, build_seconds=time.perf_counter() - start)
+    if fault := known_fault(program):
+        return Trial(result, candidate).rejected(Reason.WRONG, fault)
     if program.workspace_bytes > options.workspace_limit:
         return Trial(within_limit(result, options), candidate, None, Reason.WORKSPACE)
     return Trial(result, candidate, program)
+
+
+def known_fault(program: Program) -> str | None:
+    """Returns how one of its kernels has failed verification before, or all of them have together."""
+    if not (keys := program.verdict_keys):
+        return None
+    fault = next(filter(None, map(verdicts.fault_of, (*keys, verdicts.joint_key(keys)))), None)
+    return fault and f"when its kernel was first verified, {fault}"
 
 
 def tried(trial: Trial, run: Callable[[Trial, Program], Trial]) -> Trial:

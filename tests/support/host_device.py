@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import tempfile
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -47,7 +48,8 @@ class HostDevice(Device):
     limits = replace(described_h100().limits, multiprocessors=2, blocks_per_multiprocessor=2)
     # AddressSanitizer guards the ends of every allocation.
     guard_bytes = 0
-    index = 0
+    index = verifying_stream = 0
+    beside_captures = nullcontext
 
     def is_current(self):
         return True
