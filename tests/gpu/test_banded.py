@@ -12,6 +12,7 @@ SPECIALISED = Options(specialize="now")
 CUDA_CORES = Options(algorithm="depthwise", allow_banded=False, specialize="now")
 
 
+@pytest.mark.quick_when(dtype="float16", direction="forward", layout="channels_last")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("direction", PASSES)
 @pytest.mark.parametrize(

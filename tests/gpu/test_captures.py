@@ -34,6 +34,7 @@ def route(request, torch):
         yield request.param
 
 
+@pytest.mark.quick_when(layer="grouped", dtype="float32")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_warm_call_on_another_stream_leaves_a_capture_alone(torch, route, layer, dtype):
@@ -54,6 +55,7 @@ def test_a_warm_call_on_another_stream_leaves_a_capture_alone(torch, route, laye
     torch.testing.assert_close(captured, [expected] * 2, rtol=0, atol=0.01)
 
 
+@pytest.mark.quick_when(route="enable")
 def test_captures_on_many_streams_beside_a_thread_that_keeps_calling(torch, route):
     call, stop = gradients(torch, "grouped", route, torch.float32), threading.Event()
     expected = call()

@@ -39,6 +39,7 @@ def test_what_pytorch_ran_is_set_against_the_best_and_the_printed_names_can_be_p
     assert len(command("store", "list", store, "--json").data["entries"]) == 13
 
 
+@pytest.mark.quick
 def test_what_the_rules_exclude_is_timed():
     problem = ("--input", "32x64x28x28", "--weight", "64x64x3x3", "--padding", 1, "--direction", "backward_filter")
     (found,) = command("search", *problem, "--deterministic", "--workspace-limit", 4096, "--json").data["searches"]

@@ -20,12 +20,14 @@ from tests.support.tensors import as_float64
 DENSE = Problem((2, 4, 6, 5), (6, 2, 3, 2), dtype="float32", groups=2, padding=1)
 
 
+@pytest.mark.quick_when(seed=0)
 @pytest.mark.parametrize("depthwise", [False, True])
 @pytest.mark.seeds(8)
 def test_random_problems_of_any_strides(memory, depthwise, seed):
     check_double_backward(random_problem(seed, depthwise, ["forward"]), COTANGENTS, seed, memory)
 
 
+@pytest.mark.quick_when(rank=1)
 @pytest.mark.parametrize("family", ["graph", "fixed", "loop", "depthwise"])
 @pytest.mark.parametrize(("rank", "transposed"), [(1, True), (3, False)])
 def test_every_family(memory, family, rank, transposed):
@@ -34,6 +36,7 @@ def test_every_family(memory, family, rank, transposed):
     check_double_backward(problem, COTANGENTS, 0, memory, Options(algorithm=family))
 
 
+@pytest.mark.quick_when(batch=0)
 @pytest.mark.parametrize("batch", [0, 2])
 def test_missing_terms(memory, batch):
     problem = replace(DENSE, x_shape=(batch, 4, 6, 5), accumulate=True)

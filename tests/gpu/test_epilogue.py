@@ -16,6 +16,7 @@ from tests.support.storage import check_any_strides
 FAMILIES = ["depthwise", "depthwise:general", "graph", "fixed", "loop", "matmul"]
 
 
+@pytest.mark.quick_when(dtype="bfloat16", activation="silu", residual=True, layout="channels_last")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("residual", [False, True])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -34,11 +35,13 @@ def test_any_layer(gpu, memory, family, seed):
     check_family(problem, seed // 3, family, gpu, memory, most=2)
 
 
+@pytest.mark.quick_when(algorithm="graph")
 @pytest.mark.parametrize("algorithm", ["depthwise", "graph"])
 def test_extreme_values(memory, algorithm):
     check_extreme_values(algorithm, memory)
 
 
+@pytest.mark.quick_when(seed=1)
 @pytest.mark.seeds(28)
 def test_any_strides(memory, seed):
     check_any_strides(with_random_epilogue(random_problem(seed, seed % 3 == 0, ("forward",)), seed), seed, memory)

@@ -21,6 +21,7 @@ EXAMPLES = {
 }
 
 
+@pytest.mark.quick_when(script=(ROOT / "examples/raw_pointers_in_a_graph.py", ROOT / "examples/cupy_autograd.py"))
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_example(script, request):
     libraries, arguments = EXAMPLES[script.stem]

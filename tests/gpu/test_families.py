@@ -15,12 +15,14 @@ from tests.support.storage import check_any_strides
 from tests.support.workers import Worker, build_cudnn6
 
 
+@pytest.mark.quick_when(seed=(0, 4, 8))
 @pytest.mark.parametrize("family", ["graph", "fixed", "loop"])
 @pytest.mark.seeds(120)
 def test_dense_and_grouped(gpu, memory, family, seed):
     check_family(random_problem(seed, depthwise=False), seed // 24, family, gpu, memory)
 
 
+@pytest.mark.quick_when(family=("graph", "fixed", "loop"), seed=3)
 @pytest.mark.parametrize("family", ["graph", "fixed", "loop", "depthwise"])
 @pytest.mark.seeds(24)
 def test_depthwise(gpu, memory, family, seed):
@@ -43,6 +45,7 @@ def test_shapes_that_the_fastest_engines_take(gpu, memory, family, taps, seed):
     check_family(problem, 0, family, gpu, memory)
 
 
+@pytest.mark.quick_when(depthwise=False, seed=(1, 3))
 @pytest.mark.parametrize("depthwise", [False, True])
 @pytest.mark.seeds(32)
 def test_the_functions_take_any_strides(memory, depthwise, seed):

@@ -54,6 +54,7 @@ def check_trials(trials, problem, gpu, memory):
             check_program(trial.program, trial.result.name, oracle, gpu, memory, trial.is_coarse)
 
 
+@pytest.mark.quick_when(layout="channels_last", dtype="bfloat16", epilogue="bias,residual,relu")
 @pytest.mark.parametrize("epilogue", EPILOGUES)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("taps", "layout"), [(1, "channels_last"), *((3, each) for each in LAYOUTS)])
@@ -98,6 +99,7 @@ def test_a_nan_passes_through_every_engine(gpu, torch, taps, dtype, activation):
         assert pinned[y.isnan()].isnan().all(), trial.result.name
 
 
+@pytest.mark.quick_when(epilogue="bias,residual,relu")
 @pytest.mark.parametrize("epilogue", ["bias", "bias,residual", "bias,residual,relu"])
 @pytest.mark.parametrize("taps", [1, 3])
 def test_calls_that_are_not_plain_and_a_capture(torch, taps, epilogue):

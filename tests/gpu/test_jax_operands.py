@@ -6,6 +6,7 @@ import pytest
 import pycudnn
 
 
+@pytest.mark.quick
 def test_a_call_is_done_with_a_jax_input_when_it_returns(torch, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = pytest.importorskip("jax")

@@ -19,32 +19,38 @@ from tests.support.slices import check_bias_gradient_in_place
 from tests.support.storage import check_any_strides
 
 
+@pytest.mark.quick_when(seed=(0, 5, 10, 15))
 @pytest.mark.seeds(128)
 def test_any_tiling(gpu, memory, seed):
     check_random_tiling(seed, gpu, memory)
 
 
+@pytest.mark.quick_when(seed=(1, 6))
 @pytest.mark.seeds(96)
 def test_any_tiling_for_any_size(gpu, memory, seed):
     check_random_tiling(seed, gpu, memory, with_epilogue=seed % 7 == 6, for_any_size=True)
 
 
+@pytest.mark.quick_when(seed=(0, 4, 5))
 @pytest.mark.seeds(96)
 def test_any_banding(gpu, memory, seed):
     check_random_banding(seed, gpu, memory)
 
 
+@pytest.mark.quick_when(seed=1)
 @pytest.mark.parametrize("check", [check_random_tiling, check_random_banding])
 @pytest.mark.seeds(48)
 def test_slices_are_read_in_place(gpu, memory, check, seed):
     check(seed, gpu, memory, with_epilogue=seed % 14 > 10, on_slices=True)
 
 
+@pytest.mark.quick_when(seed=0)
 @pytest.mark.seeds(16)
 def test_the_bias_gradient_of_a_slice(gpu, memory, seed):
     check_bias_gradient_in_place(seed, gpu, memory)
 
 
+@pytest.mark.quick_when(seed=(0, 4, 8))
 @pytest.mark.seeds(144)
 def test_any_grouped_tiling_and_box(gpu, memory, seed):
     check_random_boxing(seed, gpu, memory)
@@ -55,11 +61,13 @@ def test_every_grouped_candidate(gpu, memory, seed):
     check_family(narrow_problem(seed), seed, "grouped", gpu, memory)
 
 
+@pytest.mark.quick_when(case=tuple(LARGE_COPIES[:2]))
 @pytest.mark.parametrize("case", LARGE_COPIES)
 def test_large_copies_go_by_tiles_or_vectors(gpu, memory, case):
     check_large_copy(*case, gpu, memory)
 
 
+@pytest.mark.quick_when(seed=2)
 @pytest.mark.parametrize("check", [check_random_tiling, check_random_banding, check_random_boxing])
 @pytest.mark.seeds(28)
 def test_any_epilogue(gpu, memory, check, seed):
@@ -74,11 +82,13 @@ def test_the_epilogue_of_the_simple_kernels(gpu, memory, family, seed):
     )
 
 
+@pytest.mark.quick_when(seed=(0, 2))
 @pytest.mark.seeds(24)
 def test_the_general_kernel(gpu, memory, seed):
     check_family(random_problem(seed, depthwise=True), seed // 3, "depthwise:general", gpu, memory)
 
 
+@pytest.mark.quick_when(seed=0)
 @pytest.mark.seeds(16)
 def test_the_bias_gradient(gpu, memory, seed):
     problem = random_problem(seed, depthwise=False, directions=("backward",), need=(False, False, True))
@@ -115,6 +125,7 @@ def test_a_banded_block_walks_many_items(gpu, memory, shapes, direction, layout)
     check_program(few_blocks, "depthwise:banded", oracle_for(problem, 0), gpu, memory)
 
 
+@pytest.mark.quick_when(accumulate=True)
 @pytest.mark.parametrize("accumulate", [False, True])
 def test_an_empty_batch(gpu, memory, accumulate):
     problem = pycudnn.Problem((0, 5, 6, 8), (3, 5, 5, 6), dtype="float32", direction="backward", accumulate=accumulate)
@@ -131,6 +142,7 @@ def test_the_epilogue(gpu, memory, seed):
     check_program(complete, "graph:stand-in", oracle_for(problem, seed // 8), gpu, memory)
 
 
+@pytest.mark.quick_when(direction="forward")
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_the_kernels_of_the_search(direction):
     problem = pycudnn.Problem((3, 5, 41, 37), (5, 1, 3, 3), dtype="float16", direction=direction, groups=5)
@@ -140,11 +152,13 @@ def test_the_kernels_of_the_search(direction):
     assert pycudnn.search(problem, options)[0].status == "ok"
 
 
+@pytest.mark.quick_when(seed=1)
 @pytest.mark.seeds(40)
 def test_the_causal_passes(memory, seed):
     causal.check_passes(seed, memory)
 
 
+@pytest.mark.quick_when(seed=1)
 @pytest.mark.seeds(30)
 def test_the_causal_decode_step(memory, seed):
     causal.check_update(seed, memory)

@@ -11,11 +11,13 @@ from tests.support.problems import patchify_problem, pointwise_problem
 from tests.support.storage import check_any_strides
 
 
+@pytest.mark.quick_when(seed=(0, 4, 8))
 @pytest.mark.seeds(72)
 def test_every_candidate_is_right(gpu, memory, seed):
     check_family(pointwise_problem(seed), seed // 18, "matmul", gpu, memory)
 
 
+@pytest.mark.quick_when(seed=(0, 5))
 @pytest.mark.seeds(72)
 def test_patchify_layers_are_right(gpu, memory, seed):
     names = check_family(patchify_problem(seed), seed // 18, "matmul", gpu, memory)
@@ -55,6 +57,7 @@ def test_the_untimed_choice_sums_in_float32_and_can_be_pinned(x_shape, filters, 
     assert (result.name, result.status, result.reason) == (name, "ok", "")
 
 
+@pytest.mark.quick
 def test_a_bias_takes_no_launch_of_its_own():
     problem = Problem((32, 96, 14, 14), (384, 96, 1, 1), dtype="bfloat16", layout="channels_last", bias=True)
     assert len(Plan(problem)._choice.program.plain_launches) == 1

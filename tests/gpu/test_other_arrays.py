@@ -30,6 +30,7 @@ def assert_is_y(values):
     np.testing.assert_allclose(values, Y, rtol=0, atol=1e-3)
 
 
+@pytest.mark.quick
 def test_cupy_on_its_current_stream_and_on_another():
     cupy = pytest.importorskip("cupy")
     with cupy.cuda.Stream(non_blocking=True) as stream:
@@ -57,6 +58,7 @@ def test_jax_results_are_complete_and_its_arrays_never_written(monkeypatch):
         pycudnn.conv(x, w, groups=2, out=y)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("wrap", [OnlyDlpack, OnlyInterface, lambda t: pycudnn.View(t.data_ptr(), t.shape, t.dtype)])
 def test_other_arrays_give_an_array_that_exports_both_protocols(torch, wrap):
     x, w = torch.tensor(X, device="cuda"), torch.tensor(W, device="cuda")
@@ -70,6 +72,7 @@ def test_other_arrays_give_an_array_that_exports_both_protocols(torch, wrap):
         assert_is_y(exported.cpu().numpy())
 
 
+@pytest.mark.quick
 def test_a_mixture_waits_for_each_producer(torch):
     cupy = pytest.importorskip("cupy")
     x, w, late = cupy.asarray(X), torch.tensor(W, device="cuda"), torch.zeros(W.shape, device="cuda")
@@ -115,6 +118,7 @@ def test_an_array_keeps_its_stream_alive(torch, is_current):
     assert alive() is None
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("exported", [False, True])
 def test_a_call_on_an_array_can_be_captured(torch, exported):
     x, w = torch.tensor(X, device="cuda"), torch.tensor(W, device="cuda")

@@ -49,6 +49,7 @@ def test_a_backward_plan_is_searched_and_pinned_as_a_whole(torch, problem):
             oracle.assert_right(name, as_float64(gradient), result.name)
 
 
+@pytest.mark.quick
 def test_knobs_that_the_heuristics_do_not_list_are_verified_and_run(torch, monkeypatch):
     problem = replace(DEPTHWISE, w_shape=(16, 16, 3, 3), groups=1)
     usable = (result.name for result in pycudnn.search(problem, Options(algorithm="graph")) if result.status == "ok")
@@ -66,6 +67,7 @@ def test_the_workspace_limit_holds():
     assert Plan(problem, Options(workspace_limit=0, search="exhaustive")).workspace_bytes == 0
 
 
+@pytest.mark.quick_when(direction="forward")
 @pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_filter"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_first_call_can_be_captured_and_outlives_the_plan(torch, family, direction):
@@ -85,6 +87,7 @@ def test_a_first_call_can_be_captured_and_outlives_the_plan(torch, family, direc
     oracle.assert_right(*oracle.outputs, as_float64(out), family)
 
 
+@pytest.mark.quick
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_a_miss_during_capture_is_an_error_that_leaves_the_capture_intact(torch):
     oracle = Oracle(DEPTHWISE)
@@ -94,6 +97,7 @@ def test_a_miss_during_capture_is_an_error_that_leaves_the_capture_intact(torch)
         call_function(DEPTHWISE, inputs)
 
 
+@pytest.mark.quick_when(explicit=False)
 @pytest.mark.parametrize("explicit", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_stream_is_read_at_every_call(torch, family, explicit):
@@ -130,6 +134,7 @@ def test_threads_on_their_own_streams_share_a_plan(torch, family):
         assert list(pool.map(repeats, range(8))) == [True] * 8
 
 
+@pytest.mark.quick
 def test_the_workspace_cache_is_seen_and_cleared(torch):
     x, dw = torch.ones(4, 8, 6, 6, device="cuda"), torch.empty(8, 1, 1, 1, device="cuda")
     x_view, dw_view = (pycudnn.View(tensor.data_ptr(), tensor.shape, tensor.dtype) for tensor in (x, dw))

@@ -15,6 +15,7 @@ def has_an_image(problem):
     return max(problem.x_shape[2:]) > 1
 
 
+@pytest.mark.quick_when(family="fixed", seed=0)
 @pytest.mark.parametrize("family", [None, "graph", "fixed", "loop"])
 @pytest.mark.seeds(2)
 def test_dense_and_grouped(memory, check, family, seed):

@@ -93,6 +93,7 @@ def test_a_case(device, name, problem):
     assert faults_of_families(numbers.fault, deterministic=name == "pytorch#28777") == {}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", REFUSED)
 def test_an_empty_image_gets_a_clear_error(torch, device, name):
     for family in FAMILIES:
@@ -121,6 +122,7 @@ def test_a_cold_search_leaves_what_is_added_to(device, name):
     assert faults_of_families(numbers.fault, search="exhaustive", time_budget=1.0) == {}
 
 
+@pytest.mark.quick
 def test_sums_of_non_negative_data_are_not_negative(torch, device):
     (problem,) = problems("tensorflow#1299")
     # Most windows hold only zeros, which is where a transform's noise shows.
@@ -140,6 +142,7 @@ def test_an_axis_past_16_bits(device, x_shape, w_shape, direction):
     assert faults_of_families(WholeNumbers(problem, device, beta=1.0).fault) == {}
 
 
+@pytest.mark.quick_when(direction="backward")
 @pytest.mark.parametrize("direction", [*PASSES, "backward"])
 @pytest.mark.parametrize(
     "problem",
@@ -162,6 +165,7 @@ ODD_GEOMETRY = {
 }
 
 
+@pytest.mark.quick_when(name="taps that meet only padding", direction="backward_data")
 @pytest.mark.parametrize("direction", PASSES)
 @pytest.mark.parametrize("name", ODD_GEOMETRY)
 def test_odd_geometry(device, name, direction):

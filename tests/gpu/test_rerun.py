@@ -26,6 +26,7 @@ def engines(log):
     return {item.problem: list(item.ran)[-1] for item in _workloads.read(str(log)).items}
 
 
+@pytest.mark.quick_when(job="float32", recording="trace")
 @pytest.mark.parametrize("recording", ["log", "trace"])
 @pytest.mark.parametrize("job", ["bfloat16", "float32"])
 def test_every_choice_of_the_rerun_comes_from_the_store(torch, job, recording, tmp_path, monkeypatch, caplog):

@@ -9,14 +9,21 @@ import pytest
 from pycudnn._runtime.source import kernel_files
 
 
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_compute_sanitizer_finds_nothing(tool, pytestconfig):
+@pytest.mark.parametrize(
+    ("tool", "selection"),
+    [
+        ("memcheck", []),
+        ("racecheck", []),
+        pytest.param("memcheck", ["-m", "quick", "-k", "any_size or grouped or general"], marks=pytest.mark.quick),
+    ],
+)
+def test_compute_sanitizer_finds_nothing(tool, selection, pytestconfig):
     if shutil.which("compute-sanitizer") is None:
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
     ours = [f"--kernel-name=kne={name.removesuffix('.cu')}" for name in kernel_files() if name.endswith(".cu")]
     # cuda-bindings probes for driver functions that may not exist, and cuDNN for features.
     sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no", *ours]
-    tests = ["-m", "pytest", "-q", "--require-gpu", f"--seeds={pytestconfig.getoption('--seeds')}"]
+    tests = ["-m", "pytest", "-q", "--require-gpu", *selection, f"--seeds={pytestconfig.getoption('--seeds')}"]
     finished = subprocess.run(
         [*sanitizer, sys.executable, *tests, "-p", "no:cacheprovider", Path(__file__).with_name("test_kernels.py")],
         env=os.environ | {"PYCUDNN_TEST_SANITIZED": "1"},

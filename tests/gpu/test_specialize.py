@@ -13,6 +13,7 @@ from tests.support.specializing import ANY_SIZE, CHECKS, SPECIALISED, cold, keep
 _C_CHECKS = () if native.is_turned_off() else new_lengths.C_CHECKS
 
 
+@pytest.mark.quick_when(check=(CHECKS[0], *_C_CHECKS[:1], sliced_calls.CHECKS[0]))
 @pytest.mark.usefixtures("torch")
 @pytest.mark.parametrize("check", CHECKS + new_lengths.CHECKS + _C_CHECKS + sliced_calls.CHECKS)
 def test_specialize(check):
@@ -20,6 +21,7 @@ def test_specialize(check):
         check("cuda")
 
 
+@pytest.mark.quick_when(route="enable", x_shape=((4, 16, 100),))
 @pytest.mark.parametrize("route", ["function", "enable"])
 @pytest.mark.parametrize("x_shape", [(4, 16, 12, 13), (4, 16, 100)])
 def test_a_capture_takes_the_specialised_kernel(torch, route, x_shape):
@@ -47,6 +49,7 @@ def test_a_capture_takes_the_grouped_kernels(torch):
     assert all(map(torch.equal, captured[:2], expected[:2]))
 
 
+@pytest.mark.quick
 def test_cublas_stands_in_for_a_pointwise_layer_of_many_sizes_until_one_keeps_coming(torch):
     w = whole_numbers("cuda", 24, 16, 1, 1)
 

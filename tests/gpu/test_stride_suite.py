@@ -34,6 +34,7 @@ def cases_of(layer, direction, backend, dtype="float32", residual=False):
     return [case for case in cases if layer_of(case) in (layer, f"call order of {layer}")]
 
 
+@pytest.mark.quick_when(layer="depthwise", direction="forward", family=("depthwise", "graph"))
 @pytest.mark.usefixtures("torch")
 @pytest.mark.parametrize("family", [None, "depthwise", "graph", "fixed", "loop"])
 @pytest.mark.parametrize("direction", FUNCTIONS)

@@ -8,6 +8,7 @@ from tests.support.oracle import Oracle
 from tests.support.tensors import as_float64, tensors_of
 
 
+@pytest.mark.quick_when(dtype="float32", timed=False)
 @pytest.mark.parametrize("timed", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_filter"])
@@ -51,6 +52,7 @@ def results_of_engines(torch, graph, result):
             yield {each: value.double() for each, value in values.items()}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_filter"])
 def test_a_graph_of_one_convolution(torch, direction):
     x, w, y = tensor((4, 32, 9, 9)), tensor((64, 16, 3, 3)), tensor((4, 64, 5, 5))
@@ -65,6 +67,7 @@ def test_a_graph_of_one_convolution(torch, direction):
         assert torch.equal(of[operation.result], expected[direction].round())
 
 
+@pytest.mark.quick_when(residual=True)
 @pytest.mark.parametrize("residual", [False, True])
 @pytest.mark.parametrize("parameters", [{}, {"upper_clip": 6}], ids=["relu", "relu6"])
 def test_a_fused_graph(torch, residual, parameters):

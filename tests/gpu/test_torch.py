@@ -17,6 +17,7 @@ from tests.support.tensors import as_float64, tensors_of
 FAMILIES = ["graph", "fixed", "loop"]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("algorithm", [None, *FAMILIES])
 def test_a_pointwise_weight_keeps_its_strides_and_never_decides_the_layout(torch, algorithm):
     w = torch.randn(64, 64, 1, 1, device="cuda")
@@ -46,6 +47,7 @@ def test_results_are_allocated_and_right(torch, depthwise, seed):
         oracle.assert_right(name, as_float64(result), "+".join(chosen))
 
 
+@pytest.mark.quick_when(groups=1)
 @pytest.mark.parametrize("groups", [1, 8])
 def test_an_expanded_gradient(torch, groups):
     x = torch.randn(2, 8, 9, 9, device="cuda", dtype=torch.float64, requires_grad=True)
@@ -72,6 +74,7 @@ def test_a_float16_sum_is_scaled_before_it_is_rounded(torch, groups):
     assert dw.unique().tolist() == [2048.0]
 
 
+@pytest.mark.quick
 def test_out_has_its_version_bumped(torch):
     x, w, out = (
         torch.randn(1, 4, 5, device="cuda"),
@@ -91,6 +94,7 @@ def test_the_search_leaves_out_alone(torch):
     assert pycudnn.conv(one, one, out=torch.ones_like(one), beta=1, options=Options(search="exhaustive")).item() == 2
 
 
+@pytest.mark.quick
 def test_an_empty_batch(torch):
     x, w = torch.empty(0, 5, 6, 8, device="cuda"), torch.randn(3, 5, 5, 6, device="cuda")
     y = pycudnn.conv(x, w)
@@ -132,6 +136,7 @@ def test_memory_is_taken_on_the_operands_device_while_torch_names_another(torch,
     oracle.assert_right("dw", as_float64(dw))
 
 
+@pytest.mark.quick
 def test_scratch_comes_from_the_allocator(torch):
     requests = []
 

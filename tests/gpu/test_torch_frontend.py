@@ -48,12 +48,14 @@ def compiler():
         yield "inductor"
 
 
+@pytest.mark.quick
 def test_cpu_tensors_are_left_alone(device):
     with pycudnn.torch.enable(), counting() as counts:
         small_model("cpu")(small_batch("cpu"))
     assert counts == {"pycudnn": 0, "torch": 0}
 
 
+@pytest.mark.quick_when(enabled=True)
 @pytest.mark.parametrize("enabled", [True, False])
 def test_running_out_of_memory_in_a_repeated_call_raises_torchs_error(torch, device, enabled):
     x, w = torch.ones(64, 8, 256, 256, device=device), torch.ones(8, 1, 3, 3, device=device)
@@ -69,6 +71,7 @@ def test_running_out_of_memory_in_a_repeated_call_raises_torchs_error(torch, dev
         assert torch.conv2d(x, w, groups=8).sum().item() == expected
 
 
+@pytest.mark.quick
 def test_repeated_calls_follow_the_current_stream(torch, device):
     model, x = small_model(device).requires_grad_(False), small_batch(device)
     expected, late = model(x), torch.zeros_like(x)
@@ -80,6 +83,7 @@ def test_repeated_calls_follow_the_current_stream(torch, device):
             torch.testing.assert_close(model(late.copy_(x)), expected)
 
 
+@pytest.mark.quick
 def test_a_training_step_in_a_cuda_graph(torch, device):
     model, x = small_model(device), small_batch(device)
     pycudnn.torch.enable()
@@ -96,6 +100,7 @@ def test_a_training_step_in_a_cuda_graph(torch, device):
     torch.testing.assert_close(results, output_and_gradients(model, model, x))
 
 
+@pytest.mark.quick
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_a_miss_during_capture_goes_to_torch_unless_options_were_given(torch, device):
     model, x = small_model(device).requires_grad_(False), small_batch(device)
@@ -131,6 +136,7 @@ def test_the_compilers_own_cuda_graphs(torch, device, compiler):
     torch.compiler.reset()
 
 
+@pytest.mark.quick
 def test_a_fused_model_is_captured_and_replayed(torch, device):
     model = prepared(Block(nn.ReLU()), device)
     x = torch.randn(2, 8, 9, 9, dtype=torch.float64, device=device)

@@ -41,11 +41,13 @@ def report_of(process):
     return json.loads(output)
 
 
+@pytest.mark.quick_when(search="exhaustive")
 @pytest.mark.parametrize("search", ["heuristic", "exhaustive"])
 def test_wrong_stray_and_unrepeatable_candidates_are_never_chosen(search):
     check_faults_are_caught(search)
 
 
+@pytest.mark.quick_when(depthwise=False, seed=0)
 @pytest.mark.parametrize("depthwise", [False, True])
 @pytest.mark.seeds(16)
 def test_verification_passes_right_candidates(depthwise, seed):
@@ -103,6 +105,7 @@ def test_racing_processes_agree_and_a_later_one_times_and_compiles_nothing(tmp_p
     assert (later["timings"], later["compilations"]) == (0, 0)
 
 
+@pytest.mark.quick_when(dtype="float32", layout="contiguous", direction="backward")
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("dtype", "groups"), [("float32", 1), ("bfloat16", 1), ("float16", 4), ("bfloat16", 64)])
@@ -116,6 +119,7 @@ def test_deterministic_gives_equal_bits_over_100_runs(torch, dtype, groups, layo
     assert all(torch.equal(results[name], first[name]) for results in others for name in first)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("raw", [False, True])
 def test_a_captured_graph_keeps_its_scratch_memory(torch, raw):
     oracle = Oracle(DENSE)
@@ -141,6 +145,7 @@ def test_a_time_budget_ends_the_search_early():
     assert [result.time_us is not None for result in results if result.status == "ok"] == [True]
 
 
+@pytest.mark.quick
 def test_running_out_of_memory_falls_back_and_is_then_reported_as_that(torch):
     def allocator(nbytes, device, stream):
         return torch.empty(1 << 50, dtype=torch.uint8, device=device)
