@@ -104,7 +104,7 @@ class _Search:
     def ranking(self) -> Ranking:
         trials: list[Trial] = []
         if not (entry := self._find()):
-            trials = self._tuner.all_ranked(self._candidates())
+            trials = self._with_verified_leader(self._tuner.all_ranked(self._candidates()))
             entry = self._keep(trials)
         ranked = entry.results if entry else [trial.result for trial in trials]
         if not (results := [within_limit(result, self._options) for result in ranked]):
@@ -121,6 +121,7 @@ class _Search:
             why = "first in the heuristic order" if self._has_a_choice else "the only candidate"
             return self._announced(self._first_usable(map(self._tuner.verified, attempts)), why)
         trials = self._tuner.contenders_ranked(self._candidates(), with_runners_up=self._entries is not None)
+        trials = self._with_verified_leader(trials)
         # Another process may have stored its ranking first. Then everyone goes by that one.
         while entry := self._keep(trials):
             if trial := self._adopt(entry, trials):
@@ -143,9 +144,18 @@ class _Search:
                 break  # With more memory free, this one would have been chosen.
         raise self._nothing_applies(rejected)
 
+    def _with_verified_leader(self, ranked: list[Trial]) -> list[Trial]:
+        """A kernel that fails must not be reported or stored as the winner."""
+        failed: list[Trial] = []
+        for trial in map(self._with_kernels_verified, ranked):
+            if trial.program:
+                break
+            failed.append(trial)
+        return ranked[len(failed) :] + failed
+
     def _with_kernels_verified(self, trial: Trial) -> Trial:
         def rebuild(operation: Operation) -> Trial | None:
-            search = _Search(operation, self._options, self._device, None)
+            search = _Search(operation, self._options, self._device, self._testbed)
             if operation.has_rivals(self._options) or operation.pin(self._options):
                 return search._rebuilt(trial.result.name)
             return next(map(search._tuner.attempt, search._candidates()), None)

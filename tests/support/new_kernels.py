@@ -89,6 +89,15 @@ def check_a_binary_that_failed_is_never_used(device, memory):
         assert len(verified) == 2
 
 
+def check_a_search_has_no_winner_that_fails(device, memory):
+    with new_compiler(device, IN_ANY_SIZE):
+        results = pycudnn.search(LAYER, Options(algorithm="depthwise", specialize="never"), device=0)
+    assert [(each.name, each.status) for each in results] == [
+        ("depthwise:general", "ok"),
+        ("depthwise:any_size", "wrong"),
+    ]
+
+
 def check_a_slice_is_read_in_place_only_by_a_kernel_that_passed(device, memory):
     strict = Options(algorithm="depthwise", copy="error")
     with new_compiler(device) as verified:
@@ -143,6 +152,7 @@ def check_verify_reaches_the_causal_kernels(device, memory):
 CHECKS = (
     check_a_binary_is_verified_once,
     check_a_binary_that_failed_is_never_used,
+    check_a_search_has_no_winner_that_fails,
     check_a_slice_is_read_in_place_only_by_a_kernel_that_passed,
     check_a_wrong_copy_is_an_error,
     check_a_large_batch_is_verified_on_a_small_one,
