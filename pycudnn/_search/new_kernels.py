@@ -46,8 +46,13 @@ def verified(
         else:
             subject, small = operation, trial
         traits = small.is_coarse, small.result.deterministic
-        fault = _judged(program, device, testbed, lambda at: Verifier(subject, at, True).check(program, *traits))
-        return trial if fault is None else trial.rejected(Reason.WRONG, fault)
+        fault = _fault_in(program, device, testbed, lambda at: Verifier(subject, at, True).check(program, *traits))
+        if fault is not None:
+            return trial.rejected(Reason.WRONG, fault)
+        # An empty batch reaches too little of a kernel to vouch for it.
+        if all(each.size for each in subject.operands.values() if each.batch_axis is not None):
+            _record_passes(program)
+        return trial
 
     return tried(trial, run)
 
@@ -81,7 +86,8 @@ def may_read_in_place(
     if not (fault := known_fault(in_place)) and _unverified(in_place):
         try:
             verify_copies(operation.operands, changes, testbed)
-            fault = _judged(in_place, testbed.gpu, testbed, check)
+            if not (fault := _fault_in(in_place, testbed.gpu, testbed, check)):
+                _record_passes(in_place)
         except Error as error:
             fault = str(error)
     if fault:
@@ -94,10 +100,15 @@ def _unverified(program: Program) -> list[str]:
     return [key for key in program.verdict_keys if not verdicts.has_passed(key)]
 
 
-def _judged(
+def _record_passes(program: Program) -> None:
+    for key in _unverified(program):
+        verdicts.record(key, None)
+
+
+def _fault_in(
     program: Program, device: Device, testbed: Testbed | None, check: Callable[[Testbed], object]
 ) -> str | None:
-    """Runs a check of the program, records the verdicts that follow from it, and returns the fault if there is one."""
+    """Runs a check of the program. If it finds a fault, that is recorded and returned."""
     # Only the kernels that a GPU has loaded need verdicts.
     gpu, new, fault = cast(Gpu, device), _unverified(program), None
     with gpu.beside_captures():
@@ -107,11 +118,9 @@ def _judged(
             check(testbed)
         except Fault as error:
             fault = str(error)
-    if fault is None:
-        for key in new:
-            verdicts.record(key, None)
-    elif new and all(isinstance(each.routine, KernelCall) for each in (*program.launches, *program.plain_launches)):
-        # Any one of several new kernels may be right, and be needed by other programs. So may one beside a library's.
+    is_all_ours = all(isinstance(each.routine, KernelCall) for each in (*program.launches, *program.plain_launches))
+    # A kernel that failed beside a library's, or beside another new one, may be right and be needed elsewhere.
+    if fault and new and is_all_ours:
         verdicts.record(verdicts.joint_key(new if len(new) == 1 else program.verdict_keys), fault)
     return fault
 

@@ -1,6 +1,5 @@
 """Pointwise layers: the `matmul` family, and the untimed choice between it and cuDNN."""
 
-
 import pytest
 
 import pycudnn

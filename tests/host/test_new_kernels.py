@@ -44,13 +44,16 @@ def test_right_causal_kernels_pass(sanitized, check, seed):
 def _verified_for_missing_terms(batch):
     with new_compiler(host_device()) as verified:
         problem = replace(LAYER, x_shape=(batch, *LAYER.x_shape[1:]))
-        check_double_backward(problem, ("ddb",), 0, host_device())
+        for _ in range(2):
+            check_double_backward(problem, ("ddb",), 0, host_device())
+            pycudnn.clear_caches()
     return verified
 
 
-@pytest.mark.parametrize("batch", [0, 2])
-def test_the_kernel_that_fills_in_missing_terms_passes(sanitized, batch):
-    assert "epilogue" in sanitized(_verified_for_missing_terms, batch)[0]
+@pytest.mark.parametrize(("batch", "times"), [(0, 2), (2, 1)])
+def test_the_kernel_for_missing_terms_passes_but_an_empty_batch_does_not_vouch_for_it(sanitized, batch, times):
+    verified = sanitized(_verified_for_missing_terms, batch)
+    assert [set(each) for each in verified if "epilogue" in each] == [{"epilogue"}] * times
 
 
 def _sources(operation):

@@ -33,7 +33,7 @@ def _loaded(device, source):
 @contextmanager
 def new_compiler(device, fault=None, needs_verdicts=True):
     """Yields a list that gets the names of the kernels in each program that is verified."""
-    release, verified, judged = uuid.uuid4(), [], new_kernels._judged
+    release, verified, fault_in = uuid.uuid4(), [], new_kernels._fault_in
 
     def load(source):
         if fault and fault[0] in source.text:
@@ -42,12 +42,12 @@ def new_compiler(device, fault=None, needs_verdicts=True):
         kernel.verdict_key = hashlib.sha256(f"{release}{source}".encode()).hexdigest() if needs_verdicts else None
         return kernel
 
-    def judging(program, *arguments):
+    def listing(program, *arguments):
         verified.append(sorted(each.name for each in program.kernels))
-        return judged(program, *arguments)
+        return fault_in(program, *arguments)
 
     pycudnn.clear_caches()
-    with mock.patch.object(device, "_load", load), mock.patch.object(new_kernels, "_judged", judging):
+    with mock.patch.object(device, "_load", load), mock.patch.object(new_kernels, "_fault_in", listing):
         try:
             yield verified
         finally:
