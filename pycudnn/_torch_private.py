@@ -69,7 +69,7 @@ _disable_dynamo = _find("_disable_dynamo")
 _set_strategy, _strategy, _action = (
     _find(f"_C._dynamo.eval_frame.{name}") for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
 )
-for _path in ("Tensor._base", "Tensor._cdata", "autograd.forward_ad._current_level"):
+for _path in ("Tensor._base", "Tensor._cdata", "autograd.forward_ad._current_level", "compiler._is_exporting_flag"):
     _find(_path)
 base_of, impl_address_of, buffers_of, schema_of = map(attrgetter, ("_base", "_cdata", "_buffers", "_schema"))
 
@@ -81,6 +81,11 @@ IS_COMPLETE = not _missing
 
 def is_in_forward_mode() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, the public function is also true under `torch.compile`."""
+    return IS_COMPLETE and bool(torch.compiler._is_exporting_flag)
 
 
 def has_forward_hooks(module: Any) -> bool:
