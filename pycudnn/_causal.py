@@ -22,7 +22,7 @@ from pycudnn._ops.causal import (
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.options import Options, checked_options
 
-_SILU = ("silu", "swish")
+SILU = ("silu", "swish")
 # There is no leaner algorithm to fall back on.
 _OPTIONS = Options(workspace_limit=_checks.INT64_MAX, deterministic=True)
 
@@ -120,6 +120,7 @@ def causal_conv1d_update(
     """The decode step: convolves new tokens with what `conv_state` holds of earlier ones, and enters them there.
 
     x is (batch, channels) or (batch, channels, length), and `conv_state` (slots, channels, at least width - 1).
+    A token is rounded to the state's dtype as it enters.
 
     Args:
         cache_seqlens: (batch,). Makes each state a ring that is written from this column on; the caller advances it.
@@ -138,7 +139,7 @@ def last_tokens(x: Any, cu_seqlens: Any, length: int, out: Any = None) -> Any:
 
 
 def is_silu(activation: Any) -> bool:
-    if activation is not None and not (isinstance(activation, str) and activation in _SILU):
+    if activation is not None and not (isinstance(activation, str) and activation in SILU):
         raise ArgumentError(f"activation={activation!r} must be None, 'silu' or 'swish'")
     return activation is not None
 

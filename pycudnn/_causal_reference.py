@@ -35,7 +35,7 @@ class _Sequence(NamedTuple):
 def _sequences(arrays: Arrays, reach: int) -> Iterator[_Sequence]:
     x = arrays["x"]
     if "cu_seqlens" in arrays:
-        bounds = arrays["cu_seqlens"].clip(0, x.shape[2]).astype(int)
+        bounds = np.maximum.accumulate(arrays["cu_seqlens"].clip(0, x.shape[2]).astype(int))
         places = [(0, slice(None), slice(start, end)) for start, end in pairwise(bounds)]
     else:
         places = [(row, slice(None), slice(None)) for row in range(len(x))]

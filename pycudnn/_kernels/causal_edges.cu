@@ -4,7 +4,7 @@
 // tokens are concerned, so a thread takes one channel of a whole sequence and computes each from its definition.
 //
 // Macros, besides those of causal.cuh: BACKWARD; INITIAL and FINAL, whether there are such states or their gradient;
-// HAS_IDS and ID_T; HAS_BOUNDS and BOUND_T, for cu_seqlens.
+// HAS_IDS and ID_T; HAS_BOUNDS, for the bounds that causal_bounds.cu leaves.
 #include <causal.cuh>
 
 struct Arguments {
@@ -12,7 +12,7 @@ struct Arguments {
     const WEIGHT_T* weight;
     const BIAS_T* bias;
     const ID_T* ids;
-    const BOUND_T* bounds;
+    const int* bounds;
     const T* initial;
     const T* dy;
     const T* dfinal;
@@ -32,9 +32,9 @@ struct Sequence {
     const int channel, index;
     const int row = HAS_BOUNDS ? 0 : index;
     const int start = HAS_BOUNDS ? bound(index) : 0;
-    const int length = HAS_BOUNDS ? larger(bound(index + 1) - start, 0) : args.length;
+    const int length = HAS_BOUNDS ? bound(index + 1) - start : args.length;
 
-    INLINE int bound(int i) const { return clamp<Offset>(args.bounds[args.bound_strides.of(0, 0, i)], 0, args.length); }
+    INLINE int bound(int i) const { return args.bounds[args.bound_strides.of(0, 0, i)]; }
     INLINE Offset token(const Strides& strides, int p) const { return strides.of(row, channel, start + p); }
     INLINE Offset column(const Strides& strides, int i) const { return strides.of(index, channel, i); }
 

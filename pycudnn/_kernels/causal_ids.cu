@@ -1,12 +1,9 @@
-// From cu_seqlens to the number of each token's sequence, or -1 for a token in none.
-//
-// Macros: BOUND_T.
+// From the bounds that causal_bounds.cu leaves to the number of each token's sequence, or -1 for a token in none.
 #include <numeric.cuh>
 
 struct Arguments {
-    const BOUND_T* bounds;
+    const int* bounds;
     int* ids;
-    Offset stride;
     int sequences, length;
 };
 
@@ -17,7 +14,7 @@ KERNEL(256) causal_ids(const Arguments args) {
         int low = 0, high = args.sequences + 1;
         while (low < high) {
             const int middle = low + (high - low) / 2;
-            if (args.bounds[middle * args.stride] <= t) low = middle + 1;
+            if (args.bounds[middle] <= t) low = middle + 1;
             else high = middle;
         }
         args.ids[t] = low <= args.sequences ? low - 1 : -1;

@@ -3,8 +3,8 @@
 // A thread takes one channel of ROWS rows, and loads for all of them before it computes: the step is so short that
 // waiting for memory is most of it.
 //
-// Macros, besides those of causal.cuh: ROWS; RING and CURSOR_T; HAS_SLOTS and SLOT_T; COLUMNS, the length of a state
-// that is short enough to be shifted in registers, else 0; RUN, how many of those one access takes.
+// Macros, besides those of causal.cuh: STATE_T; ROWS; RING and CURSOR_T; HAS_SLOTS and SLOT_T; COLUMNS, the length of a
+// state that is short enough to be shifted in registers, else 0; RUN, how many of those one access takes.
 #include <causal.cuh>
 
 struct Arguments {
@@ -13,7 +13,7 @@ struct Arguments {
     const BIAS_T* bias;
     const CURSOR_T* cursors;
     const SLOT_T* slots;
-    T* state;
+    STATE_T* state;
     T* out;
     Strides x_strides, weight_strides, bias_strides, cursor_strides, slot_strides, state_strides, out_strides;
     int batch, channels, length, slot_count, columns;
@@ -30,7 +30,9 @@ struct Row {
     // The newest columns of the state, and then the next token.
     Sum tokens[HELD + 1];
 
-    INLINE T* column(const Arguments& args, int i) const { return args.state + (state + i * args.state_strides.token); }
+    INLINE STATE_T* column(const Arguments& args, int i) const {
+        return args.state + (state + i * args.state_strides.token);
+    }
 
     INLINE void fetch(const Arguments& args, int row, int channel) {
         const Offset slot = HAS_SLOTS ? args.slots[args.slot_strides.of(0, 0, row)] : row;

@@ -5,7 +5,7 @@ An operand is named like the argument that gives it. Each operation is made for 
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from pycudnn import _causal_reference as reference
@@ -39,6 +39,8 @@ class _Causal(Operation):
     may_be_channels_last: bool = True
     silu: bool = False
     dilation: int = 1
+    # False where it only checks the arrays for other code, which takes any width and mixes float64 with the rest.
+    has_limits: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         self._check_x()
@@ -146,13 +148,14 @@ class _Causal(Operation):
             raise ArgumentError(f"with cu_seqlens, x.shape={shape} must have a batch of 1")
 
     def _check_filter(self) -> None:
-        if (weight := self._given.get("weight")) and not (len(weight.shape) == 2 and 1 <= self._width <= MOST_WIDTH):
-            raise ArgumentError(
-                f"weight.shape={weight.shape} must be (channels, width), with a width of 1 to {MOST_WIDTH}"
-            )
-        for name in ("weight", "bias"):
+        if weight := self._given.get("weight"):
+            if len(weight.shape) != 2 or not self._width:
+                raise ArgumentError(f"weight.shape={weight.shape} must be (channels, width), with at least one tap")
+            if self.has_limits and self._width > MOST_WIDTH:
+                raise ArgumentError(f"weight.shape={weight.shape} must have a width of 1 to {MOST_WIDTH}")
+        for name in ("weight", "bias", "conv_state"):
             dtype = self._given.get(name, self._x).dtype
-            if (dtype == "float64") != (self._x.dtype == "float64"):
+            if self.has_limits and (dtype == "float64") != (self._x.dtype == "float64"):
                 raise ArgumentTypeError(f"{name}.dtype={dtype!r} and x.dtype={self._x.dtype!r}: float64 does not mix")
 
 
@@ -200,11 +203,11 @@ class CausalUpdate(_Causal):
         yield from (self._own_type(name, self._x.shape[:1]) for name in ("cache_seqlens", "conv_state_indices"))
 
     def _outputs(self) -> Iterator[Operand]:
-        shape = self._given["conv_state"].shape
+        shape, dtype = self._given["conv_state"].shape, self._given["conv_state"].dtype
         if len(shape) != 3 or shape[2] < self._reach:
             raise ArgumentError(f"conv_state.shape={shape} must be (slots, channels, at least {self._reach})")
         slots = shape[0] if "conv_state_indices" in self._given else self._x.shape[0]
-        yield self._states("conv_state", Access.UPDATE)._replace(shape=(slots, self._x.shape[1], shape[2]))
+        yield self._states("conv_state", Access.UPDATE)._replace(shape=(slots, self._x.shape[1], shape[2]), dtype=dtype)
         yield self._like_x("out", Access.WRITE)
 
     def _check_x(self) -> None:

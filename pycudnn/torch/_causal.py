@@ -1,17 +1,18 @@
 """The functions of the causal-conv1d package, without its limits. docs/causal.md has the rules."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from pycudnn import _causal, _checks
 from pycudnn import _torch_private as private
-from pycudnn._ops.causal import CausalForward
+from pycudnn._ops.causal import CausalForward, CausalStates, CausalUpdate
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.torch import _causal_operators as operators
 from pycudnn.torch import _causal_plain as plain
-from pycudnn.torch._kernels import Tensor
 from pycudnn.torch._operators import are_plain
+from pycudnn.torch._override import Tensor
 
 
 def causal_conv1d_fn(
@@ -27,25 +28,14 @@ def causal_conv1d_fn(
     cu_seqlens: Tensor | None = None,
     dilation: int = 1,
 ) -> Any:
-    """`pycudnn.causal_conv1d`, differentiable once. Under autocast, x and the initial states take its dtype."""
-    silu, dilation = _causal.is_silu(activation), _causal.checked_dilation(dilation)
-    with_states = _checks.flag("return_final_states", return_final_states)
-    x, initial_states = _autocast(x), _autocast(initial_states)
-    final_states_out = final_states_out if with_states else None
-    tensors = {"x": x, "weight": weight, "bias": bias, "seq_idx": seq_idx, "cu_seqlens": cu_seqlens}
-    tensors |= {"initial_states": initial_states}
-    _check_devices(tensors | {"final_states_out": final_states_out}, required=2)
-    is_ours = are_plain(*(each for each in (x, weight, bias, initial_states) if each is not None))
-    if (not is_ours or final_states_out is not None) and not torch.compiler.is_compiling():
-        CausalForward(operators.forms(tensors | {"final_states_out": final_states_out}), True, silu, dilation, True)
-    if is_ours:
-        y, states = operators.forward(*tensors.values(), silu, dilation, with_states)
-    else:
-        y, states = plain.forward(x, weight, bias, seq_idx, cu_seqlens, initial_states, silu, dilation)
-    if not with_states:
-        return y
-    # By a copy, so that it may be the initial states themselves, and has a place in autograd's graph.
-    return y, states if final_states_out is None else final_states_out.copy_(states)
+    """`pycudnn.causal_conv1d`, with derivatives. Under autocast, x and the initial states take its dtype."""
+    states = _autocast(initial_states), return_final_states, _autocast(final_states_out)
+    results = convolve(
+        _autocast(x), weight, bias, seq_idx, *states, activation, cu_seqlens=cu_seqlens, dilation=dilation
+    )
+    if return_final_states and final_states_out is not None and final_states_out.dtype != results[1].dtype:
+        return results[0], final_states_out.copy_(results[1])
+    return results
 
 
 def causal_conv1d_update(
@@ -57,29 +47,100 @@ def causal_conv1d_update(
     cache_seqlens: Tensor | None = None,
     conv_state_indices: Tensor | None = None,
 ) -> Tensor:
-    """`pycudnn.causal_conv1d_update`. It has no gradient. Under autocast, x takes the dtype of the state."""
-    # The dispatcher would cost more than the whole step.
-    is_eager = not torch.compiler.is_compiling() and type(x) is type(conv_state) is torch.Tensor
-    if is_eager and x.is_cuda and x.dtype == conv_state.dtype and not private.active_dispatch_modes():
-        return _causal.causal_conv1d_update(x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices)
-    indices = {"cache_seqlens": cache_seqlens, "conv_state_indices": conv_state_indices}
-    _check_devices({"x": x, "conv_state": conv_state, "weight": weight, "bias": bias, **indices}, required=3)
-    with torch.no_grad():
-        x = x.to(conv_state.dtype) if _is_autocast(x) else x
-        return operators.update(
-            x, conv_state, weight, bias, _causal.is_silu(activation), cache_seqlens, conv_state_indices
-        )
+    """`pycudnn.causal_conv1d_update`, with derivatives. Under autocast, x takes the dtype of the state."""
+    if isinstance(conv_state, torch.Tensor) and getattr(x, "dtype", None) != conv_state.dtype and _is_autocast(x):
+        x = x.to(conv_state.dtype)
+    return decode(x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices)
 
 
 def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:
     """The last `state_len` tokens of each sequence in x (tokens, channels), as (sequences, channels, state_len).
 
-    Zeros stand before a sequence that is shorter. It has no gradient.
+    Zeros stand before a sequence that is shorter.
     """
     _check_devices({"x": x, "cu_seqlens": cu_seqlens}, required=2)
     if x.dim() != 2:
         raise ArgumentError(f"x.shape={tuple(x.shape)} must be (tokens, channels)")
-    return operators.last_tokens(x.detach().mT[None], cu_seqlens, _causal.checked_state_length(state_len))
+    x, length = x.mT[None], _causal.checked_state_length(state_len)
+    if _are_ours(x) and not _need_gradient(x):
+        return operators.last_tokens(x, cu_seqlens, length)
+    _check_forms(CausalStates, {"x": x, "cu_seqlens": cu_seqlens}, length=length)
+    return plain.last_tokens(x, cu_seqlens, length)
+
+
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    seq_idx: Tensor | None,
+    initial_states: Tensor | None,
+    return_final_states: bool,
+    final_states_out: Tensor | None,
+    activation: str | None,
+    *,
+    cu_seqlens: Tensor | None = None,
+    dilation: int = 1,
+    use_kernels: bool = True,
+) -> Any:
+    """`causal_conv1d_fn` without autocast. Without the kernels it is plain PyTorch, which is free of their limits."""
+    silu, dilation = _causal.is_silu(activation), _causal.checked_dilation(dilation)
+    with_states = _checks.flag("return_final_states", return_final_states)
+    final_states_out = final_states_out if with_states else None
+    inputs = {"x": x, "weight": weight, "bias": bias, "seq_idx": seq_idx, "cu_seqlens": cu_seqlens}
+    tensors = inputs | {"initial_states": initial_states, "final_states_out": final_states_out}
+    _check_devices(tensors, required=2)
+    is_ours = use_kernels and _are_ours(x, weight, bias, initial_states)
+    if not is_ours or final_states_out is not None:
+        _check_forms(CausalForward, tensors, dilation=dilation, with_final_states=True, has_limits=use_kernels)
+    # The backward pass reads the initial states, which this call or a later one may overwrite.
+    if initial_states is not None and _need_gradient(x, weight, bias, initial_states):
+        is_compiled = is_ours and torch.compiler.is_compiling()
+        initial_states = operators.copy(initial_states) if is_compiled else initial_states.clone()
+    if is_ours:
+        y, states = operators.forward(*inputs.values(), initial_states, silu, dilation, with_states)
+    else:
+        y, states = plain.forward(x, weight, bias, seq_idx, cu_seqlens, initial_states, silu, dilation)
+    if not with_states:
+        return y
+    # By a copy, so that it may be the initial states themselves, and has a place in autograd's graph.
+    return y, states if final_states_out is None else final_states_out.copy_(states)
+
+
+def decode(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    cache_seqlens: Tensor | None,
+    conv_state_indices: Tensor | None,
+    use_kernels: bool = True,
+) -> Tensor:
+    """`causal_conv1d_update` without autocast. `use_kernels` is as for `convolve`."""
+    is_ours = use_kernels and not _need_gradient(x, conv_state, weight, bias)
+    # The dispatcher would cost more than the whole step.
+    is_eager = not torch.compiler.is_compiling() and type(x) is type(conv_state) is torch.Tensor
+    if is_ours and is_eager and x.is_cuda and not private.active_dispatch_modes() and _are_ours(weight):
+        # Autograd must learn of the write, in case it has saved the state.
+        torch.autograd.graph.increment_version(conv_state)
+        return _causal.causal_conv1d_update(x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices)
+    tensors = {"x": x, "conv_state": conv_state, "weight": weight, "bias": bias}
+    tensors |= {"cache_seqlens": cache_seqlens, "conv_state_indices": conv_state_indices}
+    _check_devices(tensors, required=3)
+    arguments = x, conv_state, weight, bias, _causal.is_silu(activation), cache_seqlens, conv_state_indices
+    if is_ours and _are_ours(x, conv_state, weight, bias):
+        return operators.update(*arguments)
+    _check_forms(CausalUpdate, tensors, has_limits=use_kernels)
+    return plain.update(*arguments)
+
+
+def _are_ours(*tensors: Tensor | None) -> bool:
+    """Whether the kernels take these. A trace is to hold only torch's operators, so that it runs anywhere."""
+    return not torch.jit.is_tracing() and are_plain(*(each for each in tensors if each is not None))
+
+
+def _need_gradient(*tensors: Any) -> bool:
+    return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors)
 
 
 def _is_autocast(tensor: Any) -> bool:
@@ -90,6 +151,12 @@ def _is_autocast(tensor: Any) -> bool:
 
 def _autocast(tensor: Any) -> Any:
     return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if _is_autocast(tensor) else tensor
+
+
+def _check_forms(operation_of: Callable[..., Any], tensors: dict[str, Any], **fields: Any) -> None:
+    """Raises as the operation would, unless a compiler or a tracer has put symbols in the place of the sizes."""
+    if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        operation_of(operators.forms(tensors), **fields)
 
 
 def _check_devices(tensors: dict[str, Any], required: int) -> None:

@@ -1,11 +1,11 @@
-"""The causal convolution in plain PyTorch, for tensors that pycudnn's kernels do not take. Arguments come checked."""
+"""The causal convolution in plain PyTorch, for calls that pycudnn's kernels do not take. Arguments come checked."""
 
 from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
-from pycudnn.torch._kernels import Tensor
+from pycudnn.torch._override import Tensor
 
 
 class _Line(NamedTuple):
@@ -39,8 +39,11 @@ def forward(
         counts = (own >= 0) & (line.ids[..., columns] == own)
         z = z + weight[:, tap, None].to(wide) * torch.where(counts, values[..., columns], 0)
     y = torch.where(own >= 0, functional.silu(z) if silu else z, 0).to(x.dtype)
-    is_last = x.stride(1) == 1 and x.shape[1] > 1
-    return y.mT.contiguous().mT if is_last else y.contiguous(), _final_states(line)
+    return _in_layout_of(x, y), _final_states(line)
+
+
+def _in_layout_of(x: Tensor, y: Tensor) -> Tensor:
+    return y.mT.contiguous().mT if x.stride(1) == 1 and x.shape[1] > 1 else y.contiguous()
 
 
 def last_tokens(x: Tensor, cu_seqlens: Tensor, length: int) -> Tensor:
@@ -50,8 +53,9 @@ def last_tokens(x: Tensor, cu_seqlens: Tensor, length: int) -> Tensor:
 def _line(x: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None, states: Tensor | None, reach: int) -> _Line:
     batch, channels, length = x.shape
     tokens, columns = torch.arange(length, device=x.device), torch.arange(reach, device=x.device)
-    if states is None:
-        states = x.new_zeros(batch if cu_seqlens is None else len(cu_seqlens) - 1, channels, reach)
+    count = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    # In compiled code, only the reshaping refuses states of another size.
+    states = x.new_zeros(count, channels, reach) if states is None else states.reshape(count, channels, reach)
     if cu_seqlens is None:
         if seq_idx is None or not length:
             ids = x.new_zeros(batch, reach + length, dtype=torch.int32)
@@ -59,7 +63,6 @@ def _line(x: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None, states: 
             ids = torch.cat([seq_idx[:, :1].expand(-1, reach), seq_idx], 1)
         return _Line(torch.cat([states, x], 2), ids[:, None], tokens + reach, (columns + length)[None])
 
-    count = len(states)
     bounds = cu_seqlens.long().clamp(0, length).cummax(0).values
     begun = torch.searchsorted(bounds, tokens, right=True)
     # Every state has its room, and so have the tokens before the first sequence and after the last.
@@ -88,22 +91,41 @@ def update(
     silu: bool,
     cache_seqlens: Tensor | None,
     conv_state_indices: Tensor | None,
-    out: Tensor,
-) -> None:
-    if x.dim() == 2:
-        x, out = x[..., None], out[..., None]
-    slots = torch.arange(len(x), device=x.device) if conv_state_indices is None else conv_state_indices.long()
-    active = (slots >= 0) & (slots < len(conv_state))
-    x, slots, (_, channels, columns) = x[active], slots[active], conv_state.shape
-    cursors = torch.zeros_like(slots) if cache_seqlens is None else cache_seqlens[active].long()
+) -> Tensor:
+    """The decode step. Gradients flow through the state, and the host reads no value, so it can be captured."""
+    tokens = x[..., None] if x.dim() == 2 else x
+    if conv_state_indices is None:
+        y, advanced = _step(tokens, conv_state, weight, bias, silu, cache_seqlens)
+    else:
+        # The rows that have no slot share a spare one.
+        states = functional.pad(conv_state, (0, 0, 0, 0, 0, 1))
+        is_active = (conv_state_indices >= 0) & (conv_state_indices < conv_state.shape[0])
+        slots, rows = torch.where(is_active, conv_state_indices.long(), conv_state.shape[0]), is_active[:, None, None]
+        y, advanced = _step(torch.where(rows, tokens, 0), states[slots], weight, bias, silu, cache_seqlens)
+        y, advanced = torch.where(rows, y, 0), states.index_copy(0, slots, advanced)[:-1]
+    conv_state.copy_(advanced)
+    return y[..., 0].contiguous() if x.dim() == 2 else _in_layout_of(x, y)
 
-    def oldest_first(cursors: Tensor) -> Tensor:
-        order = (cursors[:, None] + torch.arange(columns, device=x.device)) % max(columns, 1)
-        return order[:, None].expand(-1, channels, -1)
 
-    history = conv_state[slots].gather(2, oldest_first(cursors))
-    y, _ = forward(x, weight, bias, None, None, history[..., columns - weight.shape[1] + 1 :], silu, 1)
-    out.zero_()[active] = y
-    shifted = torch.cat([history, x], 2)[..., x.shape[2] :]
-    advanced = cursors if cache_seqlens is None else cursors + x.shape[2]
-    conv_state[slots] = torch.empty_like(shifted).scatter_(2, oldest_first(advanced), shifted)
+def _step(
+    x: Tensor, states: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, cursors: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Returns y and the next states, for a state in each row."""
+    wide = torch.promote_types(torch.promote_types(x.dtype, states.dtype), torch.float32)
+    length, reach = x.shape[2], weight.shape[1] - 1
+    # Autograd may save it, and the states are about to be overwritten.
+    history = states.to(wide, copy=True)
+    line = torch.cat([history if cursors is None else _rotated(history, cursors.long()), x.to(wide)], 2)
+    reached = line.narrow(2, states.shape[2] - reach, reach + length)
+    z = line.new_zeros(()) if bias is None else bias.to(wide)[:, None]
+    for tap in range(reach + 1):
+        z = z + weight[:, tap, None].to(wide) * reached[..., tap : tap + length]
+    advanced = line[..., length:] if cursors is None else _rotated(line[..., length:], -cursors.long() - length)
+    return (functional.silu(z) if silu else z).to(x.dtype), advanced.to(states.dtype)
+
+
+def _rotated(states: Tensor, firsts: Tensor) -> Tensor:
+    """Turns the ring in each row so that it begins at the given column."""
+    columns = states.shape[2]
+    order = (firsts[:, None, None] + torch.arange(columns, device=states.device)) % max(columns, 1)
+    return states.gather(2, order.expand_as(states))

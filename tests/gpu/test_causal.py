@@ -10,10 +10,10 @@ pytest.importorskip("torch")
 
 import pycudnn
 from pycudnn.torch import causal_conv1d_fn, causal_conv1d_update
-from tests.support.frontend.causal import TestCausal, alone
+from tests.support.frontend.causal import TestCausal, alone, modules, package
 from tests.support.frontend.common import randn
 
-__all__ = ["TestCausal"]
+__all__ = ["TestCausal", "modules", "package"]
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def compiler():
     return "inductor"
 
 
-@pytest.mark.parametrize("is_last", [False, True])
+@pytest.mark.parametrize("is_last", [False, pytest.param(True, marks=pytest.mark.quick)])
 def test_a_layer_of_full_size_is_right_and_repeats(torch, is_last):
     shape = (2, 2048, 1056) if is_last else (2, 1056, 2048)
     (x,), (weight, bias) = (
@@ -58,8 +58,11 @@ def test_offsets_past_2_to_the_31(torch):
     torch.testing.assert_close((whole.dx[..., -40:], *whole[1:3]), part[:3], rtol=1e-4, atol=1e-3)
 
 
-def test_a_decode_step_and_a_packed_pass_can_be_captured(torch):
+@pytest.mark.quick
+@pytest.mark.parametrize("with_gradient", [False, True])
+def test_a_decode_step_and_a_packed_pass_can_be_captured(torch, with_gradient):
     x, weight, bias, states = (each.detach() for each in randn("cuda", (1, 64, 30), (64, 4), (64,), (3, 64, 4)))
+    weight.requires_grad_(with_gradient)
     bounds, slots = torch.tensor([0, 10, 30], device="cuda"), torch.tensor([0], device="cuda")
 
     def step(states):
@@ -75,7 +78,7 @@ def test_a_decode_step_and_a_packed_pass_can_be_captured(torch):
     torch.testing.assert_close(captured, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("library", ["cupy", "jax.numpy"])
+@pytest.mark.parametrize("library", [pytest.param("cupy", marks=pytest.mark.quick), "jax.numpy"])
 def test_other_arrays(library, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     module, rng = pytest.importorskip(library), np.random.default_rng(0)
@@ -88,7 +91,7 @@ def test_other_arrays(library, monkeypatch):
         np.testing.assert_allclose(ours.tolist(), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["mamba", "qwen3_next", "lfm2", "packing"])
-def test_models_of_transformers(torch, name):
+@pytest.mark.parametrize("order", ["model_first", "package_first"])
+def test_models_of_transformers(torch, order):
     pytest.importorskip("transformers")
-    subprocess.run([sys.executable, "-m", "tests.support.language_models", name, "cuda"], check=True)
+    subprocess.run([sys.executable, "-m", "tests.support.language_models", order, "cuda"], check=True)

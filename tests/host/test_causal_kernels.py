@@ -25,7 +25,7 @@ def test_the_decode_step_is_right(sanitized, seed):
     sanitized(_on_the_host, causal.check_update, seed)
 
 
-def test_offsets_out_of_range_cause_no_access_outside_the_operands(sanitized):
+def test_offsets_are_put_in_range_and_in_order(sanitized):
     sanitized(_on_the_host, causal.check_offsets_out_of_range)
 
 

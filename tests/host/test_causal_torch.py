@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import types
 from contextlib import nullcontext
 from importlib.util import find_spec
 
@@ -10,10 +11,10 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import pycudnn.torch
-from tests.support.frontend.causal import TestCausal, alone
+from tests.support.frontend.causal import TestCausal, alone, modules, package
 from tests.support.frontend.common import randn, serving
 
-__all__ = ["TestCausal"]
+__all__ = ["TestCausal", "modules", "package"]
 
 
 @pytest.fixture(params=["plain", "operators"])
@@ -27,13 +28,6 @@ def compiler():
     return "aot_eager"
 
 
-@pytest.fixture
-def modules():
-    yield sys.modules
-    for name in [name for name in sys.modules if name.partition(".")[0] == "causal_conv1d"]:
-        del sys.modules[name]
-
-
 def test_the_package_can_be_imported_and_found_once_it_is_installed(modules):
     assert [pycudnn.torch.install_causal_conv1d() for _ in range(2)] == [True, True]
     import causal_conv1d
@@ -41,8 +35,8 @@ def test_the_package_can_be_imported_and_found_once_it_is_installed(modules):
     from causal_conv1d.causal_conv1d_varlen import causal_conv1d_varlen_states
 
     assert find_spec("causal_conv1d") is causal_conv1d.__spec__
-    assert causal_conv1d.causal_conv1d_fn is pycudnn.torch.causal_conv1d_fn
-    assert causal_conv1d_update is pycudnn.torch.causal_conv1d_update
+    assert causal_conv1d.__version__ == "1.7.0"
+    assert causal_conv1d_update is causal_conv1d.causal_conv1d_update
     assert causal_conv1d_varlen_states is pycudnn.torch.causal_conv1d_varlen_states
 
 
@@ -56,25 +50,51 @@ def test_the_real_package_is_replaced_only_by_force(modules, tmp_path, monkeypat
         assert not pycudnn.torch.install_causal_conv1d()
     assert __import__("causal_conv1d").causal_conv1d_fn == "theirs"
     assert pycudnn.torch.install_causal_conv1d(force=True)
-    assert __import__("causal_conv1d").causal_conv1d_fn is pycudnn.torch.causal_conv1d_fn
+    assert __import__("causal_conv1d").causal_conv1d_fn.__module__.startswith("pycudnn.")
 
 
-def test_the_functions_that_mamba_ssm_calls_write_into_slices_of_its_own(modules):
+def test_the_package_has_its_references(package):
+    from causal_conv1d.causal_conv1d_interface import causal_conv1d_ref, causal_conv1d_update_ref
+
+    x, weight, bias, first = randn("cpu", (2, 6, 9), (6, 4), (6,), (2, 6, 3))
+    y, state = causal_conv1d_ref(x[..., :8], weight, bias, first, True, activation="silu")
+    last = causal_conv1d_update_ref(x[..., 8], state, weight, bias, "silu")
+    torch.testing.assert_close((torch.cat([y, last[..., None]], 2), state), alone(x, weight, bias, first))
+
+
+def test_the_package_still_takes_offsets_and_a_dilation_and_refuses_what_is_wrong(package):
+    x, weight, bias = randn("cpu", (1, 6, 9), (6, 4), (6,))
+    y = package.causal_conv1d_fn(x, weight, bias, activation="silu", cu_seqlens=torch.tensor([0, 9]), dilation=2)
+    torch.testing.assert_close(y, alone(x, weight, bias, dilation=2)[0])
+    with pytest.raises(pycudnn.ArgumentError, match="activation='unknown'"):
+        package.causal_conv1d_fn(x, weight, activation="unknown")
+    with pytest.raises(pycudnn.ArgumentError, match=r"weight\.shape=\(1, 40\) must be \(6, 40\)"):
+        package.causal_conv1d_fn(x, torch.ones(1, 40))
+
+
+def test_mamba_ssm_may_have_been_imported_without_the_package(modules, monkeypatch):
+    layers = types.SimpleNamespace(causal_conv1d_fn=None, causal_conv1d_fwd_function=None, causal_conv1d_cuda=None)
+    monkeypatch.setitem(modules, "mamba_ssm.ops.selective_scan_interface", layers)
     pycudnn.torch.install_causal_conv1d()
-    from causal_conv1d.cpp_functions import causal_conv1d_bwd_function, causal_conv1d_fwd_function
+    assert vars(layers) == {
+        "causal_conv1d_fn": modules["causal_conv1d"].causal_conv1d_fn,
+        "causal_conv1d_fwd_function": modules["causal_conv1d.cpp_functions"].causal_conv1d_fwd_function,
+        "causal_conv1d_cuda": modules["causal_conv1d_cuda"],
+    }
 
-    xz, weight, bias = leaves = randn("cpu", (12, 2, 9), (6, 4), (6,))
-    x, dy, dxz = xz.transpose(0, 1)[:, :6], torch.randn(2, 6, 9).double(), torch.zeros_like(xz)
-    y = causal_conv1d_fwd_function(x, weight, bias, None, None, None, True)
-    _, *others = causal_conv1d_bwd_function(
-        x, weight, bias, dy, None, None, None, dxz.transpose(0, 1)[:, :6], False, True
-    )
+
+def test_older_releases_of_mamba_ssm_find_the_extension(package):
+    import causal_conv1d_cuda
+
+    x, weight, bias, dy = randn("cpu", (2, 6, 9), (6, 4), (6,), (2, 6, 9))
+    y = causal_conv1d_cuda.causal_conv1d_fwd(x, weight, bias, None, None, None, True)
+    gradients = causal_conv1d_cuda.causal_conv1d_bwd(x, weight, bias, dy, None, None, None, None, False, True)
     expected, _ = alone(x, weight, bias)
-    torch.testing.assert_close((y, dxz, *others), (expected, *torch.autograd.grad(expected, leaves, dy), None))
+    torch.testing.assert_close((y, *gradients), (expected, *torch.autograd.grad(expected, (x, weight, bias), dy), None))
 
 
-@pytest.mark.parametrize("name", ["mamba", "qwen3_next", "lfm2", "packing"])
-def test_models_of_transformers(name):
+@pytest.mark.parametrize("order", ["model_first", "package_first"])
+def test_models_of_transformers(order):
     if find_spec("transformers") is None:
         pytest.skip("needs transformers")
-    subprocess.run([sys.executable, "-m", "tests.support.language_models", name, "cpu"], check=True)
+    subprocess.run([sys.executable, "-m", "tests.support.language_models", order, "cpu"], check=True)

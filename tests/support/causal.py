@@ -143,6 +143,14 @@ def check_passes(seed, memory, non_finite=()):
     case.assert_inputs_are_unchanged()
 
 
+def _rounded(values, dtype):
+    """To the nearest, with ties to even. A bfloat16 has eight significant bits."""
+    if dtype != "bfloat16":
+        return values.astype(dtype)
+    fractions, exponents = np.frexp(values)
+    return np.ldexp(np.round(fractions * 2**8), exponents - 8)
+
+
 def check_update(seed, memory, non_finite=()):
     case = Case(seed, memory)
     rng, inputs = case.rng, case.inputs
@@ -154,30 +162,48 @@ def check_update(seed, memory, non_finite=()):
     if rng.random() < 0.4:
         inputs["cache_seqlens"] = case.integers([rng.choice((0, 1, 7, 1000, -3, 2**31 - 1)) for _ in range(batch)])
     columns = case.width - 1 + rng.choice((0, 0, 1, 1, 2, 20))
+    state_dtype = case.dtype if case.dtype == "float64" else rng.choice(("float16", "bfloat16", "float32", case.dtype))
     inputs |= {
         "x": case.random(shape, is_finite="x" not in non_finite),
-        "conv_state": case.random((slots, case.channels, columns), None, rng.choice((1, 2, 2))),
+        "conv_state": case.random((slots, case.channels, columns), state_dtype, rng.choice((1, 2, 2))),
     }
 
     y, values = case.random(shape), case.values(np.copy)
     pycudnn.causal_conv1d_update(**case.views(), activation=case.activation, out=y.view)
     expected = pycudnn.causal_conv1d_update(**values, activation=case.activation)
     case.assert_right("y", y, expected, pycudnn.causal_conv1d_update(**case.values(finite_magnitudes)), case.width)
-    np.testing.assert_array_equal(inputs["conv_state"].read(), values["conv_state"])
+    np.testing.assert_array_equal(inputs["conv_state"].read(), _rounded(values["conv_state"], state_dtype))
     case.assert_inputs_are_unchanged()
 
 
 def check_offsets_out_of_range(memory):
-    """The values mean nothing then, but no access may leave an operand."""
+    """Offsets that are out of range or out of order count as their running maximum, within the length."""
     case, shape = Case(1, memory), (1, 8, 21)
-    case.inputs = {"x": case.random(shape), "weight": case.random((8, 4)), "initial_states": case.random((6, 8, 3))}
-    case.inputs["cu_seqlens"] = case.integers([-(2**31), 30, 5, -1, 2**31 - 1, 20, 22])
-    y, states = case.random(shape), case.random((6, 8, 3))
-    pycudnn.causal_conv1d(**case.views(), return_final_states=True, final_states_out=states.view, out=y.view)
-    out = [case.random(each) for each in (shape, (8, 4), (6, 8, 3))]
-    targets = out[0].view, out[1].view, None, out[2].view
-    pycudnn.causal_conv1d_backward(y.view, **case.views(), dfinal_states=states.view, out=targets)
-    assert all(np.isfinite(each.read()).all() for each in (y, states, *out))
+    x, weight, dy = map(case.random, (shape, (8, 4), shape))
+
+    def zeros_like(placed):
+        """The same strides each time, since they decide the order of a sum."""
+        return Placed(memory, np.zeros(placed.values.shape), case.dtype, random.Random(0))
+
+    def results(offsets, states):
+        given = {"x": x.view, "weight": weight.view, "initial_states": states.view}
+        bounds, out = case.integers(offsets), list(map(zeros_like, (x, states, x, states, weight)))
+        y, final, dx, dinitial, dweight = (each.view for each in out)
+        pycudnn.causal_conv1d(**given, cu_seqlens=bounds.view, return_final_states=True, final_states_out=final, out=y)
+        pycudnn.causal_conv1d_backward(
+            dy.view, **given, cu_seqlens=bounds.view, dfinal_states=final, out=(dx, dweight, None, dinitial)
+        )
+        _, expected = pycudnn.causal_conv1d(
+            x.values, weight.values, None, None, states.values, True, cu_seqlens=bounds.values
+        )
+        assert (out[1].read() == expected).all()
+        return [each.read() for each in out]
+
+    scattered = [case.rng.randint(-3, i // 14) for i in range(300)]
+    for offsets in ([0, 5, 9, 0, 0, 0, 0], [-(2**31), 7, 5, -1, 12, 2**31 - 1, 20], scattered):
+        states, in_order = case.random((len(offsets) - 1, 8, 3)), np.maximum.accumulate(np.clip(offsets, 0, 21))
+        for found, expected in zip(results(offsets, states), results(in_order, states), strict=True):
+            assert (found == expected).all()
 
 
 def check_a_nan_stays_in_its_sequence(memory):

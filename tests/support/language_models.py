@@ -1,13 +1,25 @@
 """Small random models of transformers, with its own causal convolution and with pycudnn's. Run as a program."""
 
+import inspect
 import sys
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 
 import pycudnn.torch
+from pycudnn import _causal
+from tests.support.frontend.common import serving
 from tools.causal import language_model
 
 SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "vocab_size": 101}
+MODELS = {
+    "mamba": ("mamba", {}),
+    "gelu": ("mamba", {"hidden_act": "gelu"}),
+    "wide": ("mamba", {"conv_kernel": 33}),
+    "qwen3_next": ("qwen3_next", {}),
+    "lfm2": ("lfm2", {}),
+}
 
 
 def results(model, tokens):
@@ -18,23 +30,43 @@ def results(model, tokens):
     return output.logits, [each.grad.clone() for each in model.parameters() if each.grad is not None], greedy
 
 
-def check(name, device):
-    torch.manual_seed(0)
-    model, tokens = language_model(name, **SMALL).to(device).eval(), torch.randint(3, 101, (2, 23), device=device)
-    expected = results(model, tokens)
-    assert pycudnn.torch.install_causal_conv1d()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        found = results(model, tokens)
-    # On a CPU only the decode step is an operator, and on a GPU all but that.
-    operator = "pycudnn::causal_conv1d_update" if device == "cpu" else "pycudnn::causal_conv1d_backward"
-    assert operator in {event.name for event in profile.events()}
+@contextmanager
+def own_convolution(model):
+    """Has a model run the code that transformers falls back on, which its decorator keeps."""
+    module = sys.modules[type(model).__module__]
+    own = {name: inspect.unwrap(getattr(module, name)) for name in ("causal_conv1d_fn", "causal_conv1d_update")}
+    with mock.patch.multiple(module, **own):
+        yield
+
+
+def check(model, tokens, expected, uses_kernels):
+    with (
+        mock.patch.object(_causal, "causal_conv1d_update", wraps=_causal.causal_conv1d_update) as step,
+        mock.patch.object(_causal, "causal_conv1d_backward", wraps=_causal.causal_conv1d_backward) as backward,
+    ):
+        torch.testing.assert_close(results(model, tokens), expected, rtol=1e-3, atol=1e-4)
+    assert step.called == backward.called == uses_kernels
+
+
+def check_export(model, tokens):
+    program = torch.export.export(model, (tokens,), {"use_cache": False})
+    assert not [node for node in program.graph.nodes if "pycudnn" in str(node.target)]
+    found, expected = (each(tokens, use_cache=False).logits for each in (program.module(), model))
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
 
 
-def check_packing(device):
+def check_ids_with_a_cache(model, tokens):
+    """The model puts zeros before a prompt that is shorter than its filter, and its cache before later tokens."""
+    ids = torch.zeros_like(tokens, dtype=torch.int32)
+    first = model(tokens[:, :2], seq_idx=ids[:, :2], use_cache=True)
+    rest = model(tokens[:, 2:], seq_idx=ids[:, 2:], past_key_values=first.past_key_values, use_cache=True)
+    found, expected = torch.cat([first.logits, rest.logits], 1), model(tokens, use_cache=False).logits
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
+def check_packing(model, device):
     """LFM2's attention sees to packing by the positions, and its convolution by seq_idx."""
-    pycudnn.torch.install_causal_conv1d()
-    model, lengths = language_model("lfm2", **SMALL).to(device).eval(), [7, 2, 11]
+    lengths = [7, 2, 11]
     parts = [torch.randint(3, 101, (1, length), device=device) for length in lengths]
     positions = torch.cat([torch.arange(length, device=device) for length in lengths])[None]
     ids = ((positions == 0).cumsum(1) - 1).int()
@@ -42,8 +74,34 @@ def check_packing(device):
     expected = torch.cat([model(part, use_cache=False).logits for part in parts], 1)
     torch.testing.assert_close(packed, expected, rtol=1e-3, atol=1e-5)
 
+    layer = next(each for each in model.modules() if type(each).__name__ == "Lfm2ShortConv")
+    hidden = 100 * torch.randn(1, sum(lengths), SMALL["hidden_size"], device=device)
+    expected = torch.cat([layer(part) for part in hidden.split(lengths, 1)], 1)
+    program = torch.export.export(layer, (hidden,), {"seq_idx": ids})
+    assert not [node for node in program.graph.nodes if "pycudnn" in str(node.target)]
+    for run in (program.module(), torch.compile(layer, backend="eager", fullgraph=True)):
+        torch.testing.assert_close(run(hidden, seq_idx=ids), expected, rtol=1e-3, atol=1e-5)
+
+
+def main(order, device):
+    if order == "package_first":
+        assert pycudnn.torch.install_causal_conv1d()
+    models = {
+        key: language_model(name, **SMALL, **changes).to(device).eval() for key, (name, changes) in MODELS.items()
+    }
+    tokens, expected = torch.randint(3, 101, (2, 11), device=device), {}
+    for key, model in models.items():
+        with own_convolution(model):
+            expected[key] = results(model, tokens)
+    if order == "model_first":
+        assert pycudnn.torch.install_causal_conv1d()
+    for key, model in models.items():
+        check(model, tokens, expected[key], uses_kernels=key != "wide")
+    check_export(models["lfm2"], tokens)
+    check_ids_with_a_cache(models["lfm2"], tokens)
+    check_packing(models["lfm2"], device)
+
 
 if __name__ == "__main__":
-    torch.backends.cudnn.allow_tf32 = False
-    name, device = sys.argv[1:]
-    check_packing(device) if name == "packing" else check(name, device)
+    with serving(sys.argv[2]):
+        main(*sys.argv[1:])

@@ -23,6 +23,7 @@ def update(task: CausalTask, device: Device) -> Program:
     source = Source.of(
         "causal_update",
         **task.macros(),
+        STATE_T=task.c_type("conv_state"),
         ROWS=_ROWS,
         RING=is_ring,
         CURSOR_T=task.c_type("cache_seqlens"),

@@ -1,10 +1,12 @@
 """The causal convolution in PyTorch, against F.conv1d on each sequence by itself."""
 
 import re
-from itertools import pairwise
+import sys
+from itertools import pairwise, permutations
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 import pycudnn
@@ -27,6 +29,20 @@ def with_gradients(results, leaves):
     torch.manual_seed(1)
     cotangents = [torch.randn(each.shape, dtype=each.dtype, device=each.device) for each in results]
     return *results, *torch.autograd.grad(results, leaves, cotangents)
+
+
+@pytest.fixture
+def package(modules):
+    pycudnn.torch.install_causal_conv1d(force=True)
+    return modules["causal_conv1d"]
+
+
+@pytest.fixture
+def modules(monkeypatch):
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    yield sys.modules
+    for name in [name for name in sys.modules if name.startswith("causal_conv1d")]:
+        del sys.modules[name]
 
 
 class TestCausal:
@@ -72,28 +88,161 @@ class TestCausal:
         chunks = [causal_conv1d_fn(each, weight, bias, None, state, True, state, "silu")[0] for each in x.split(2, 2)]
         torch.testing.assert_close((torch.cat(chunks, 2), state), alone(x, weight, bias))
 
+    @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+    @pytest.mark.parametrize("is_compiled", [False, True])
+    def test_states_that_are_overwritten_still_give_the_gradients(self, device, compiler, is_compiled):
+        def chunk(x, weight, bias, state):
+            return causal_conv1d_fn(x, weight, bias, None, state, True, state, "silu")[0]
+
+        torch.compiler.reset()
+        run = torch.compile(chunk, backend=compiler, fullgraph=True) if is_compiled else chunk
+        x, weight, bias, first = leaves = randn(device, (2, 6, 8), (6, 4), (6,), (2, 6, 3))
+        state = first.clone()
+        y = torch.cat([run(each, weight, bias, state) for each in x.split(4, 2)], 2)
+        expected = with_gradients(alone(x, weight, bias, first), leaves)
+        torch.testing.assert_close(with_gradients((y, state), leaves), expected)
+
+    @pytest.mark.quick
+    def test_a_packed_sequence_may_overwrite_its_state_too(self, device):
+        x, weight, bias, first = leaves = randn(device, (1, 6, 8), (6, 4), (6,), (1, 6, 3))
+        state, bounds = first.clone(), torch.tensor([0, 8], device=device)
+        found = causal_conv1d_fn(x, weight, bias, None, state, True, state, "silu", cu_seqlens=bounds)
+        torch.testing.assert_close(with_gradients(found, leaves), with_gradients(alone(*leaves), leaves))
+
+    def test_a_state_that_is_carried_under_autocast_keeps_its_dtype(self, device):
+        x, weight, state = (each.detach() for each in randn(device, (2, 8, 5), (8, 4), (2, 8, 3), dtype=torch.float32))
+        with torch.autocast(device, torch.bfloat16):
+            expected = causal_conv1d_fn(x, weight, initial_states=state)
+            y, final = causal_conv1d_fn(x, weight, None, None, state, True, state)
+        assert final is state
+        torch.testing.assert_close((y, state), (expected, x[..., 2:].bfloat16().float()), rtol=0, atol=0)
+
+    @pytest.mark.quick
+    def test_autograd_notices_that_a_step_overwrote_a_state_which_it_saved(self, device):
+        x, weight, state = randn(device, (2, 6), (6, 4), (2, 6, 4))
+        loss = ((state := state.detach()) * weight).sum()
+        with torch.no_grad():
+            causal_conv1d_update(x, state, weight)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+    @pytest.mark.quick
+    def test_a_prompt_and_the_steps_after_it_give_the_gradients_of_the_whole(self, device):
+        x, weight, bias, first = leaves = randn(device, (2, 6, 8), (6, 4), (6,), (2, 6, 3))
+        state = first.clone()
+        outputs = [causal_conv1d_fn(x[..., :6], weight, bias, None, state, activation="silu")]
+        state.copy_(x[..., 3:6])
+        outputs += [causal_conv1d_update(each, state, weight, bias, "silu") for each in x[..., 6:].split(1, 2)]
+        expected = with_gradients(alone(x, weight, bias, first), leaves)
+        torch.testing.assert_close(with_gradients((torch.cat(outputs, 2), state), leaves), expected)
+
+    def test_second_derivatives(self, device):
+        def penalised(function):
+            y, final = function(x, weight, bias, x[..., :3].cos())
+            gradients = torch.autograd.grad(y.square().sum() + final.sin().sum(), leaves, create_graph=True)
+            return with_gradients(gradients, leaves)
+
+        def ours(x, weight, bias, state):
+            return causal_conv1d_fn(x, weight, bias, None, state, True, None, "silu")
+
+        x, weight, bias = leaves = randn(device, (2, 6, 5), (6, 4), (6,))
+        torch.testing.assert_close(penalised(ours), penalised(alone))
+
+    @pytest.mark.parametrize("with_gradient", [False, True])
     @pytest.mark.parametrize("is_ring", [False, True])
     @pytest.mark.parametrize("step", [1, 7])
-    def test_decoding_equals_the_whole_sequence(self, device, step, is_ring):
-        x, weight, bias = randn(device, (3, 6, 14), (6, 4), (6,))
+    def test_decoding_equals_the_whole_sequence(self, device, step, is_ring, with_gradient):
+        x, weight, bias = leaves = randn(device, (3, 6, 14), (6, 4), (6,))
         states, slots = x.new_zeros(5, 6, 5), torch.tensor([3, -1, 0], device=device, dtype=torch.int32)
         counts, outputs = torch.tensor([0, 1, 13], device=device, dtype=torch.int32), []
-        for tokens in x.detach().split(step, 2):
-            y = causal_conv1d_update(
-                tokens.squeeze(2), states, weight, bias, "silu", counts if is_ring else None, slots
-            )
+        for tokens in x.split(step, 2):
+            with torch.set_grad_enabled(with_gradient):
+                y = causal_conv1d_update(
+                    tokens.squeeze(2), states, weight, bias, "silu", counts if is_ring else None, slots
+                )
             outputs.append(y.reshape(tokens.shape))
             counts += step
-        assert not y.requires_grad
-        torch.testing.assert_close(torch.cat(outputs, 2), alone(x, weight, bias)[0] * (slots >= 0)[:, None, None])
+        found, expected = [torch.cat(outputs, 2)], [alone(x, weight, bias)[0] * (slots >= 0)[:, None, None]]
+        if with_gradient:
+            found, expected = with_gradients(found, leaves), with_gradients(expected, leaves)
+        torch.testing.assert_close(found, expected)
         newest_last = states[0].roll(-int(counts[2]) * is_ring, 1)
         assert (torch.equal(newest_last, x[2, :, -5:]), bool(states[[1, 2, 4]].any())) == (True, False)
 
+    @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+    def test_decoding_carries_a_tangent(self, device):
+        x, tangent, weight = (each.detach() for each in randn(device, (2, 6), (2, 6), (6, 4)))
+        with forward_ad.dual_level():
+            y = causal_conv1d_update(forward_ad.make_dual(x, tangent), x.new_zeros(2, 6, 3), weight)
+            torch.testing.assert_close(forward_ad.unpack_dual(y).tangent, tangent * weight[:, -1])
+
+    @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+    def test_a_trace_holds_only_the_operators_of_torch(self, device):
+        def layer(x, weight):
+            y, states = causal_conv1d_fn(x, weight, return_final_states=True)
+            return causal_conv1d_update(y, states, weight)
+
+        first, second, weight = (each.detach() for each in randn(device, (2, 6, 5), (2, 6, 5), (6, 4)))
+        traced = torch.jit.trace(layer, (first, weight))
+        assert "pycudnn::" not in str(traced.graph)
+        torch.testing.assert_close(traced(second, weight), layer(second, weight))
+
+    @pytest.mark.parametrize(
+        ("dtype", "state_dtype"), list(permutations((torch.float16, torch.bfloat16, torch.float32), 2)), ids=str
+    )
+    def test_the_state_of_decoding_has_a_dtype_of_its_own(self, device, dtype, state_dtype):
+        x, state, weight, bias = (each.detach() for each in randn(device, (2, 8, 2), (2, 8, 3), (8, 4), (8,)))
+        x, state, weight, bias = x.to(dtype), state.to(state_dtype), weight.float(), bias.float()
+        y, final = alone(*(each.double() for each in (x, weight, bias, state)))
+        torch.testing.assert_close(causal_conv1d_update(x, state, weight, bias, "silu"), y.to(dtype))
+        torch.testing.assert_close(state, final.to(state_dtype), rtol=0, atol=0)
+
     def test_the_last_tokens_of_packed_sequences(self, device):
-        (x,) = randn(device, (30, 6))
-        states = causal_conv1d_varlen_states(x, torch.tensor(BOUNDS, device=device, dtype=torch.int32), 5)
+        (x,), bounds = randn(device, (30, 6)), torch.tensor(BOUNDS, device=device, dtype=torch.int32)
         expected = torch.stack([functional.pad(x[a:b].mT, (5, 0))[:, -5:] for a, b in pairwise(BOUNDS)])
-        assert (torch.equal(states, expected), states.stride(1)) == (True, 1)
+        for each in (x.detach(), x):
+            states = causal_conv1d_varlen_states(each, bounds, 5)
+            assert (torch.equal(states, expected), states.stride(1)) == (True, 1)
+        torch.testing.assert_close(with_gradients([states], [x]), with_gradients([expected], [x]))
+
+    @pytest.mark.quick
+    def test_the_package_casts_nothing_under_autocast(self, device, package):
+        x, weight, bias = (each.detach() for each in randn(device, (2, 8, 20), (8, 4), (8,), dtype=torch.float32))
+        state = x.new_zeros(2, 8, 3, dtype=torch.bfloat16)
+        with torch.autocast(device, torch.bfloat16):
+            y = package.causal_conv1d_fn(x, weight, bias, activation="silu")
+            first = package.causal_conv1d_update(x[..., 0], state, weight, bias, "silu")
+        torch.testing.assert_close((y, first), (alone(x, weight, bias)[0], y[..., 0]))
+
+    @pytest.mark.parametrize(("width", "dtype"), [(33, torch.float64), (4, torch.float32)])
+    def test_the_package_takes_what_the_kernels_do_not(self, device, package, width, dtype):
+        x, weight, bias = (each.detach() for each in randn(device, (2, 6, 9), (6, width), (6,)))
+        x = x.to(dtype)
+        y, state = package.causal_conv1d_fn(x[..., :8], weight, bias, None, None, True, None, "silu")
+        last = package.causal_conv1d_update(x[..., 8:], state, weight, bias, "silu")
+        torch.testing.assert_close(torch.cat([y, last], 2), alone(x.double(), weight, bias)[0].to(dtype))
+
+    @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+    @pytest.mark.parametrize("is_compiled", [False, True])
+    def test_the_functions_that_mamba_ssm_calls_write_into_its_slices(self, device, compiler, package, is_compiled):
+        raw = package.cpp_functions
+
+        def layer(xz, weight, bias, first, dy):
+            x, dxz, state = xz.transpose(0, 1)[:, :6], torch.zeros_like(xz), first.clone()
+            y = raw.causal_conv1d_fwd_function(x, weight, bias, None, state, state, True)
+            _, *others = raw.causal_conv1d_bwd_function(
+                x, weight, bias, dy, None, first, None, dxz.transpose(0, 1)[:, :6], True, True
+            )
+            step = raw.causal_conv1d_update_function(dy, state, weight, bias, True, None, None)
+            return y, dxz, *others, step, state
+
+        torch.compiler.reset()
+        *leaves, dy = randn(device, (12, 2, 9), (6, 4), (6,), (2, 6, 3), (2, 6, 9))
+        run = torch.compile(layer, backend=compiler, fullgraph=True) if is_compiled else layer
+        found = run(*(each.detach() for each in (*leaves, dy)))
+        y, state = alone(leaves[0].transpose(0, 1)[:, :6], *leaves[1:])
+        torch.testing.assert_close(found, (y, *torch.autograd.grad(y, leaves, dy), *alone(dy, *leaves[1:3], state)))
+        assert found[0].stride() == (9, 18, 1)
 
     def test_autocast_leaves_the_weights_in_float32(self, device):
         x, weight, bias = leaves = randn(device, (2, 8, 20), (8, 4), (8,), dtype=torch.float32)
@@ -110,7 +259,9 @@ class TestCausal:
         def layer(projection, weight, bias, ids):
             y, states = causal_conv1d_fn(projection[..., :6].mT, weight, bias, ids, None, True, None, "silu")
             states = states.detach().clone()
-            return 2 * y, causal_conv1d_update(y[..., -1].detach(), states, weight, bias), states
+            with torch.no_grad():
+                step = causal_conv1d_update(y[..., -1], states, weight, bias)
+            return 2 * y, causal_conv1d_update(y[..., -2:], states.clone(), weight, bias), step, states
 
         torch.compiler.reset()
         compiled = torch.compile(layer, backend=compiler, fullgraph=True, dynamic=True)
@@ -118,10 +269,8 @@ class TestCausal:
             leaves = randn(device, (2, length, 9), (6, 4), (6,))
             ids = (torch.arange(length, device=device, dtype=torch.int32) // 7).repeat(2, 1)
             with torch.compiler.set_stance("default" if length == 11 else "fail_on_recompile"):
-                (y, *rest), (eager, *eager_rest) = compiled(*leaves, ids), layer(*leaves, ids)
-            torch.testing.assert_close(
-                (with_gradients([y], leaves), rest), (with_gradients([eager], leaves), eager_rest)
-            )
+                both = compiled(*leaves, ids), layer(*leaves, ids)
+            torch.testing.assert_close(*((with_gradients(each[:2], leaves), each[2:]) for each in both))
 
     @pytest.mark.parametrize(
         ("changes", "message"),
@@ -145,7 +294,7 @@ class TestCausal:
             ({"dilation": 0}, "dilation=0"),
             ({"conv_state": (2, 6, 2)}, "conv_state.shape=(2, 6, 2) must be (slots, channels, at least 3)"),
             ({"conv_state": (3, 6, 4)}, "conv_state.shape=(3, 6, 4) must be (2, 6, 4)"),
-            ({"conv_state": ((2, 6, 4), torch.float16)}, "conv_state.dtype='float16'"),
+            ({"conv_state": ((2, 6, 4), torch.float64)}, "conv_state.dtype='float64'"),
             ({"conv_state": (2, 6, 4), "cache_seqlens": ((3,), torch.int32)}, "cache_seqlens.shape=(3,) must be (2,)"),
         ],
     )
