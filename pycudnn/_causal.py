@@ -131,10 +131,10 @@ def causal_conv1d_update(
     return arrays[-1]
 
 
-def last_tokens(x: Any, cu_seqlens: Any, length: int, out: Any = None) -> Any:
+def last_tokens(x: Any, cu_seqlens: Any, length: int, out: Any = None, options: Options | None = None) -> Any:
     """Of each sequence in a batch of 1, as states: zeros stand before a sequence that is shorter."""
     keywords = CausalStates, False, 1, length
-    _STATES.invoke(arrays := [x, cu_seqlens, out], keywords, 1.0, 0.0, None, _OPTIONS)
+    _STATES.invoke(arrays := [x, cu_seqlens, out], keywords, 1.0, 0.0, None, _usable(options))
     return arrays[-1]
 
 

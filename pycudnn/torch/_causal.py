@@ -13,6 +13,7 @@ from pycudnn.torch import _causal_operators as operators
 from pycudnn.torch import _causal_plain as plain
 from pycudnn.torch._operators import are_plain
 from pycudnn.torch._override import Tensor
+from pycudnn.torch._state import STATE
 
 
 def causal_conv1d_fn(
@@ -123,7 +124,8 @@ def decode(
     if is_ours and is_eager and x.is_cuda and not private.active_dispatch_modes() and _are_ours(weight):
         # Autograd must learn of the write, in case it has saved the state.
         torch.autograd.graph.increment_version(conv_state)
-        return _causal.causal_conv1d_update(x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices)
+        inputs = x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices
+        return _causal.causal_conv1d_update(*inputs, options=STATE.settings.options)
     tensors = {"x": x, "conv_state": conv_state, "weight": weight, "bias": bias}
     tensors |= {"cache_seqlens": cache_seqlens, "conv_state_indices": conv_state_indices}
     _check_devices(tensors, required=3)

@@ -15,6 +15,7 @@ from pycudnn._operands import Strided
 from pycudnn._strides import is_channels_last
 from pycudnn.torch import _causal_plain as plain
 from pycudnn.torch._override import Tensor
+from pycudnn.torch._state import STATE
 
 _ACTIVATIONS = (None, "silu")
 _INPUTS = "Tensor x, Tensor weight, Tensor? bias, Tensor? seq_idx, Tensor? cu_seqlens, Tensor? initial_states"
@@ -45,7 +46,9 @@ def new_states(x: Tensor, cu_seqlens: Tensor | None, length: int) -> Tensor:
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     x, weight, bias, seq_idx, cu_seqlens, initial, silu, dilation, with_states = arguments
     keywords: dict[str, Any] = {"activation": _ACTIVATIONS[silu], "cu_seqlens": cu_seqlens, "dilation": dilation}
-    results = _causal.causal_conv1d(x, weight, bias, seq_idx, initial, with_states, **keywords)
+    results = _causal.causal_conv1d(
+        x, weight, bias, seq_idx, initial, with_states, **keywords, options=STATE.settings.options
+    )
     return results if with_states else (results, x.new_empty(0))
 
 
@@ -56,8 +59,9 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     dy, dfinal, x, weight, bias, seq_idx, cu_seqlens, initial, silu, dilation = arguments
+    inputs = dy, x, weight, bias, seq_idx, initial, dfinal, _ACTIVATIONS[silu]
     gradients = _causal.causal_conv1d_backward(
-        dy, x, weight, bias, seq_idx, initial, dfinal, _ACTIVATIONS[silu], cu_seqlens=cu_seqlens, dilation=dilation
+        *inputs, cu_seqlens=cu_seqlens, dilation=dilation, options=STATE.settings.options
     )
     return tuple(x.new_empty(0) if each is None else each for each in gradients)
 
@@ -98,21 +102,24 @@ def _differentiable_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
 
 def _forward_into(*arguments: Any) -> None:
     x, weight, bias, seq_idx, initial, out, final, silu = arguments
-    _causal.causal_conv1d(x, weight, bias, seq_idx, initial, final is not None, final, _ACTIVATIONS[silu], out=out)
+    inputs = x, weight, bias, seq_idx, initial, final is not None, final, _ACTIVATIONS[silu]
+    _causal.causal_conv1d(*inputs, out=out, options=STATE.settings.options)
 
 
 def _backward_into(*arguments: Any) -> None:
     dy, x, weight, bias, seq_idx, initial, dfinal, *gradients, silu = arguments
-    _causal.causal_conv1d_backward(dy, x, weight, bias, seq_idx, initial, dfinal, _ACTIVATIONS[silu], out=gradients)
+    inputs = dy, x, weight, bias, seq_idx, initial, dfinal, _ACTIVATIONS[silu]
+    _causal.causal_conv1d_backward(*inputs, out=gradients, options=STATE.settings.options)
 
 
 def _update(*arguments: Any) -> Tensor:
     x, conv_state, weight, bias, silu, cursors, slots = arguments
-    return _causal.causal_conv1d_update(x, conv_state, weight, bias, _ACTIVATIONS[silu], cursors, slots)
+    inputs = x, conv_state, weight, bias, _ACTIVATIONS[silu], cursors, slots
+    return _causal.causal_conv1d_update(*inputs, options=STATE.settings.options)
 
 
 def _last_tokens(x: Tensor, cu_seqlens: Tensor, length: int) -> Tensor:
-    return _causal.last_tokens(x, cu_seqlens, length)
+    return _causal.last_tokens(x, cu_seqlens, length, options=STATE.settings.options)
 
 
 def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *mutated: str) -> Any:

@@ -71,6 +71,19 @@ def test_the_kernel_that_a_capture_compiles_is_verified_beside_it(torch, verifie
     assert ["copy"] in verified[before:]
 
 
+@pytest.mark.quick
+def test_the_options_of_enable_verify_the_causal_kernels(torch, gpu):
+    from tests.support.frontend.common import serving
+
+    x, weight = torch.ones(2, 8, 20, device="cuda", requires_grad=True), torch.ones(8, 4, device="cuda")
+    with new_compiler(gpu, needs_verdicts=False) as verified, serving("cuda"):
+        with pycudnn.torch.enable(Options(verify=True)), torch.no_grad():
+            pycudnn.torch.causal_conv1d_update(x[..., 0], torch.zeros(2, 8, 3, device="cuda"), weight)
+        with pycudnn.torch.enable(Options(verify=True)):
+            pycudnn.torch.causal_conv1d_fn(x, weight).sum().backward()
+    assert verified == [["causal_update"], ["causal_tiles"], ["causal_tiles", "fold"]]
+
+
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_a_kernel_that_fails_during_a_capture_leaves_that_intact(torch, gpu):
     x, w = (torch.ones(shape, device="cuda", dtype=torch.bfloat16) for shape in ((4, 8, 6, 12), (8, 1, 3, 3)))
