@@ -8,6 +8,7 @@ from pycudnn import cudnn, reference
 from pycudnn._arrays.raw import Array, View
 from pycudnn._causal import CausalGradients, causal_conv1d, causal_conv1d_backward, causal_conv1d_update
 from pycudnn._double_backward import DoubleGradients, conv_double_backward
+from pycudnn._norm import NormGradients, NormResult, batch_norm, batch_norm_backward, group_norm, group_norm_backward
 from pycudnn._search import wait_for_builds
 from pycudnn.errors import (
     ArgumentError,
@@ -48,6 +49,8 @@ __all__ = [
     "DoubleGradients",
     "Error",
     "Gradients",
+    "NormGradients",
+    "NormResult",
     "NotSupportedError",
     "Options",
     "OutOfMemoryError",
@@ -58,6 +61,8 @@ __all__ = [
     "StoreWarning",
     "UnavailableError",
     "View",
+    "batch_norm",
+    "batch_norm_backward",
     "cache_info",
     "causal_conv1d",
     "causal_conv1d_backward",
@@ -71,6 +76,8 @@ __all__ = [
     "conv_double_backward",
     "conv_transpose",
     "cudnn",
+    "group_norm",
+    "group_norm_backward",
     "reference",
     "search",
     "wait_for_builds",

@@ -35,6 +35,24 @@ ACTIVATIONS: dict[str, Callable[[_Values, float], _Values]] = {
 }
 
 
+def _gelu_tanh_slope(z: _Values) -> _Values:
+    scaled = math.sqrt(8 / math.pi) * z
+    s = _sigmoid(scaled * (1 + 0.044715 * z**2))
+    return s * (1 + (1 - s) * scaled * (1 + 3 * 0.044715 * z**2))
+
+
+# Each takes the input, the gradient of the output and the negative slope. activation_gradients.cuh has the same.
+_GRADIENTS: dict[str, Callable[[_Values, _Values, float], _Values]] = {
+    "relu": lambda z, dy, _: np.where(z <= 0, 0, dy),
+    "relu6": lambda z, dy, _: np.where((z <= 0) | (z >= 6), 0, dy),
+    "silu": lambda z, dy, _: dy * _sigmoid(z) * (1 + z * _sigmoid(-z)),
+    "gelu": lambda z, dy, _: dy * (_erfc(-z / math.sqrt(2)) / 2 + z * np.exp(-z * z / 2) / math.sqrt(2 * math.pi)),
+    "gelu_tanh": lambda z, dy, _: dy * _gelu_tanh_slope(z),
+    "hardswish": lambda z, dy, _: np.where(z <= -3, 0, np.where(z >= 3, dy, dy * (z / 3 + 0.5))),
+    "leaky_relu": lambda z, dy, slope: np.where(z > 0, dy, dy * slope),
+}
+
+
 def checked_activation(activation: Any, negative_slope: Any) -> tuple[str | None, float]:
     name = None if activation is None else _checks.choice("activation", activation, ACTIVATIONS)
     slope = _checks.real("negative_slope", negative_slope)
@@ -47,6 +65,10 @@ def checked_activation(activation: Any, negative_slope: Any) -> tuple[str | None
 
 def activated(values: _Values, activation: str | None, negative_slope: float) -> _Values:
     return values if activation is None else ACTIVATIONS[activation](values, negative_slope)
+
+
+def activation_gradient(values: _Values, dy: _Values, activation: str | None, negative_slope: float) -> _Values:
+    return dy if activation is None else _GRADIENTS[activation](values, dy, negative_slope)
 
 
 def steepest_slope(activation: str | None, negative_slope: float) -> float:

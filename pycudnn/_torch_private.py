@@ -140,6 +140,12 @@ EMPTY_STRIDED = {
 _KERNEL_PARAMETERS = {
     "convolution": "RKNS_6TensorES3_RKSt8optionalIS1_EN3c108ArrayRefIlEESA_SA_bSA_l",
     "convolution_backward": "RKNS_6TensorES3_S3_N3c1016OptionalArrayRefIlEENS4_8ArrayRefIlEES8_S8_bS8_lSt5arrayIbLm3EE",
+    "native_batch_norm": "RKNS_6TensorERKSt8optionalIS1_ES7_S7_S7_bdd",
+    "native_batch_norm_backward": "RKNS_6TensorES3_RKSt8optionalIS1_ES7_S7_S7_S7_bdSt5arrayIbLm3EE",
+    "cudnn_batch_norm": "RKNS_6TensorES3_RKSt8optionalIS1_ES7_S7_bdd",
+    "cudnn_batch_norm_backward": "RKNS_6TensorES3_S3_RKSt8optionalIS1_ES7_S7_S7_dS3_",
+    "native_group_norm": "RKNS_6TensorERKSt8optionalIS1_ES7_lllld",
+    "native_group_norm_backward": "RKNS_6TensorES3_S3_S3_RKSt8optionalIS1_EllllSt5arrayIbLm3EE",
 }
 
 

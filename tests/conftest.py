@@ -1,4 +1,5 @@
 import os
+from contextlib import closing
 
 import pytest
 from hypothesis import settings
@@ -17,6 +18,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "seeds(count): run the test with that many values of `seed`")
     config.addinivalue_line("markers", "quick: the sample of the GPU tests that runs in four minutes on 16 cores")
     config.addinivalue_line("markers", "quick_when(**values): quick where each named parameter has such a value")
+    config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "needs_memory: may be skipped on a small GPU, even with --require-gpu")
 
 
@@ -41,3 +43,14 @@ def private_folders(tmp_path_factory):
         patch.setenv("PYCUDNN_CACHE_DIR", os.environ.get("PYCUDNN_CACHE_DIR") or str(tmp_path_factory.mktemp("cache")))
         patch.delenv("PYCUDNN_STORE", raising=False)
         yield
+
+
+@pytest.fixture(scope="session")
+def sanitized(tmp_path_factory):
+    """A process under AddressSanitizer, whose cuDNN is the version-6 stand-in that computes on the host."""
+    from tests.support.workers import Worker, build_cudnn6, build_sanitized_replay, sanitizer_environment
+
+    library = build_cudnn6(tmp_path_factory.mktemp("cudnn6"), on_host=True)
+    replay = {"PYCUDNN_NATIVE": "1", "PYCUDNN_TEST_REPLAY": build_sanitized_replay(tmp_path_factory.mktemp("replay"))}
+    with closing(Worker(PYCUDNN_LIBRARY=library, **replay, **sanitizer_environment())) as worker:
+        yield worker

@@ -37,9 +37,9 @@ class HostCall(Call):
         with np.errstate(all="ignore"):  # NaN and Inf are values here, as they are on the GPU.
             overwritten = {name for name, operand in self.results.items() if not operand.is_read}
             inputs = {name: _widen(view) for name, view in memory.items() if name not in overwritten}
+            results = self._operation.results(inputs, alpha)
             for name in self.results:
-                result = self._operation.epilogue(alpha * self._operation.reference(name, inputs), inputs)
-                _narrow(result + beta * _widen(memory[name]) if beta else result, memory[name])
+                _narrow(results[name] + beta * _widen(memory[name]) if beta else results[name], memory[name])
         for at in self._given:
             self._kind.mark_written(arrays[at])
 

@@ -171,10 +171,9 @@ class CausalForward(_Causal):
     def _build(self, task: causal.CausalTask, device: Device) -> Program:
         return causal.forward(task, device)
 
-    def reference(self, output: str, inputs: Mapping[str, Values]) -> Values:
-        if output == "out":
-            return reference.output(inputs, self.silu, self.dilation)
-        return reference.final_states(inputs, self._reach)
+    def results(self, inputs: Mapping[str, Values], alpha: float) -> Mapping[str, Values]:
+        states = {"final_states_out": reference.final_states(inputs, self._reach)} if self.with_final_states else {}
+        return {"out": reference.output(inputs, self.silu, self.dilation), **states}
 
 
 class CausalBackward(_Causal):
@@ -193,8 +192,8 @@ class CausalBackward(_Causal):
     def _build(self, task: causal.CausalTask, device: Device) -> Program:
         return causal.backward(task, [each for each in self.operands.outputs.values() if not each.in_place], device)
 
-    def reference(self, output: str, inputs: Mapping[str, Values]) -> Values:
-        return reference.gradients(inputs, self.silu, self.dilation)[output]
+    def results(self, inputs: Mapping[str, Values], alpha: float) -> Mapping[str, Values]:
+        return reference.gradients(inputs, self.silu, self.dilation)
 
 
 class CausalUpdate(_Causal):
@@ -217,8 +216,8 @@ class CausalUpdate(_Causal):
     def _build(self, task: causal.CausalTask, device: Device) -> Program:
         return causal.update(task, device)
 
-    def reference(self, output: str, inputs: Mapping[str, Values]) -> Values:
-        return reference.update(inputs, self.silu)[output]
+    def results(self, inputs: Mapping[str, Values], alpha: float) -> Mapping[str, Values]:
+        return reference.update(inputs, self.silu)
 
 
 @dataclass(frozen=True)
@@ -237,8 +236,8 @@ class CausalStates(_Causal):
     def _build(self, task: causal.CausalTask, device: Device) -> Program:
         return causal.final_states(task, device)
 
-    def reference(self, output: str, inputs: Mapping[str, Values]) -> Values:
-        return reference.final_states(inputs, self.length)
+    def results(self, inputs: Mapping[str, Values], alpha: float) -> Mapping[str, Values]:
+        return {"final_states_out": reference.final_states(inputs, self.length)}
 
 
 def _with_three_axes(name: str, form: Strided) -> Strided:

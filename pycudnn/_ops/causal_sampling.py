@@ -46,8 +46,9 @@ def sample(operation: Operation, linear: Operation, inputs: Mapping[str, Readabl
     slope = 1.0 if operation == linear else 1.1 + (width + 1) / 2
     rounding = ROUNDING[accumulator(operands["x"].dtype)]
     expectations = []
+    results, linear_results = operation.results(values | indices, 1.0), linear.results(absolute | indices, 1.0)
     for name, operand in operands.outputs.items():
-        expected, magnitudes = operation.reference(name, values | indices), linear.reference(name, absolute | indices)
+        expected, magnitudes = results[name], linear_results[name]
         terms = operands["x"].size // operand.shape[0] if name in ("dweight", "dbias") else width
         summing = rounding * (16 + 2 * math.sqrt(terms)) * (slope * magnitudes + 1)
         expectations.append(Expectation(name, None, expected, ROUNDING[operand.dtype] * np.abs(expected) + summing))

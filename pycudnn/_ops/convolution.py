@@ -121,9 +121,10 @@ class Convolution(Operation):
             return reference.conv_backward_filter(inputs["x"], inputs["dy"], p.w_shape, **geometry)
         return reference.conv_backward_bias(inputs["dy"])
 
-    def epilogue(self, scaled: Values, inputs: Mapping[str, Values]) -> Values:
-        summed = scaled + inputs["residual"] if self.problem.residual else scaled
-        return activated(summed, self.problem.activation, self.problem.negative_slope)
+    def results(self, inputs: Mapping[str, Values], alpha: float) -> Mapping[str, Values]:
+        activation, residual = (self.problem.activation, self.problem.negative_slope), inputs.get("residual", 0.0)
+        scaled = {name: alpha * self.reference(name, inputs) for name in self.operands.outputs}
+        return {name: activated(values + residual, *activation) for name, values in scaled.items()}
 
     def samples(self, inputs: Mapping[str, Readable], is_brief: bool) -> Iterator[Sample]:
         return sampling.samples(self.problem, self.operands, inputs, is_brief)

@@ -71,7 +71,10 @@ class DoubleBackward(Operation):
     def specialization(self, options: Options, limits: Limits) -> Specialization | None:
         return together([each.convolution.specialization(options, limits) for each in self._passes])
 
-    def reference(self, output: str, inputs: Mapping[str, Values]) -> Values:
+    def results(self, inputs: Mapping[str, Values], alpha: float) -> Mapping[str, Values]:
+        return {name: alpha * self._reference(name, inputs) for name in self.operands.outputs}
+
+    def _reference(self, output: str, inputs: Mapping[str, Values]) -> Values:
         total = np.zeros(self.operands[output].shape)
         if output == "ddy" and "ddb" in inputs:
             total += inputs["ddb"].reshape(-1, *[1] * (total.ndim - 2))

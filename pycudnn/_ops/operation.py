@@ -85,12 +85,8 @@ class Operation(ABC):
         """In the heuristic order, and only those that the options' pin allows."""
 
     @abstractmethod
-    def reference(self, output: str, inputs: Mapping[str, Values]) -> Values:
-        """One output, computed on the host."""
-
-    def epilogue(self, scaled: Values, inputs: Mapping[str, Values]) -> Values:
-        """What becomes of alpha times the `reference`, before beta times the old output is added."""
-        return scaled
+    def results(self, inputs: Mapping[str, Values], alpha: float) -> Mapping[str, Values]:
+        """Computes the outputs on the host, before beta times their old values is added."""
 
     @abstractmethod
     def samples(self, inputs: Mapping[str, Readable], is_brief: bool) -> Iterator[Sample]:

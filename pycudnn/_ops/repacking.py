@@ -39,8 +39,8 @@ class Repacking(Operation):
     def candidate(self, device: Device) -> Candidate:
         return Candidate("copy", partial(copy, self.source, self.target, device))
 
-    def reference(self, output: str, inputs: Mapping[str, Values]) -> Values:
-        return inputs["source"]
+    def results(self, inputs: Mapping[str, Values], alpha: float) -> Mapping[str, Values]:
+        return {"target": inputs["source"]}
 
     def samples(self, inputs: Mapping[str, Readable], is_brief: bool) -> Iterator[Sample]:
         shape, source = self.source.shape, inputs["source"]

@@ -10,11 +10,12 @@ from collections import deque
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
+from pycudnn import _checks
 from pycudnn import _torch_private as private
 from pycudnn._launch import native
 from pycudnn.errors import ArgumentTypeError, UnavailableError
 from pycudnn.options import Options, checked_options
-from pycudnn.torch import _kernels, _override
+from pycudnn.torch import _kernels, _norm, _override
 from pycudnn.torch._second_derivative import DOUBLE_BACKWARD
 from pycudnn.torch._state import STATE, Only, Settings
 
@@ -26,22 +27,26 @@ _recent: deque[Settings] = deque(maxlen=16)
 _has_warned = False
 
 
-def enable(options: Options | None = None, *, only: Only | None = None) -> AbstractContextManager[Any]:
-    """From now on, every thread's CUDA convolutions run through pycudnn, forward and backward.
+def enable(
+    options: Options | None = None, *, only: Only | None = None, norms: bool | None = None
+) -> AbstractContextManager[Any]:
+    """From now on, every thread's CUDA convolutions and norms run through pycudnn, forward and backward.
 
     Without `options`, each call follows torch's benchmark, deterministic and TF32 flags. `only(problem)` is asked
-    once for each `pycudnn.Problem`, and where it is false, torch's own kernel runs. In a `with` statement, the
-    state before is restored at the end.
+    once for each `pycudnn.Problem`, and where it is false, torch's own kernel runs. `norms` says whether batch, group
+    and instance norms are taken too; None means yes, unless `only` is given. In a `with` statement, the state
+    before is restored at the end.
     """
     if only is not None and not callable(only):
         raise ArgumentTypeError(f"only={only!r} must be a function that takes a pycudnn.Problem")
-    settings = Settings(True, None if options is None else checked_options(options), only)
+    takes_norms = only is None if norms is None else _checks.flag("norms", norms)
+    settings = Settings(True, None if options is None else checked_options(options), only, takes_norms)
     private.require()
     with _lock:
         if (known := next((each for each in _recent if each.is_like(settings)), None)) is None:
             _recent.append(settings)
         _override.register(DOUBLE_BACKWARD, "Autograd")
-        for operator in _kernels.OPERATORS:
+        for operator in (*_kernels.OPERATORS, *(_norm.aten_operators() if takes_norms else ())):
             if obstacle := _override.register(operator):
                 _warn_once(obstacle)
         restoring = ExitStack()
@@ -50,7 +55,7 @@ def enable(options: Options | None = None, *, only: Only | None = None) -> Abstr
 
 
 def disable() -> None:
-    """Gives the convolutions back to torch's kernels."""
+    """Gives the convolutions and norms back to torch's kernels."""
     _switch(_DISABLED)
 
 

@@ -10,8 +10,8 @@ import torch
 from torch.nn import functional
 
 from pycudnn.problem import PerAxis
-from pycudnn.torch._kernels import Tensor
 from pycudnn.torch._operators import are_plain, count_for_torch, is_integer, operators_for
+from pycudnn.torch._override import Tensor
 
 
 def conv1d(

@@ -4,7 +4,6 @@ They run below autograd and autocast, on arguments that nobody has checked yet. 
 left to torch too, so that the error is the one that the program expects.
 """
 
-import logging
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,13 +19,13 @@ from pycudnn._calls.dispatch import Function
 from pycudnn._dtypes import FLOATS
 from pycudnn._ops.convolution import Convolution
 from pycudnn._strides import packed_strides
-from pycudnn.errors import ArgumentError, ArgumentTypeError, CaptureError, NotSupportedError, OutOfMemoryError
+from pycudnn.errors import ArgumentError, ArgumentTypeError, NotSupportedError
 from pycudnn.options import Options
 from pycudnn.problem import Problem
+from pycudnn.torch._fallback import Refusal, attempt
 from pycudnn.torch._override import Operator, Outcome, Tensor
 from pycudnn.torch._state import STATE, Flags, Settings
 
-_log = logging.getLogger("pycudnn")
 _DTYPES = frozenset(getattr(torch, name) for name in FLOATS)
 
 
@@ -66,7 +65,7 @@ class Fused(NamedTuple):
 
     def convolve(self, arrays: list[Tensor | None], layer: Hashable) -> Tensor | None:
         """Takes x, w, the bias, the residual and None, and a `layer_key`. None leaves it to the caller."""
-        if type(_invoke(_FUSED, self.settings, self.options, arrays, layer)) is Outcome:
+        if type(attempt(_FUSED, self.settings, self.options, arrays, layer)) is Outcome:
             return None
         STATE.counts["pycudnn"] += 1
         return arrays[-1]
@@ -98,51 +97,17 @@ def _run(function: Function, settings: Settings, flags: Flags, w: Tensor, arrays
     # torch turns a complex convolution into real ones, on views of the parts.
     if (whole := private.base_of(w)) is not None and whole.is_complex():
         return Outcome(repeats=False)
-    call = _invoke(function, settings, settings.options or flags.options(), arrays, layer_key(*layer))
+    call = attempt(function, settings, settings.options or flags.options(), arrays, layer_key(*layer))
     if isinstance(call, Outcome):
         return call
     return Outcome(tuple(arrays[3:]) if function is _BACKWARD else arrays[-1], call)
-
-
-def _invoke(
-    function: Function, settings: Settings, options: Options, arrays: list[Any], layer: Hashable
-) -> Call | Outcome:
-    """The call that ran, or else an empty outcome.
-
-    torch's kernel would ignore options given to `enable`, so with those it stands in for no failure.
-    """
-    try:
-        return function.invoke(arrays, (settings, layer), 1.0, 0.0, None, options)
-    except _LeftToTorch:
-        return Outcome()
-    except (CaptureError, OutOfMemoryError) as error:
-        if settings.options is not None:
-            raise
-        # If torch runs out of memory too, its error says all.
-        level = logging.INFO if isinstance(error, OutOfMemoryError) else logging.WARNING
-        _log.log(level, "torch computes this call, since %s", error)
-        return Outcome(repeats=False)
-
-
-class _LeftToTorch(Exception):
-    pass
-
-
-class _Refusal(Call):
-    """Cached like any call, so that the reason is worked out once."""
-
-    def __init__(self, reason: object) -> None:
-        _log.info("torch computes calls like this one, since %s", reason)
-
-    def run(self, *_: Any, **__: Any) -> None:
-        raise _LeftToTorch
 
 
 def _bind(arguments: Arguments) -> Call:
     settings, (*per_axis, transposed, groups, need, activation, negative_slope) = arguments.keywords
     x, w = arguments.arrays["x"], arguments.arrays["w"]
     if not x.numel():
-        return _Refusal("the input is empty")
+        return Refusal("the input is empty")
     # For torch, a list of one entry stands for every axis.
     stride, padding, dilation, output_padding = (each * (x.dim() - 2) if len(each) == 1 else each for each in per_axis)
     geometry = stride, padding, dilation, groups, transposed, output_padding
@@ -154,15 +119,15 @@ def _bind(arguments: Arguments) -> Call:
         operation, results = laid_out(Convolution, problem, arguments, _torch_gives_channels_last(x, w, problem))
         arguments.check(operation.operands)
     except (ArgumentError, ArgumentTypeError) as error:
-        return _Refusal(error)
+        return Refusal(error)
     if not settings.admits(operation.problem):
-        return _Refusal(f"only= declines {operation}")
+        return Refusal(f"only= declines {operation}")
     try:
         call = bind(operation, arguments, results)
     except NotSupportedError as error:
         if settings.options is not None:
             raise
-        return _Refusal(error)
+        return Refusal(error)
     # `only` is asked about every problem. And for a filter with other strides, torch's layout may vary with the sizes.
     if settings.only or w.stride() != packed_strides(w.shape, False):
         call.resizer = None

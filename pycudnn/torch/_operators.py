@@ -71,6 +71,11 @@ def operators_for(*tensors: Tensor | None) -> Operators:
     return _RECORDED if torch.is_grad_enabled() else _UNRECORDED
 
 
+def are_dispatched(*tensors: Tensor | None) -> bool:
+    """Returns whether a compiler, a tracer or a dispatch mode must see an operator on these."""
+    return operators_for(*tensors) is _DISPATCHED
+
+
 def are_unobserved(*tensors: Tensor | None) -> bool:
     """Whether neither autograd nor a compiler needs to see an operator on these."""
     operators = operators_for(*tensors)

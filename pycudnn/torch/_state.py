@@ -25,12 +25,14 @@ class Settings:
     # None follows torch's flags.
     options: Options | None = None
     only: Only | None = None
+    # Whether the norms are enabled too.
+    norms: bool = False
     # Stands for these settings in the keys of calls.
     number: int = field(default_factory=itertools.count().__next__)
     _answers: Cache[bool] = field(default_factory=lambda: Cache(1 << 16))
 
     def is_like(self, other: "Settings") -> bool:
-        return (self.options, self.only) == (other.options, other.only)
+        return (self.options, self.only, self.norms) == (other.options, other.only, other.norms)
 
     def admits(self, problem: Problem) -> bool:
         only = self.only

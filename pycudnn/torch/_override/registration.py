@@ -22,6 +22,7 @@ from pycudnn.torch._state import STATE, Flags
 _lock = threading.RLock()
 # For each operator that is registered, what would take its kernel out again.
 _registered: dict[Operator, ExitStack] = {}
+_originals: dict[str, Callable[..., Any]] = {}
 
 
 def register(operator: Operator, key_prefix: str = "") -> UnavailableError | None:
@@ -35,6 +36,7 @@ def register(operator: Operator, key_prefix: str = "") -> UnavailableError | Non
         theirs = partial(torch.library.get_kernel(operator.name, key).call_boxed, private.key_set(device_key, key))
         try:
             if not key_prefix:
+                _originals[operator.name] = theirs
                 native.register(operator, theirs, undo)
         except UnavailableError as error:
             obstacle = error
@@ -44,6 +46,15 @@ def register(operator: Operator, key_prefix: str = "") -> UnavailableError | Non
             library.impl(operator.short_name, _in_python(operator, theirs), key)
         _registered[operator] = undo.pop_all()
         return obstacle
+
+
+def is_registered(operator: Operator) -> bool:
+    return operator in _registered
+
+
+def original(name: str) -> Callable[..., Any]:
+    """Returns the kernel whose place that of a registered operator has taken."""
+    return _originals[name]
 
 
 def announce() -> None:

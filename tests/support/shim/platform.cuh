@@ -34,6 +34,12 @@ inline unsigned short half_from_float(float value) { return __builtin_bit_cast(u
 
 inline float erf(float z) { return __builtin_erff(z); }
 inline double erf(double z) { return __builtin_erf(z); }
+inline float exp(float z) { return __builtin_expf(z); }
+inline double exp(double z) { return __builtin_exp(z); }
+inline float sqrt(float z) { return __builtin_sqrtf(z); }
+inline double sqrt(double z) { return __builtin_sqrt(z); }
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 
 static void start_copy(void* shared, const void* global);
 static void commit_copies();

@@ -1,0 +1,72 @@
+"""A pass of a norm as an operation of the engine."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from pycudnn._families.candidate import Candidate
+from pycudnn._norm import cost, programs, reference, sampling
+from pycudnn._norm.problem import NormProblem
+from pycudnn._norm.tiling import Tiling, Walk, resident_tilings, walk_for
+from pycudnn._operands import Operands
+from pycudnn._ops.operation import Choose, Operation, Readable, Sample, Values
+from pycudnn._runtime.device import Device, Limits
+from pycudnn.options import Options
+
+
+@dataclass(frozen=True)
+class Norm(Operation):
+    """A call's alpha is the momentum."""
+
+    problem: NormProblem
+    # The problem whose kernels it is to run, if that is another.
+    like: NormProblem | None = None
+
+    def __str__(self) -> str:
+        return str(self.problem)
+
+    @property
+    def operands(self) -> Operands:
+        return self.problem.operands
+
+    @property
+    def alignment(self) -> int:
+        return self.problem.alignment
+
+    def candidates(self, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
+        problem, like = self.problem, self.like or self.problem
+        candidate = partial(Candidate, verifiable=False, is_own_kernel=True)
+        if not problem.nbytes:
+            yield candidate("norm:empty", partial(programs.empty, problem, device))
+            return
+        if is_best_resident(like, device.limits):
+            walk = walk_for(like, is_resident=True)
+            if tiling := _best_resident(problem, walk, device.limits):
+                yield candidate("norm:resident", partial(programs.resident, problem, walk, tiling, device))
+        yield candidate("norm:split", partial(programs.split, problem, walk_for(like, is_resident=False), device))
+
+    def results(self, inputs: Mapping[str, Values], alpha: float) -> Mapping[str, Values]:
+        return reference.results(self.problem, inputs, alpha)
+
+    def samples(self, inputs: Mapping[str, Readable], is_brief: bool) -> Iterator[Sample]:
+        yield sampling.sample(self.problem, {name: each.read_all() for name, each in inputs.items()})
+
+    def miniature(self, options: Options, limits: Limits) -> Operation:
+        if not self.problem.nbytes:
+            return self
+        walk = walk_for(self.problem, is_resident=False)
+        small = replace(self.problem, shape=(4, 48, 200 + 3 * walk.is_ragged), channels_last=walk.channels_last)
+        return Norm(replace(small, groups=self.problem.groups and 4), self.problem)
+
+
+def is_best_resident(problem: NormProblem, limits: Limits) -> bool:
+    if not problem.training:
+        return False
+    walk = walk_for(problem, is_resident=True)
+    tiling = _best_resident(problem, walk, limits)
+    return tiling is not None and cost.resident_us(problem, walk, tiling, limits) < cost.split_us(problem, limits)
+
+
+def _best_resident(problem: NormProblem, walk: Walk, limits: Limits) -> Tiling | None:
+    tilings = resident_tilings(problem, walk, limits)
+    return min(tilings, key=lambda each: cost.resident_us(problem, walk, each, limits), default=None)

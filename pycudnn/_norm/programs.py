@@ -1,0 +1,118 @@
+"""Builds the launches of a norm: one kernel that has whole sets resident, or three that split them."""
+
+from dataclasses import replace
+from struct import pack
+
+from pycudnn._dtypes import ITEMSIZE, accumulator
+from pycudnn._launch.copying import copy
+from pycudnn._launch.elementwise import divisors, epilogue_macros, scaled_zero
+from pycudnn._launch.program import ALPHA, Program
+from pycudnn._launch.routines import KernelCall
+from pycudnn._norm.problem import NEW_RUNNING, RUNNING, STATISTICS, NormProblem
+from pycudnn._norm.tiling import THREADS, Tiling, Walk, merge_tiling, partitioned, split_tiling, totals_bytes
+from pycudnn._runtime.device import Device, Kernel
+from pycudnn._runtime.source import C_TYPES, Constant, Source
+
+_MERGING = Walk(channels_last=True, vector=1)
+LOADS, STREAM = 4, 1
+
+
+def empty(problem: NormProblem, device: Device) -> Program:
+    """Without data, the running statistics stay as they are and all else is zero."""
+    old_names = dict(zip(NEW_RUNNING, RUNNING, strict=True))
+    written = (each for each in problem.operands.outputs.values() if each.size and not each.is_read)
+    return Program.joined(
+        copy(each.strided, each.strided, device).bound(source=old_names[each.name], target=each.name)
+        if each.name in old_names
+        else scaled_zero(each, device)
+        for each in written
+    )
+
+
+def resident(problem: NormProblem, walk: Walk, tiling: Tiling, device: Device) -> Program:
+    kernel = _kernel("norm_resident", problem, walk, device, THREADS=walk.most_resident_threads, BLOCKS=1)
+    program = _launch(kernel, problem, tiling).bound(pairs=0)
+    if problem.groups is None or not _has_parameter_gradients(problem):
+        return program.bound(partials=0)
+    program += _parameter_gradients(problem, problem.samples, device)
+    return program.allocating(partials=problem.samples * problem.channels * totals_bytes(problem))
+
+
+def split(problem: NormProblem, walk: Walk, device: Device) -> Program:
+    if not problem.training and not _has_parameter_gradients(problem):
+        return _sweep("norm_apply", problem, walk, device)[0].bound(partials=0, pairs=0)
+    program, tiling = _sweep("norm_reduce", problem, walk, device)
+    rows = tiling.partitions * tiling.columns // problem.channels
+    applies = problem.training and ("y" in problem.operands.outputs or "dx" in problem.names)
+    if applies or problem.groups is None:
+        program += _merge(problem, rows, device)
+    if applies:
+        program += _sweep("norm_apply", problem, walk, device)[0]
+    if problem.groups is not None and _has_parameter_gradients(problem):
+        program += _parameter_gradients(problem, problem.samples * rows, device)
+    totals = problem.samples * problem.channels * totals_bytes(problem)
+    return program.allocating(partials=rows * totals, pairs=totals // problem.group_size)
+
+
+def _has_parameter_gradients(problem: NormProblem) -> bool:
+    return "dweight" in problem.names or "dbias" in problem.names
+
+
+def _sweep(name: str, problem: NormProblem, walk: Walk, device: Device) -> tuple[Program, Tiling]:
+    kernel, tiling = _kernel(name, problem, walk, device), split_tiling(problem, walk)
+    threads, limits = tiling.launch_shape.threads, device.limits
+    shared_bytes = threads * totals_bytes(problem, walk.columns_per_thread) * (name == "norm_reduce")
+    capacity = limits.multiprocessors * limits.resident_blocks(threads, kernel.registers, shared_bytes)
+    tiling = partitioned(tiling._replace(shared_bytes=shared_bytes), capacity)
+    return _launch(kernel, problem, tiling), tiling
+
+
+def _merge(problem: NormProblem, rows: int, device: Device) -> Program:
+    """Each sample has so many rows of partial totals."""
+    # One kernel serves whatever the sweeps do.
+    names = ("dy",) * problem.is_backward
+    plain = replace(problem, names=names, dtype=accumulator(problem.dtype), training=True, activation=None)
+    groups = problem.channels // problem.group_size
+    tiling = merge_tiling(problem, problem.samples, groups, rows * problem.group_size)
+    return _launch(_kernel("norm_merge", plain, _MERGING, device), problem, tiling)
+
+
+def _parameter_gradients(problem: NormProblem, rows: int, device: Device) -> Program:
+    """A group norm's are sums over each channel of the batch, like a batch norm's."""
+    return _merge(replace(problem, groups=None), rows, device).bound(pairs=0)
+
+
+def _kernel(name: str, problem: NormProblem, walk: Walk, device: Device, **bounds: int) -> Kernel:
+    names = problem.names
+    macros: dict[str, Constant] = {"BACKWARD": problem.is_backward, "TRAINING": problem.training}
+    if problem.is_backward:
+        is_fixed = "running_var" in names
+        macros |= {"FROM_OUTPUT": "y" in names, "SECOND_DY": "second_dy" in names, "WRITES_DZ": "dresidual" in names}
+        macros |= {"FROM_VARIANCE": is_fixed}
+        macros["STATISTIC_T"] = C_TYPES[problem.running_dtype if is_fixed else problem.statistic_dtype]
+    else:
+        macros |= {"RUNNING_T": C_TYPES[problem.running_dtype], "STATISTIC_T": C_TYPES[problem.statistic_dtype]}
+    # Without an activation, the backward pass has no use for the residual's values.
+    has_residual = "residual" in names and not (problem.is_backward and problem.activation is None)
+    macros |= epilogue_macros(problem.dtype, problem.activation, problem.negative_slope, has_residual, None)
+    macros |= {"PARAMETER_T": C_TYPES[problem.parameter_dtype], "CHANNELS_LAST": walk.channels_last}
+    macros |= {"VECTOR": walk.vector, "RAGGED": walk.is_ragged, "INDEX": walk.index, "STREAM": STREAM}
+    macros["LOADS"] = LOADS if walk.vector * ITEMSIZE[problem.dtype] == 16 else 8
+    return device.kernel(Source.of(name, **macros, **bounds or {"THREADS": THREADS, "BLOCKS": 512 // THREADS}))
+
+
+def _launch(kernel: Kernel, problem: NormProblem, tiling: Tiling) -> Program:
+    names = problem.names
+    if problem.is_backward:
+        statistics = RUNNING if "running_var" in names else STATISTICS
+        inputs = "x", "dy", "second_dy", "y" if "y" in names else "residual", "weight", "bias", *statistics
+        fields = *inputs, "dx", "dresidual", "dweight", "dbias"
+    else:
+        updated = NEW_RUNNING if "new_mean" in names else RUNNING
+        fields = "x", "residual", "weight", "bias", *RUNNING, "y", *STATISTICS, *updated
+    sets = *divisors((problem.channels, problem.group_size)), problem.channels // problem.group_size
+    layer = pack("2d8I", problem.set_size, problem.eps, *sets, problem.groups is not None)
+    call = KernelCall(kernel, tiling.launch_shape, layer + tiling.packed())
+    # A call brings the momentum as its alpha, so that a new one needs no new program.
+    momentum = [] if problem.is_backward else [ALPHA]
+    return Program.of(call, *(name if name in names else 0 for name in fields), "partials", "pairs", *momentum)

@@ -1,0 +1,48 @@
+"""Leaves to torch's own kernel the calls that pycudnn cannot compute, or not just now."""
+
+import logging
+from collections.abc import Hashable
+from typing import Any
+
+from pycudnn._calls.call import Call
+from pycudnn._calls.dispatch import Function
+from pycudnn.errors import CaptureError, OutOfMemoryError
+from pycudnn.options import Options
+from pycudnn.torch._override import Outcome
+from pycudnn.torch._state import Settings
+
+_log = logging.getLogger("pycudnn")
+
+
+class _LeftToTorch(Exception):
+    pass
+
+
+class Refusal(Call):
+    """It is cached like any call, so that the reason is worked out once."""
+
+    def __init__(self, reason: object) -> None:
+        _log.info("torch computes calls like this one, since %s", reason)
+
+    def run(self, *_: Any, **__: Any) -> None:
+        raise _LeftToTorch
+
+
+def attempt(
+    function: Function, settings: Settings, options: Options, arrays: list[Any], layer: Hashable, alpha: float = 1.0
+) -> Call | Outcome:
+    """Returns the call that ran, or else an empty outcome. The function's keywords are (settings, layer).
+
+    torch's kernel would ignore options given to `enable`, so with those it is no fallback for a failure.
+    """
+    try:
+        return function.invoke(arrays, (settings, layer), alpha, 0.0, None, options)
+    except _LeftToTorch:
+        return Outcome()
+    except (CaptureError, OutOfMemoryError) as error:
+        if settings.options is not None:
+            raise
+        # If torch runs out of memory too, its error says all.
+        level = logging.INFO if isinstance(error, OutOfMemoryError) else logging.WARNING
+        _log.log(level, "torch computes this call, since %s", error)
+        return Outcome(repeats=False)

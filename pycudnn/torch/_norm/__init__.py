@@ -1,0 +1,6 @@
+"""The norms for PyTorch: functions like torch's, their operators, and the kernels that take aten's place."""
+
+from pycudnn.torch._norm.aten import aten_operators
+from pycudnn.torch._norm.functions import batch_norm, group_norm, instance_norm
+
+__all__ = ["aten_operators", "batch_norm", "group_norm", "instance_norm"]

@@ -1,0 +1,138 @@
+"""The operators that torch's batch, group and instance norms reach, computed by pycudnn or left to torch.
+
+Which results they have, and with what dtypes and strides, varies with the arguments and with torch's release. So
+torch's own kernel runs once for each kind of call, and its results are the pattern for ours. It raises the errors too.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+
+from pycudnn import _torch_private as private
+from pycudnn._cache import Cache
+from pycudnn._calls.arguments import Arguments
+from pycudnn._calls.call import Call
+from pycudnn._calls.dispatch import Function
+from pycudnn._norm.binding import Layer, bound, problem_of
+from pycudnn._norm.problem import RUNNING, STATISTICS
+from pycudnn.errors import ArgumentError, ArgumentTypeError, NotSupportedError
+from pycudnn.torch import _override
+from pycudnn.torch._fallback import Refusal, attempt
+from pycudnn.torch._override import Operator, Outcome, Tensor
+from pycudnn.torch._state import STATE, Flags, Settings
+
+_PARAMETERS = {"weight": "weight", "bias": "bias"}
+_RUNNING = dict(zip(RUNNING, RUNNING, strict=True))
+_FORWARD, _BACKWARD = ("y", *STATISTICS), ("dx", "dweight", "dbias")
+_SLOTS = ("dy", "weight", "bias", *RUNNING, *STATISTICS, "y", *_BACKWARD)
+
+
+class _Form(NamedTuple):
+    shape: Sequence[int]
+    strides: Sequence[int]
+    dtype: Any
+    device: Any
+
+
+# By the forms of a call's arguments, those of torch's results.
+_patterns = Cache[tuple[_Form | None, ...]](4096, "torch's norms")
+
+
+def _batch_norm(named: Mapping[str, Any]) -> Layer | None:
+    # cuDNN's backward pass is only for training.
+    training = named.get("training", named.get("train", True))
+    return Layer((), None, training, named.get("eps", named.get("epsilon")))
+
+
+def _group_norm(named: Mapping[str, Any]) -> Layer | None:
+    shape = named["input"].shape
+    is_plain = len(shape) >= 2 and (named["N"], named["C"], named["HxW"]) == (*shape[:2], math.prod(shape[2:]))
+    return Layer((), named["group"], True, named.get("eps", 0.0)) if is_plain and named["group"] > 0 else None
+
+
+@cache
+def _operator(name: str) -> Operator:
+    """Every operator's arguments are named in one of these ways."""
+    is_backward = name.endswith("backward")
+    operands = {"input": "x", "grad_out": "dy", "grad_output": "dy", **_PARAMETERS, **_RUNNING}
+    operands |= {
+        "save_mean": "mean",
+        "mean": "mean",
+        "save_invstd": "inv_std",
+        "save_var": "inv_std",
+        "rstd": "inv_std",
+    }
+    operands |= {"momentum": "alpha", "exponential_average_factor": "alpha"}
+    overload = getattr(torch.ops.aten, name).default
+    names = [each.name for each in private.schema_of(overload).arguments]
+    results = _BACKWARD if is_backward else _FORWARD
+    layer_of = _group_norm if "group" in name else _batch_norm
+    kernel = partial(_kernel, f"aten::{name}", names, operands, results, layer_of)
+    return Operator(f"aten::{name}", kernel, operands, results, attrgetter("norms"))
+
+
+def aten_operators() -> list[Operator]:
+    """An instance norm reaches those of a batch norm. bfloat16 data never goes to cuDNN's."""
+    libraries = ("native", "cudnn") if STATE.device_type == "cuda" and torch.version.cuda else ("native",)
+    forwards = (*(f"{library}_batch_norm" for library in libraries), "native_group_norm")
+    return [_operator(name + ending) for name in forwards for ending in ("", "_backward")]
+
+
+def _kernel(
+    operator: str,
+    names: Sequence[str],
+    operands: Mapping[str, str],
+    result_slots: Sequence[str],
+    layer_of: Callable[[Mapping[str, Any]], Layer | None],
+    settings: Settings,
+    flags: Flags,
+    *arguments: Any,
+) -> Outcome:
+    named = dict(zip(names, arguments, strict=True))
+    if not flags.is_cudnn_enabled or not named["input"].numel() or (layer := layer_of(named)) is None:
+        return Outcome()
+    given = {operands[name]: value for name, value in named.items() if name in operands}
+    momentum = given.pop("alpha", 1.0)
+    if "dy" in given:
+        given = {slot: each for slot, each in given.items() if slot not in (RUNNING if layer.training else STATISTICS)}
+    # torch changes them without telling autograd, which has saved them.
+    given |= {slot: given[slot].data for slot in RUNNING if given.get(slot) is not None}
+
+    key = operator, *(_described(value) for name, value in named.items() if operands.get(name) != "alpha")
+    pattern = _patterns.get_or_build(key, partial(_torchs_results, operator, named))
+    results = [form and torch.empty_strided(*form[:2], dtype=form.dtype, device=form.device) for form in pattern]
+    has_data = [each is not None and each.numel() > 0 for each in results]
+    # cuDNN may ask for memory in which its forward pass leaves something to its backward pass.
+    if any(has_data[len(result_slots) :]) or not any(has_data):
+        return Outcome()
+    given |= {slot: each for slot, each, is_wanted in zip(result_slots, results, has_data, strict=False) if is_wanted}
+    arrays = [given["x"], *map(given.get, _SLOTS)]
+    call = attempt(_NORM, settings, settings.options or flags.options(), arrays, layer, momentum)
+    return call if isinstance(call, Outcome) else Outcome(tuple(results), call)
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return _Form(value.shape, value.stride(), value.dtype, value.device)
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _torchs_results(operator: str, named: Mapping[str, Tensor]) -> tuple[_Form | None, ...]:
+    """torch gets copies of the running statistics, which it would update."""
+    arguments = (each.clone() if name in RUNNING and each is not None else each for name, each in named.items())
+    return tuple(map(_described, _override.original(operator)(*arguments)))
+
+
+def _bind(arguments: Arguments) -> Call:
+    _, layer = arguments.keywords
+    try:
+        return bound(problem_of(arguments, layer), arguments)
+    except (ArgumentError, ArgumentTypeError, NotSupportedError) as error:
+        return Refusal(error)
+
+
+_NORM = Function(("x",), (), _bind, _SLOTS, keyed=True)
