@@ -1,10 +1,14 @@
 """pycudnn for PyTorch: `enable()` for an unmodified model, `fuse()` for inference, and functions like torch's."""
 
 from pycudnn.torch import grad
-from pycudnn.torch._causal import causal_conv1d_fn, causal_conv1d_update, causal_conv1d_varlen_states
-from pycudnn.torch._causal_package import install_causal_conv1d
+from pycudnn.torch._causal import (
+    causal_conv1d_fn,
+    causal_conv1d_update,
+    causal_conv1d_varlen_states,
+    install_causal_conv1d,
+)
+from pycudnn.torch._conv.functions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from pycudnn.torch._enable import disable, enable
-from pycudnn.torch._functional import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from pycudnn.torch._fusion import fuse
 from pycudnn.torch._norm import batch_norm, group_norm, instance_norm
 from pycudnn.torch._state import stats

@@ -15,8 +15,9 @@ from pycudnn import _torch_private as private
 from pycudnn._launch import native
 from pycudnn.errors import ArgumentTypeError, UnavailableError
 from pycudnn.options import Options, checked_options
-from pycudnn.torch import _kernels, _norm, _override
-from pycudnn.torch._second_derivative import DOUBLE_BACKWARD
+from pycudnn.torch import _norm, _override
+from pycudnn.torch._conv import kernels
+from pycudnn.torch._conv.second_derivative import DOUBLE_BACKWARD
 from pycudnn.torch._state import STATE, Only, Settings
 
 _DISABLED = STATE.settings
@@ -46,7 +47,7 @@ def enable(
         if (known := next((each for each in _recent if each.is_like(settings)), None)) is None:
             _recent.append(settings)
         _override.register(DOUBLE_BACKWARD, "Autograd")
-        for operator in (*_kernels.OPERATORS, *(_norm.aten_operators() if takes_norms else ())):
+        for operator in (*kernels.OPERATORS, *(_norm.aten_operators() if takes_norms else ())):
             if obstacle := _override.register(operator):
                 _warn_once(obstacle)
         restoring = ExitStack()

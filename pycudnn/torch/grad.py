@@ -5,9 +5,10 @@ from itertools import chain
 from typing import Any
 
 from pycudnn.problem import PerAxis
-from pycudnn.torch._operators import are_plain, count_for_torch, is_integer, operators_for
+from pycudnn.torch._conv.operators import count_for_torch, is_integer, operators_for
+from pycudnn.torch._conv.second_derivative import ATEN
 from pycudnn.torch._override import Tensor
-from pycudnn.torch._second_derivative import ATEN
+from pycudnn.torch._routing import are_plain
 
 __all__ = ["conv1d_input", "conv1d_weight", "conv2d_input", "conv2d_weight", "conv3d_input", "conv3d_weight"]
 

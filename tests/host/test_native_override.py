@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 
 import pycudnn.torch
 from pycudnn import Options
-from pycudnn.torch import _kernels
+from pycudnn.torch._conv import kernels
 from pycudnn.torch._override import entries
 from tests.support.frontend.common import counting, output_and_gradients
 from tests.support.frontend.common import small_batch as batch
@@ -104,7 +104,7 @@ def _check_eviction():
         while pycudnn.torch.stats()["pycudnn"] < 600 and not any(thread.done() for thread in threads):
             stop.wait(0.02)
             assert len(entries._entries) <= 5
-            _kernels._FORWARD._calls.clear()
+            kernels._FORWARD._calls.clear()
         stop.set()
         for thread in threads:
             thread.result()

@@ -11,7 +11,7 @@ import torch
 import pycudnn.torch
 from pycudnn import Options
 from pycudnn._calls import resizing
-from pycudnn.torch import _kernels
+from pycudnn.torch._conv import kernels
 from tests.support.specializing import ANY_SIZE, SPECIALISED, cold, keep_calling, whole_numbers
 
 conv1d = torch.nn.functional.conv1d
@@ -20,7 +20,7 @@ conv1d = torch.nn.functional.conv1d
 @contextmanager
 def enabled(options=None):
     """Yields a mock that counts the calls which reach Python."""
-    with pycudnn.torch.enable(options), mock.patch.object(_kernels, "_invoke", wraps=_kernels._invoke) as in_python:
+    with pycudnn.torch.enable(options), mock.patch.object(kernels, "_run", wraps=kernels._run) as in_python:
         yield in_python
 
 

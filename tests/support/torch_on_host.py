@@ -5,7 +5,7 @@ from unittest import mock
 
 import pycudnn.torch
 from pycudnn._arrays import torch_kind
-from pycudnn.torch import _kernels
+from pycudnn.torch._conv import kernels
 from tests.support.frontend.common import serving
 from tests.support.host_device import host_device
 
@@ -22,7 +22,7 @@ def on_the_host_device():
         mock.patch.object(torch_kind.TorchKind, "current_stream", return_value=0),
         mock.patch.object(torch_kind.TorchKind, "stream_reader", return_value=lambda: 0),
         mock.patch.object(torch_kind, "_empty", lambda *given: empty(*given[:3], None, None)),
-        mock.patch.object(_kernels, "_run", wraps=_kernels._run) as in_python,
+        mock.patch.object(kernels, "_run", wraps=kernels._run) as in_python,
     ):
         yield in_python
     pycudnn.clear_caches()

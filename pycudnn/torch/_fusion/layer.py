@@ -8,9 +8,9 @@ import torch
 from torch.nn import functional
 
 from pycudnn import _torch_private as private
-from pycudnn.torch import _functional
-from pycudnn.torch._kernels import Fused, Geometry, Tensor, layer_key
-from pycudnn.torch._operators import are_plain, are_unobserved
+from pycudnn.torch._conv import functions
+from pycudnn.torch._conv.kernels import Fused, Geometry, Tensor, layer_key
+from pycudnn.torch._routing import are_plain, are_unobserved
 from pycudnn.torch._state import STATE
 
 _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -82,7 +82,7 @@ class FusedConv(torch.nn.Module):  # type: ignore[misc]
     def forward(self, _shortcut: Fused | None, x: Tensor, residual: Tensor | None) -> Tensor:
         w, bias, geometry = self.weight, self.bias, self.geometry
         rank, added = len(geometry.stride), [] if residual is None else [residual]
-        operands = _functional.ordinary_operands(rank, x, w, bias, geometry.groups)
+        operands = functions.ordinary_operands(rank, x, w, bias, geometry.groups)
         if operands and are_plain(*added) and are_unobserved(*operands, residual) and (fused := Fused.now()):
             y = fused.convolve([*operands, residual, None], self._key)
             if y is not None:
@@ -90,9 +90,9 @@ class FusedConv(torch.nn.Module):  # type: ignore[misc]
 
         stride, padding, dilation, transposed, output_padding, groups = geometry
         if transposed:
-            y = _functional.conv_transpose(rank, x, w, bias, stride, padding, output_padding, groups, dilation)
+            y = functions.conv_transpose(rank, x, w, bias, stride, padding, output_padding, groups, dilation)
         else:
-            y = _functional.conv(rank, x, w, bias, stride, padding, dilation, groups)
+            y = functions.conv(rank, x, w, bias, stride, padding, dilation, groups)
         if residual is not None:
             # Under autocast, the two spellings give different dtypes.
             y = y.add_(residual) if self.adds_in_place else y + residual

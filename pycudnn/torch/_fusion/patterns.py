@@ -9,13 +9,13 @@ from torch import fx, nn
 from torch.nn import functional
 
 from pycudnn import _torch_private as private
-from pycudnn.torch._functional import per_axis
+from pycudnn.torch._conv.functions import per_axis
+from pycudnn.torch._conv.kernels import Geometry
+from pycudnn.torch._conv.operators import is_integer
 from pycudnn.torch._fusion.checking import Form
 from pycudnn.torch._fusion.layer import BatchNorm, FusedConv, folded
 from pycudnn.torch._fusion.nodes import Node, arguments_of, calls, only_user, remove_idle
 from pycudnn.torch._fusion.tracing import in_place
-from pycudnn.torch._kernels import Geometry
-from pycudnn.torch._operators import is_integer
 
 # Each function's parameters, in order.
 _CONVOLUTIONS = {

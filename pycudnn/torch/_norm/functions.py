@@ -15,8 +15,8 @@ from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.torch._activations import activated
 from pycudnn.torch._norm.derivatives import recorded_norm
 from pycudnn.torch._norm.operators import ACTIVATION_CODES, NORM, NORM_IN_PLACE, Inputs
-from pycudnn.torch._operators import are_dispatched, are_plain, are_unobserved
 from pycudnn.torch._override import Tensor
+from pycudnn.torch._routing import are_dispatched, are_plain, are_unobserved
 
 
 def batch_norm(

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pycudnn.torch
 from pycudnn import Options
-from pycudnn.torch import _kernels
+from pycudnn.torch._conv import kernels
 from tests.support.frontend.common import (
     counting,
     only_pycudnn,
@@ -36,7 +36,7 @@ def _options_of_a_call(device):
         raise InterruptedError
 
     pycudnn.clear_caches()
-    with mock.patch.object(_kernels, "bind", stop), suppress(InterruptedError):
+    with mock.patch.object(kernels, "bind", stop), suppress(InterruptedError):
         functional.conv1d(x, w)
     return seen[-1]
 

@@ -7,9 +7,9 @@ from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec
 from typing import Any
 
-from pycudnn.torch import _causal_interface as interface
-from pycudnn.torch._causal import causal_conv1d_varlen_states
-from pycudnn.torch._causal_models import adapt_models
+from pycudnn.torch._causal import interface
+from pycudnn.torch._causal.functions import causal_conv1d_varlen_states
+from pycudnn.torch._causal.models import adapt_models
 
 _PACKAGE, _EXTENSION, _ORIGIN = "causal_conv1d", "causal_conv1d_cuda", "pycudnn"
 # The release of the package whose interface this follows.

@@ -10,8 +10,9 @@ import torch
 from torch.nn import functional
 
 from pycudnn.problem import PerAxis
-from pycudnn.torch._operators import are_plain, count_for_torch, is_integer, operators_for
+from pycudnn.torch._conv.operators import count_for_torch, is_integer, operators_for
 from pycudnn.torch._override import Tensor
+from pycudnn.torch._routing import are_plain
 
 
 def conv1d(

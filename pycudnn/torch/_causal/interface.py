@@ -12,8 +12,8 @@ import torch
 from pycudnn import _torch_private as private
 from pycudnn._causal import SILU
 from pycudnn._ops.causal import MOST_WIDTH
-from pycudnn.torch import _causal_operators as operators
-from pycudnn.torch._causal import convolve, decode
+from pycudnn.torch._causal import operators
+from pycudnn.torch._causal.functions import convolve, decode
 from pycudnn.torch._override import Tensor
 
 # Every model of transformers imports this module.

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from pycudnn import _torch_private as private
-from pycudnn.torch._causal_interface import causal_conv1d_fn, causal_conv1d_update
+from pycudnn.torch._causal.interface import causal_conv1d_fn, causal_conv1d_update
 
 
 def adapt_models(provided: Mapping[str, Any]) -> None:

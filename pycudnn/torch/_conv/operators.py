@@ -10,39 +10,16 @@ from typing import Any
 import torch
 
 from pycudnn import _torch_private as private
-from pycudnn.torch import _kernels
+from pycudnn.torch._conv import kernels
+from pycudnn.torch._conv.second_derivative import ATEN, Operators, second_derivative
 from pycudnn.torch._override import Kernel, Tensor
-from pycudnn.torch._second_derivative import ATEN, Operators, second_derivative
+from pycudnn.torch._routing import are_dispatched, is_transformed
 from pycudnn.torch._state import STATE, Flags
 
 _GEOMETRY = (
     "SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups"
 )
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-# Unless it is strict, torch.export runs the program on stand-ins.
-_PLAIN_OR_EXPORTED_TYPES = (*_PLAIN_TYPES, private.FakeTensor)
 _library = torch.library.Library("pycudnn", "DEF")
-
-
-def _is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode AD is at work. They have rules for aten's operators only."""
-    return bool(private.are_functorch_transforms_active() or private.is_in_forward_mode())
-
-
-def are_plain(*tensors: Any) -> bool:
-    """Whether pycudnn's operators mean for these what aten's do."""
-    return (
-        private.IS_COMPLETE
-        and not _is_transformed()
-        and all(
-            type(tensor) in _PLAIN_OR_EXPORTED_TYPES
-            and tensor.device.type == STATE.device_type
-            and tensor.layout == torch.strided
-            and not tensor.is_nested
-            and tensor.is_floating_point()
-            for tensor in tensors
-        )
-    )
 
 
 def is_integer(value: Any) -> bool:
@@ -61,35 +38,11 @@ def count_for_torch(tensor: Any) -> None:
 
 def operators_for(*tensors: Tensor | None) -> Operators:
     """The dispatcher and its autograd wrapper cost several times a launch, so an eager call goes around them."""
-    if _is_transformed():
+    if is_transformed():
         return ATEN
-    if torch.compiler.is_compiling() or private.active_dispatch_modes() or torch.jit.is_tracing():
+    if are_dispatched(*tensors):
         return _DISPATCHED
-    for tensor in tensors:
-        if tensor is not None and not _holds_its_values(tensor):
-            return _DISPATCHED
     return _RECORDED if torch.is_grad_enabled() else _UNRECORDED
-
-
-def are_dispatched(*tensors: Tensor | None) -> bool:
-    """Returns whether a compiler, a tracer or a dispatch mode must see an operator on these."""
-    return operators_for(*tensors) is _DISPATCHED
-
-
-def are_unobserved(*tensors: Tensor | None) -> bool:
-    """Whether neither autograd nor a compiler needs to see an operator on these."""
-    operators = operators_for(*tensors)
-    if operators is _RECORDED:
-        return not any(tensor is not None and tensor.requires_grad for tensor in tensors)
-    return operators is _UNRECORDED
-
-
-def _holds_its_values(tensor: Tensor) -> bool:
-    return bool(
-        type(tensor) in _PLAIN_TYPES
-        and private.has_storage(tensor)
-        and not (tensor.is_neg() or private.is_zero_tensor(tensor))
-    )
 
 
 def _save_forward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -149,7 +102,7 @@ def _define(
 _forwards = _define(
     "convolution",
     f"(Tensor input, Tensor weight, Tensor? bias, {_GEOMETRY}) -> Tensor",
-    _kernels.convolution,
+    kernels.convolution,
     _save_forward,
     _differentiate_forward,
 )
@@ -157,7 +110,7 @@ _backwards = _define(
     "convolution_backward",
     f"(Tensor grad_output, Tensor input, Tensor weight, SymInt[]? bias_sizes, {_GEOMETRY}, bool[3] output_mask)"
     " -> (Tensor, Tensor, Tensor)",
-    _kernels.convolution_backward,
+    kernels.convolution_backward,
     _save_backward,
     _differentiate_backward,
 )

@@ -13,7 +13,7 @@ from pycudnn import _causal
 from pycudnn._dtypes import array_dtype
 from pycudnn._operands import Strided
 from pycudnn._strides import is_channels_last
-from pycudnn.torch import _causal_plain as plain
+from pycudnn.torch._causal import plain
 from pycudnn.torch._override import Tensor
 from pycudnn.torch._state import STATE
 

@@ -9,10 +9,9 @@ from pycudnn import _causal, _checks
 from pycudnn import _torch_private as private
 from pycudnn._ops.causal import CausalForward, CausalStates, CausalUpdate
 from pycudnn.errors import ArgumentError, ArgumentTypeError
-from pycudnn.torch import _causal_operators as operators
-from pycudnn.torch import _causal_plain as plain
-from pycudnn.torch._operators import are_plain
+from pycudnn.torch._causal import operators, plain
 from pycudnn.torch._override import Tensor
+from pycudnn.torch._routing import are_plain, need_gradient
 from pycudnn.torch._state import STATE
 
 
@@ -63,7 +62,7 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -
     if x.dim() != 2:
         raise ArgumentError(f"x.shape={tuple(x.shape)} must be (tokens, channels)")
     x, length = x.mT[None], _causal.checked_state_length(state_len)
-    if _are_ours(x) and not _need_gradient(x):
+    if _are_ours(x) and not need_gradient(x):
         return operators.last_tokens(x, cu_seqlens, length)
     _check_forms(CausalStates, {"x": x, "cu_seqlens": cu_seqlens}, length=length)
     return plain.last_tokens(x, cu_seqlens, length)
@@ -94,7 +93,7 @@ def convolve(
     if not is_ours or final_states_out is not None:
         _check_forms(CausalForward, tensors, dilation=dilation, with_final_states=True, has_limits=use_kernels)
     # The backward pass reads the initial states, which this call or a later one may overwrite.
-    if initial_states is not None and _need_gradient(x, weight, bias, initial_states):
+    if initial_states is not None and need_gradient(x, weight, bias, initial_states):
         is_compiled = is_ours and torch.compiler.is_compiling()
         initial_states = operators.copy(initial_states) if is_compiled else initial_states.clone()
     if is_ours:
@@ -118,7 +117,7 @@ def decode(
     use_kernels: bool = True,
 ) -> Tensor:
     """`causal_conv1d_update` without autocast. `use_kernels` is as for `convolve`."""
-    is_ours = use_kernels and not _need_gradient(x, conv_state, weight, bias)
+    is_ours = use_kernels and not need_gradient(x, conv_state, weight, bias)
     # The dispatcher would cost more than the whole step.
     is_eager = not torch.compiler.is_compiling() and type(x) is type(conv_state) is torch.Tensor
     if is_ours and is_eager and x.is_cuda and not private.active_dispatch_modes() and _are_ours(weight):
@@ -139,10 +138,6 @@ def decode(
 def _are_ours(*tensors: Tensor | None) -> bool:
     """Whether the kernels take these. A trace is to hold only torch's operators, so that it runs anywhere."""
     return not torch.jit.is_tracing() and are_plain(*(each for each in tensors if each is not None))
-
-
-def _need_gradient(*tensors: Any) -> bool:
-    return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors)
 
 
 def _is_autocast(tensor: Any) -> bool:
