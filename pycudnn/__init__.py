@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING
 
 from pycudnn import cudnn, reference
 from pycudnn._arrays.raw import Array, View
-from pycudnn._causal import CausalGradients, causal_conv1d, causal_conv1d_backward, causal_conv1d_update
-from pycudnn._double_backward import DoubleGradients, conv_double_backward
+from pycudnn._causal.functions import CausalGradients, causal_conv1d, causal_conv1d_backward, causal_conv1d_update
+from pycudnn._engine.tiering import wait_for_builds
 from pycudnn._norm import NormGradients, NormResult, batch_norm, batch_norm_backward, group_norm, group_norm_backward
-from pycudnn._search import wait_for_builds
 from pycudnn.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -24,11 +23,13 @@ from pycudnn.errors import (
     UnavailableError,
 )
 from pycudnn.functional import (
+    DoubleGradients,
     conv,
     conv_backward,
     conv_backward_bias,
     conv_backward_data,
     conv_backward_filter,
+    conv_double_backward,
     conv_transpose,
 )
 from pycudnn.options import Options

@@ -19,26 +19,37 @@ The caller's arrays are only read: their data, strides, shape and offset never c
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from pycudnn import _checks
-from pycudnn._activations import NEGATIVE_SLOPE
-from pycudnn._calls.convolution import bind_convolution, bind_forward
-from pycudnn._calls.dispatch import Function
+from pycudnn._conv.binding import bind_convolution, bind_double_backward, bind_forward
+from pycudnn._conv.double_backward import INPUTS, OUTPUTS
+from pycudnn._core import checks
+from pycudnn._core.activations import NEGATIVE_SLOPE
+from pycudnn._engine.calls.dispatch import Function
 from pycudnn.options import DEFAULT_OPTIONS, Options, checked_options
 from pycudnn.plan import Gradients, triple_of_outputs
 from pycudnn.problem import Padding, PerAxis
 
 __all__ = [
+    "DoubleGradients",
     "conv",
     "conv_backward",
     "conv_backward_bias",
     "conv_backward_data",
     "conv_backward_filter",
+    "conv_double_backward",
     "conv_transpose",
 ]
 
 _ALL = (True, True, True)
+
+
+class DoubleGradients(NamedTuple):
+    """None where a gradient was not needed, or no term contributes to it."""
+
+    ddy: Any
+    dx: Any
+    dw: Any
 
 
 def conv(
@@ -172,10 +183,52 @@ def conv_backward(
     """Those of (dx, dw, db) that `need` asks for. `out` is a triple, with None for any to be allocated."""
     keywords = ("backward", stride, padding, dilation, groups, transposed, output_padding, need)
     arrays = [dy, x, w, *triple_of_outputs(out, need)]
-    if need is not _ALL and not any(_checks.triple_of_flags("need", need)):
+    if need is not _ALL and not any(checks.triple_of_flags("need", need)):
         return Gradients(None, None, None)
     _BACKWARD.invoke(arrays, keywords, alpha, beta, stream, checked_options(options))
     return Gradients(*arrays[3:])
+
+
+def conv_double_backward(
+    dy: Any,
+    x: Any,
+    w: Any,
+    ddx: Any = None,
+    ddw: Any = None,
+    ddb: Any = None,
+    need: Sequence[bool] = (True, True, True),
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    transposed: bool = False,
+    output_padding: PerAxis = 0,
+    out: Sequence[Any] | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    stream: Any = None,
+    options: Options | None = None,
+) -> DoubleGradients:
+    """The gradients with respect to the dy, x and w of `conv_backward`, given those with respect to its results.
+
+        ddy = conv(ddx, w) + conv(x, ddw) + ddb
+        dx = conv_backward_data(dy, ddw)
+        dw = conv_backward_filter(ddx, dy)
+
+    None stands for zeros, in arguments and results. `out` is a triple, with None for any to be allocated; one
+    to which no term contributes becomes beta * out. The other keywords are those of `conv_backward`.
+    """
+    need = checks.triple_of_flags("need", need)
+    keywords = ("double_backward", stride, padding, dilation, groups, transposed, output_padding, need)
+    arrays = [dy, x, w, ddx, ddw, ddb, *triple_of_outputs(out, need)]
+    _DOUBLE_BACKWARD.invoke(arrays, keywords, alpha, beta, stream, checked_options(options))
+    ddy, dx, dw = arrays[-3:]
+    return DoubleGradients(
+        None if ddx is None and ddw is None and ddb is None else ddy,
+        None if ddw is None else dx,
+        None if ddx is None else dw,
+    )
 
 
 _FORWARD = Function(("x", "w"), ("y",), bind_forward, optional=("bias", "residual"), resizes=True)
@@ -183,3 +236,4 @@ _BACKWARD_DATA = Function(("dy", "w"), ("dx",), bind_convolution)
 _BACKWARD_FILTER = Function(("x", "dy"), ("dw",), bind_convolution, resizes=True)
 _BACKWARD_BIAS = Function(("dy",), ("db",), bind_convolution)
 _BACKWARD = Function(("dy", "x", "w"), ("dx", "dw", "db"), bind_convolution, resizes=True)
+_DOUBLE_BACKWARD = Function(INPUTS[:3], OUTPUTS, bind_double_backward, optional=INPUTS[3:])

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pycudnn import _checks
-from pycudnn._cache import Cache
+from pycudnn._core import checks
+from pycudnn._core.cache import Cache
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.problem import DIRECTIONS
 
@@ -63,20 +63,20 @@ class Options:
     _key: str = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        _checks.choice("search", self.search, ("heuristic", "exhaustive", "stored"))
-        _checks.choice("copy", self.copy, ("allow", "warn", "error"))
-        _checks.choice("specialize", self.specialize, ("auto", "now", "never"))
+        checks.choice("search", self.search, ("heuristic", "exhaustive", "stored"))
+        checks.choice("copy", self.copy, ("allow", "warn", "error"))
+        checks.choice("specialize", self.specialize, ("auto", "now", "never"))
         if self.allocator is not None and not callable(self.allocator):
             raise ArgumentTypeError(f"allocator={self.allocator!r} must be callable")
         vars(self).update(
-            deterministic=_checks.flag("deterministic", self.deterministic),
-            allow_tf32=_checks.flag("allow_tf32", self.allow_tf32),
-            allow_banded=_checks.flag("allow_banded", self.allow_banded),
-            verify=_checks.flag("verify", self.verify),
-            workspace_limit=_checks.integer("workspace_limit", self.workspace_limit),
+            deterministic=checks.flag("deterministic", self.deterministic),
+            allow_tf32=checks.flag("allow_tf32", self.allow_tf32),
+            allow_banded=checks.flag("allow_banded", self.allow_banded),
+            verify=checks.flag("verify", self.verify),
+            workspace_limit=checks.integer("workspace_limit", self.workspace_limit),
             algorithm=_checked_algorithm(self.algorithm),
         )
-        if self.time_budget is not None and not _checks.real("time_budget", self.time_budget) >= 0:
+        if self.time_budget is not None and not checks.real("time_budget", self.time_budget) >= 0:
             raise ArgumentError(f"time_budget={self.time_budget} must be a number of seconds")
         if not isinstance(self.store, str | os.PathLike | None):
             raise ArgumentTypeError(f"store={self.store!r} must be the path of a folder")
@@ -122,7 +122,7 @@ def _checked_algorithm(algorithm: Any) -> str | Mapping[str, str] | None:
     if not isinstance(algorithm, Mapping):
         return _checked_pin("algorithm", algorithm)
     for direction in algorithm:
-        _checks.choice("a key of algorithm", direction, DIRECTIONS)
+        checks.choice("a key of algorithm", direction, DIRECTIONS)
     return {key: _checked_pin(f"algorithm[{key!r}]", algorithm[key]) for key in sorted(algorithm)}
 
 

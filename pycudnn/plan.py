@@ -3,21 +3,22 @@
 from functools import partial
 from typing import Any, NamedTuple
 
-from pycudnn import _checks, _search
 from pycudnn._arrays.intake import KINDS
 from pycudnn._arrays.raw import View
-from pycudnn._cache import NAMED_CACHES, Cache
-from pycudnn._calls.arguments import Arguments, device_name
-from pycudnn._calls.binding import mismatches
-from pycudnn._calls.call import Call, GpuCall, new_testbed
-from pycudnn._calls.dispatch import Function
-from pycudnn._launch.program import Program
-from pycudnn._ops.convolution import Convolution
-from pycudnn._runtime.device import described_h100
-from pycudnn._runtime.gpu import Gpu, gpu
-from pycudnn._runtime.memory import POOLS
-from pycudnn._search import SearchResult
-from pycudnn._task import OUTPUTS
+from pycudnn._conv.operation import Convolution
+from pycudnn._conv.task import OUTPUTS
+from pycudnn._core import checks
+from pycudnn._core.cache import NAMED_CACHES, Cache
+from pycudnn._engine import search as _search
+from pycudnn._engine.calls.arguments import Arguments, device_name
+from pycudnn._engine.calls.binding import mismatches
+from pycudnn._engine.calls.call import Call, GpuCall, new_testbed
+from pycudnn._engine.calls.dispatch import Function
+from pycudnn._engine.search import SearchResult
+from pycudnn._gpu.device import described_h100
+from pycudnn._gpu.gpu import Gpu, gpu
+from pycudnn._gpu.launch.program import Program
+from pycudnn._gpu.memory import POOLS
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.options import DEFAULT_OPTIONS, Options, checked_options
 from pycudnn.problem import Problem
@@ -137,7 +138,7 @@ def triple_of_outputs(out: Any, need: Any) -> tuple[Any, ...]:
         raise ArgumentTypeError(
             f"out must be a triple with an array or None for each result, not a {type(out).__name__}"
         )
-    for index, needed in enumerate(_checks.triple_of_flags("need", need)):
+    for index, needed in enumerate(checks.triple_of_flags("need", need)):
         if out[index] is not None and not needed:
             raise ArgumentError(f"out[{index}] is given, but need={tuple(need)} does not ask for it")
     return tuple(out)
@@ -154,7 +155,7 @@ def _gpu_named(device: Any) -> Gpu:
     kind, _, index = str(device).partition(":")
     if kind == "cuda" and (index.isdecimal() or not index):
         return gpu(int(index) if index else None)
-    return gpu(None if device is None else _checks.integer("device", device))
+    return gpu(None if device is None else checks.integer("device", device))
 
 
 def _own_testbed(target: Gpu, options: Options) -> _search.Testbed:

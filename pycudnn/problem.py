@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from pycudnn import _checks
-from pycudnn._activations import NEGATIVE_SLOPE, checked_activation
-from pycudnn._dtypes import ITEMSIZE, dtype_name
-from pycudnn._strides import Shape, ceil_div
+from pycudnn._core import checks
+from pycudnn._core.activations import NEGATIVE_SLOPE, checked_activation
+from pycudnn._core.dtypes import ITEMSIZE, dtype_name
+from pycudnn._core.strides import Shape, ceil_div
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 
 __all__ = ["Problem"]
@@ -109,25 +109,25 @@ class Problem:
             x_shape=x_shape,
             w_shape=w_shape,
             dtype=dtype,
-            layout=_checks.choice("layout", layout, LAYOUTS),
-            w_layout=None if w_layout is None else _checks.choice("w_layout", w_layout, LAYOUTS),
+            layout=checks.choice("layout", layout, LAYOUTS),
+            w_layout=None if w_layout is None else checks.choice("w_layout", w_layout, LAYOUTS),
             _w_channels_last=(w_layout or layout) == "channels_last",
-            direction=_checks.choice("direction", direction, DIRECTIONS),
-            need=_checks.triple_of_flags("need", need),
-            stride=_checks.per_axis("stride", stride, rank, low=1),
-            dilation=_checks.per_axis("dilation", dilation, rank, low=1),
-            groups=_checks.integer("groups", groups, low=1),
-            transposed=_checks.flag("transposed", transposed),
-            output_padding=_checks.per_axis("output_padding", output_padding, rank, low=0),
-            bias=_checks.flag("bias", bias),
-            accumulate=_checks.flag("accumulate", accumulate),
-            scaled=_checks.flag("scaled", scaled),
+            direction=checks.choice("direction", direction, DIRECTIONS),
+            need=checks.triple_of_flags("need", need),
+            stride=checks.per_axis("stride", stride, rank, low=1),
+            dilation=checks.per_axis("dilation", dilation, rank, low=1),
+            groups=checks.integer("groups", groups, low=1),
+            transposed=checks.flag("transposed", transposed),
+            output_padding=checks.per_axis("output_padding", output_padding, rank, low=0),
+            bias=checks.flag("bias", bias),
+            accumulate=checks.flag("accumulate", accumulate),
+            scaled=checks.flag("scaled", scaled),
             alignment=checked_alignment(alignment, dtype),
             dw_dtype=_checked_wider_dtype("dw_dtype", dw_dtype, dtype),
             db_dtype=_checked_wider_dtype("db_dtype", db_dtype, dtype),
             activation=activation,
             negative_slope=negative_slope,
-            residual=_checks.flag("residual", residual),
+            residual=checks.flag("residual", residual),
             bias_dtype=_checked_wider_dtype("bias_dtype", bias_dtype, dtype),
         )
         self._check_epilogue()
@@ -161,8 +161,8 @@ class Problem:
     def _padding_pairs(self, padding: Any) -> tuple[tuple[int, int], ...]:
         rank = len(self.stride)
         if isinstance(padding, str):
-            return self._named_padding(_checks.choice("padding", padding, ("valid", "same", "causal")))
-        if not _checks.is_sequence(padding):
+            return self._named_padding(checks.choice("padding", padding, ("valid", "same", "causal")))
+        if not checks.is_sequence(padding):
             return (_padding_pair("padding", padding),) * rank
         if len(padding) != rank:
             raise ArgumentError(
@@ -236,7 +236,7 @@ def variant_of(problem: Problem, **changes: Any) -> Problem:
 
 
 def _checked_shapes(x_shape: Any, w_shape: Any) -> tuple[Shape, Shape]:
-    x, w = _checks.integers("x_shape", x_shape), _checks.integers("w_shape", w_shape)
+    x, w = checks.integers("x_shape", x_shape), checks.integers("w_shape", w_shape)
     if not 3 <= len(x) <= 5:
         raise ArgumentError(f"x_shape={x} must be N, C and then one to three spatial axes")
     if len(w) != len(x):
@@ -251,19 +251,19 @@ def _checked_shapes(x_shape: Any, w_shape: Any) -> tuple[Shape, Shape]:
 
 
 def _check_addressable(name: str, shape: Shape) -> None:
-    if math.prod(filter(None, shape)) * max(ITEMSIZE.values()) > _checks.INT64_MAX:
+    if math.prod(filter(None, shape)) * max(ITEMSIZE.values()) > checks.INT64_MAX:
         raise ArgumentError(f"{name}={shape} has more elements than 64-bit offsets can address")
 
 
 def _padding_pair(name: str, entry: Any) -> tuple[int, int]:
-    if _checks.is_sequence(entry) and len(entry) != 2:
+    if checks.is_sequence(entry) and len(entry) != 2:
         raise ArgumentError(f"{name}={entry!r} must be an integer or a (before, after) pair")
-    before, after = _checks.per_axis(name, entry, 2, low=0)
+    before, after = checks.per_axis(name, entry, 2, low=0)
     return before, after
 
 
 def checked_alignment(alignment: Any, dtype: str) -> int:
-    checked = _checks.integer("alignment", alignment, low=ITEMSIZE[dtype])
+    checked = checks.integer("alignment", alignment, low=ITEMSIZE[dtype])
     if checked.bit_count() != 1:
         raise ArgumentError(f"alignment={checked} must be a power of two")
     return checked

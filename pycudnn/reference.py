@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pycudnn._activations import NEGATIVE_SLOPE, activated, checked_activation
-from pycudnn._strides import Shape
+from pycudnn._core.activations import NEGATIVE_SLOPE, activated, checked_activation
+from pycudnn._core.strides import Shape
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.problem import Padding, PerAxis, Problem
 

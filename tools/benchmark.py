@@ -33,12 +33,12 @@ from typing import Any, NamedTuple
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import pycudnn
-from pycudnn._checks import INT64_MAX
-from pycudnn._operands import Strided
-from pycudnn._ops.convolution import Convolution
-from pycudnn._runtime.gpu import gpu
-from pycudnn._search import search
-from pycudnn._task import lower, problem_operands
+from pycudnn._conv.operation import Convolution
+from pycudnn._conv.task import lower, problem_operands
+from pycudnn._core.checks import INT64_MAX
+from pycudnn._core.operands import Strided
+from pycudnn._engine.search import search
+from pycudnn._gpu.gpu import gpu
 from tools import layers, results
 from tools.layers import SLICES
 from tools.results import Row, layer_speed_ups

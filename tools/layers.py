@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pycudnn
-from pycudnn._families import patches
-from pycudnn._operands import Strided
-from pycudnn._strides import round_up
-from pycudnn._task import lower, problem_operands
+from pycudnn._conv.rewrites import patches
+from pycudnn._conv.task import lower, problem_operands
+from pycudnn._core.operands import Strided
+from pycudnn._core.strides import round_up
 from pycudnn._workloads import parse
 from pycudnn.problem import DIRECTIONS, PASSES
 

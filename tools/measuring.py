@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 import pycudnn
-from pycudnn._operands import Operand, Strided
-from pycudnn._strides import round_up
-from pycudnn._task import problem_operands
+from pycudnn._conv.task import problem_operands
+from pycudnn._core.operands import Operand, Strided
+from pycudnn._core.strides import round_up
 from pycudnn.reference import _taps
 
 Operands = dict[str, Any]

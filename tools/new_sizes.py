@@ -32,7 +32,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import pycudnn.torch
-from pycudnn._search import demand
+from pycudnn._engine import tiering
 from pycudnn.problem import LAYOUTS
 from tools import results
 from tools.results import Row
@@ -114,7 +114,7 @@ def _memory_growth(name: str, layout: str, most_seconds: float) -> Row:
 def _settling(name: str, layout: str) -> Row:
     step, start = _trainer(name, layout)(224, 224), time.perf_counter()
     first = _seconds(step)
-    while demand._background.unmet() and time.perf_counter() - start < _LONGEST_WAIT_S:
+    while tiering._background.unmet() and time.perf_counter() - start < _LONGEST_WAIT_S:
         _seconds(step)
     return {"first_s": first, "settled_s": time.perf_counter() - start}
 

@@ -26,24 +26,24 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import pycudnn
 from pycudnn._arrays.raw import RawKind
-from pycudnn._calls.call import new_testbed
-from pycudnn._families import grouped
-from pycudnn._families.compiling import without_spills
-from pycudnn._families.depthwise import banded, banded_cost, choice, cost, space, tiled
-from pycudnn._families.depthwise.banded_space import bandings
-from pycudnn._families.depthwise.banding import Banding
-from pycudnn._families.depthwise.tiling import Tiling
-from pycudnn._families.grouped import choice as grouped_choice
-from pycudnn._families.grouped import cost as grouped_cost
-from pycudnn._families.grouped import space as grouped_space
-from pycudnn._families.grouped.boxes import Boxing, Sizes
-from pycudnn._families.grouped.launch import program_of
-from pycudnn._families.grouped.tiling import Tiling as GroupedTiling
-from pycudnn._launch.program import Program
-from pycudnn._runtime.device import Device, Kernel, Limits, described_h100
-from pycudnn._runtime.gpu import gpu
-from pycudnn._search.timing import Stopwatch
-from pycudnn._task import Task, lower
+from pycudnn._conv.families import grouped
+from pycudnn._conv.families.compiling import without_spills
+from pycudnn._conv.families.depthwise import banded, banded_cost, choice, cost, space, tiled
+from pycudnn._conv.families.depthwise.banded_space import bandings
+from pycudnn._conv.families.depthwise.banding import Banding
+from pycudnn._conv.families.depthwise.tiling import Tiling
+from pycudnn._conv.families.grouped import choice as grouped_choice
+from pycudnn._conv.families.grouped import cost as grouped_cost
+from pycudnn._conv.families.grouped import space as grouped_space
+from pycudnn._conv.families.grouped.boxes import Boxing, Sizes
+from pycudnn._conv.families.grouped.launch import program_of
+from pycudnn._conv.families.grouped.tiling import Tiling as GroupedTiling
+from pycudnn._conv.task import Task, lower
+from pycudnn._engine.calls.call import new_testbed
+from pycudnn._engine.search.timing import Stopwatch
+from pycudnn._gpu.device import Device, Kernel, Limits, described_h100
+from pycudnn._gpu.gpu import gpu
+from pycudnn._gpu.launch.program import Program
 from pycudnn.problem import arguments_of
 from tools import layers
 from tools.fitting import Timing, fitted_weights

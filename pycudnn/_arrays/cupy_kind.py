@@ -8,9 +8,9 @@ import cupy
 
 from pycudnn._arrays.kind import Form, Kind, NewArray
 from pycudnn._arrays.numpy_kind import element_strides, empty_like_numpy
-from pycudnn._checks import OwnedStream
-from pycudnn._dtypes import array_dtype
-from pycudnn._operands import Operand, Strided
+from pycudnn._core.checks import OwnedStream
+from pycudnn._core.dtypes import array_dtype
+from pycudnn._core.operands import Operand, Strided
 from pycudnn.errors import OutOfMemoryError
 
 

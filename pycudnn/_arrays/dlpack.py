@@ -4,9 +4,9 @@ import ctypes
 from ctypes import POINTER, Structure, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from pycudnn._dtypes import ALL, spelled
-from pycudnn._operands import Strided
-from pycudnn._strides import packed_strides
+from pycudnn._core.dtypes import ALL, spelled
+from pycudnn._core.operands import Strided
+from pycudnn._core.strides import packed_strides
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 
 CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13

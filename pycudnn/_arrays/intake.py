@@ -16,10 +16,10 @@ from pycudnn._arrays import dlpack
 from pycudnn._arrays.kind import Form, Kind, NewArray
 from pycudnn._arrays.numpy_kind import NumpyKind, element_strides
 from pycudnn._arrays.raw import Array, JaxKind, RawKind, View
-from pycudnn._dtypes import array_dtype
-from pycudnn._operands import Operand, Strided
-from pycudnn._runtime.gpu import Gpu, device_at, gpu
-from pycudnn._strides import packed_strides
+from pycudnn._core.dtypes import array_dtype
+from pycudnn._core.operands import Operand, Strided
+from pycudnn._core.strides import packed_strides
+from pycudnn._gpu.gpu import Gpu, device_at, gpu
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 
 _RAW, _JAX = RawKind(View), JaxKind()

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from pycudnn._operands import Operand, Strided
-from pycudnn._runtime.gpu import gpu
+from pycudnn._core.operands import Operand, Strided
+from pycudnn._gpu.gpu import gpu
 
 # The low bits of an address, which are part of a call's key because algorithms depend on alignment.
 ALIGNMENT_BITS = 15

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from pycudnn._arrays.kind import Form, Kind, NewArray
-from pycudnn._dtypes import ITEMSIZE, array_dtype
-from pycudnn._operands import Operand, Strided
-from pycudnn._strides import Shape, fastest_first
+from pycudnn._core.dtypes import ITEMSIZE, array_dtype
+from pycudnn._core.operands import Operand, Strided
+from pycudnn._core.strides import Shape, fastest_first
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pycudnn import _checks
 from pycudnn._arrays import dlpack
 from pycudnn._arrays.kind import Form, Kind, NewArray
-from pycudnn._dtypes import ITEMSIZE, array_dtype
-from pycudnn._operands import Operand, Strided
-from pycudnn._runtime.gpu import gpu
-from pycudnn._runtime.memory import Allocation
-from pycudnn._strides import Shape, array_at, packed_strides
+from pycudnn._core import checks
+from pycudnn._core.dtypes import ITEMSIZE, array_dtype
+from pycudnn._core.operands import Operand, Strided
+from pycudnn._core.strides import Shape, array_at, packed_strides
+from pycudnn._gpu.gpu import gpu
+from pycudnn._gpu.memory import Allocation
 from pycudnn.errors import ArgumentError, CaptureError
 
 
@@ -30,20 +30,18 @@ class View:
     def __init__(
         self, ptr: int, shape: Sequence[int], dtype: Any, strides: Sequence[int] | None = None, device: int = 0
     ) -> None:
-        sizes = _checks.integers("shape", shape)
+        sizes = checks.integers("shape", shape)
         steps = (
-            packed_strides(sizes, False)
-            if strides is None
-            else _checks.integers("strides", strides, -_checks.INT64_MAX)
+            packed_strides(sizes, False) if strides is None else checks.integers("strides", strides, -checks.INT64_MAX)
         )
         if len(steps) != len(sizes):
             raise ArgumentError(f"strides={steps} must have one entry for each axis of shape={sizes}")
         vars(self).update(
-            ptr=_checks.integer("ptr", ptr, 0, _checks.ADDRESS_MAX),
+            ptr=checks.integer("ptr", ptr, 0, checks.ADDRESS_MAX),
             shape=sizes,
             dtype=array_dtype("dtype", dtype),
             strides=steps,
-            device=_checks.integer("device", device),
+            device=checks.integer("device", device),
         )
 
 

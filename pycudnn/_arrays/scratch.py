@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from pycudnn import _checks
 from pycudnn._arrays import dlpack
 from pycudnn._arrays.intake import direct_kind
 from pycudnn._arrays.raw import Array, View
-from pycudnn._dtypes import ITEMSIZE
-from pycudnn._operands import MAX_ALIGNMENT
-from pycudnn._strides import is_packed
+from pycudnn._core import checks
+from pycudnn._core.dtypes import ITEMSIZE
+from pycudnn._core.operands import MAX_ALIGNMENT
+from pycudnn._core.strides import is_packed
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 
 
@@ -38,7 +38,7 @@ def _extent(name: str, memory: Any, needed: int, device: int) -> tuple[int, int,
     if isinstance(memory, numbers.Integral):
         memory = (memory, needed)
     if isinstance(memory, tuple) and len(memory) == 2:
-        return (_checks.integer(name, memory[0], 0, _checks.ADDRESS_MAX), _checks.integer(name, memory[1]), device)
+        return (checks.integer(name, memory[0], 0, checks.ADDRESS_MAX), checks.integer(name, memory[1]), device)
     if isinstance(memory, np.ndarray):
         return memory.ctypes.data, memory.nbytes, None
     if (interface := getattr(memory, "__cuda_array_interface__", None)) is not None:

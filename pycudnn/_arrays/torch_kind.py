@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.autograd.graph import increment_version
 
-from pycudnn import _torch_private as private
 from pycudnn._arrays.kind import ALIGNMENT_BITS, NULL, Form, Kind, NewArray
-from pycudnn._dtypes import array_dtype
-from pycudnn._operands import Operand, Strided
-from pycudnn._strides import Shape
+from pycudnn._core import torch_private as private
+from pycudnn._core.dtypes import array_dtype
+from pycudnn._core.operands import Operand, Strided
+from pycudnn._core.strides import Shape
 from pycudnn.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 
 

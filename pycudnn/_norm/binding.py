@@ -4,15 +4,15 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from pycudnn._activations import NEGATIVE_SLOPE
-from pycudnn._calls.arguments import Arguments
-from pycudnn._calls.binding import bind
-from pycudnn._calls.call import Call
-from pycudnn._dtypes import accumulator
+from pycudnn._core.activations import NEGATIVE_SLOPE
+from pycudnn._core.dtypes import accumulator
+from pycudnn._core.operands import MAX_ALIGNMENT
+from pycudnn._core.strides import is_channels_last
+from pycudnn._engine.calls.arguments import Arguments
+from pycudnn._engine.calls.binding import bind
+from pycudnn._engine.calls.call import Call
 from pycudnn._norm.operation import Norm
 from pycudnn._norm.problem import LIKE_X, PARAMETERS, RUNNING, STATISTICS, NormProblem
-from pycudnn._operands import MAX_ALIGNMENT
-from pycudnn._strides import is_channels_last
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 
 # The kernels count channels and blocks in 31 bits.

@@ -1,8 +1,8 @@
 """Estimates how long a norm's kernels take, in microseconds, to choose between them."""
 
+from pycudnn._gpu.device import Limits
 from pycudnn._norm.problem import NormProblem
 from pycudnn._norm.tiling import Tiling, Walk
-from pycudnn._runtime.device import Limits
 
 
 def split_us(problem: NormProblem, limits: Limits) -> float:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pycudnn import _checks
-from pycudnn._activations import NEGATIVE_SLOPE, checked_activation
-from pycudnn._calls.dispatch import Function
+from pycudnn._core import checks
+from pycudnn._core.activations import NEGATIVE_SLOPE, checked_activation
+from pycudnn._engine.calls.dispatch import Function
 from pycudnn._norm.binding import Layer, bind_norm
 from pycudnn._norm.problem import GRADIENTS, RUNNING, STATISTICS
 from pycudnn.errors import ArgumentError, ArgumentTypeError
@@ -76,7 +76,7 @@ def group_norm(
 
     With as many groups as channels it is an instance norm.
     """
-    layer = _layer(NormResult._fields, _checks.integer("groups", groups, 1), True, eps, activation, negative_slope)
+    layer = _layer(NormResult._fields, checks.integer("groups", groups, 1), True, eps, activation, negative_slope)
     return _forward([x, weight, bias, residual, None, None], layer, 1.0, out, stream, options)
 
 
@@ -121,7 +121,7 @@ def group_norm_backward(
     options: Options | None = None,
 ) -> NormGradients:
     """Returns the gradients of `group_norm`, as `batch_norm_backward` does those of `batch_norm`."""
-    layer = _layer((), _checks.integer("groups", groups, 1), True, 0.0, activation, negative_slope)
+    layer = _layer((), checks.integer("groups", groups, 1), True, 0.0, activation, negative_slope)
     return _backward([x, dy, mean, inv_std, weight, bias, residual], layer, out, stream, options)
 
 
@@ -151,9 +151,7 @@ def _several(out: Any, names: Sequence[str]) -> Sequence[Any]:
 
 
 def _layer(results: tuple[str, ...], groups: int | None, training: Any, eps: Any, *activation: Any) -> Layer:
-    return Layer(
-        results, groups, _checks.flag("training", training), checked_eps(eps), *checked_activation(*activation)
-    )
+    return Layer(results, groups, checks.flag("training", training), checked_eps(eps), *checked_activation(*activation))
 
 
 def checked_eps(eps: Any) -> float:
@@ -163,7 +161,7 @@ def checked_eps(eps: Any) -> float:
 
 
 def _finite(name: str, value: Any) -> float:
-    if not math.isfinite(number := _checks.real(name, value)):
+    if not math.isfinite(number := checks.real(name, value)):
         raise ArgumentError(f"{name}={number} must be finite")
     return number
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from pycudnn._families.candidate import Candidate
+from pycudnn._core.operands import Operands
+from pycudnn._engine.candidate import Candidate
+from pycudnn._engine.operation import Choose, Operation, Readable, Sample, Values
+from pycudnn._gpu.device import Device, Limits
 from pycudnn._norm import cost, programs, reference, sampling
 from pycudnn._norm.problem import NormProblem
 from pycudnn._norm.tiling import Tiling, Walk, resident_tilings, walk_for
-from pycudnn._operands import Operands
-from pycudnn._ops.operation import Choose, Operation, Readable, Sample, Values
-from pycudnn._runtime.device import Device, Limits
 from pycudnn.options import Options
 
 

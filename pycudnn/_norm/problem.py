@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from pycudnn._activations import NEGATIVE_SLOPE
-from pycudnn._dtypes import ITEMSIZE
-from pycudnn._operands import MAX_ALIGNMENT, Access, Operand, Operands
-from pycudnn._strides import Shape
+from pycudnn._core.activations import NEGATIVE_SLOPE
+from pycudnn._core.dtypes import ITEMSIZE
+from pycudnn._core.operands import MAX_ALIGNMENT, Access, Operand, Operands
+from pycudnn._core.strides import Shape
 
 # The operands that have the shape of x.
 LIKE_X = ("x", "residual", "y", "dy", "second_dy", "dx", "dresidual")

@@ -3,15 +3,15 @@
 from dataclasses import replace
 from struct import pack
 
-from pycudnn._dtypes import ITEMSIZE, accumulator
-from pycudnn._launch.copying import copy
-from pycudnn._launch.elementwise import divisors, epilogue_macros, scaled_zero
-from pycudnn._launch.program import ALPHA, Program
-from pycudnn._launch.routines import KernelCall
+from pycudnn._core.dtypes import ITEMSIZE, accumulator
+from pycudnn._gpu.device import Device, Kernel
+from pycudnn._gpu.launch.copying import copy
+from pycudnn._gpu.launch.elementwise import divisors, epilogue_macros, scaled_zero
+from pycudnn._gpu.launch.program import ALPHA, Program
+from pycudnn._gpu.launch.routines import KernelCall
+from pycudnn._gpu.source import C_TYPES, Constant, Source
 from pycudnn._norm.problem import NEW_RUNNING, RUNNING, STATISTICS, NormProblem
 from pycudnn._norm.tiling import THREADS, Tiling, Walk, merge_tiling, partitioned, split_tiling, totals_bytes
-from pycudnn._runtime.device import Device, Kernel
-from pycudnn._runtime.source import C_TYPES, Constant, Source
 
 _MERGING = Walk(channels_last=True, vector=1)
 LOADS, STREAM = 4, 1

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from pycudnn._activations import activated, activation_gradient
+from pycudnn._core.activations import activated, activation_gradient
 from pycudnn._norm.problem import NEW_RUNNING, RUNNING, NormProblem
 
 Values = NDArray[np.float64]

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pycudnn._activations import activation_gradient, steepest_slope
-from pycudnn._dtypes import ROUNDING, accumulator
+from pycudnn._core.activations import activation_gradient, steepest_slope
+from pycudnn._core.dtypes import ROUNDING, accumulator
+from pycudnn._engine.operation import Expectation, Sample
 from pycudnn._norm import reference
 from pycudnn._norm.problem import NEW_RUNNING, RUNNING, NormProblem
 from pycudnn._norm.reference import Values, in_groups, mean_of_sets
-from pycudnn._ops.operation import Expectation, Sample
 
 # Half the gap between float16's numbers near zero. The other types' is far smaller.
 _UNDERFLOW = 2.0**-25

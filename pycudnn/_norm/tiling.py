@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from struct import pack
 from typing import NamedTuple
 
-from pycudnn._dtypes import ITEMSIZE, accumulator
-from pycudnn._launch.elementwise import divisor, index_type
+from pycudnn._core.dtypes import ITEMSIZE, accumulator
+from pycudnn._core.strides import ceil_div, even_share, power_of_two_below, round_up
+from pycudnn._gpu.device import LaunchShape, Limits
+from pycudnn._gpu.launch.elementwise import divisor, index_type
 from pycudnn._norm.problem import NormProblem
-from pycudnn._runtime.device import LaunchShape, Limits
-from pycudnn._strides import ceil_div, even_share, power_of_two_below, round_up
 
 # The threads of a block of the split kernels.
 THREADS = 256

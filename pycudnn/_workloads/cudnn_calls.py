@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from pycudnn._families.cudnn import graph
-from pycudnn._families.cudnn.knobs import KNOBS
-from pycudnn._operands import MAX_ALIGNMENT
-from pycudnn._strides import packed_strides
+from pycudnn._conv.families.cudnn import graph
+from pycudnn._conv.families.cudnn.knobs import KNOBS
+from pycudnn._core.operands import MAX_ALIGNMENT
+from pycudnn._core.strides import packed_strides
 from pycudnn._workloads.cudnn_arguments import Node
 from pycudnn._workloads.tensors import FLIPPED, FUSED, HALF_SUMS, Tensor, problem_of
 from pycudnn.cudnn._abi import MathType

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from pycudnn._cache import Cache
+from pycudnn._core.cache import Cache
 from pycudnn._workloads import cudnn_arguments, cudnn_calls, cudnn_records
 from pycudnn._workloads.cudnn_calls import BACKEND_CALL, Call
 from pycudnn._workloads.cudnn_records import UNNAMED, Fragment, Record

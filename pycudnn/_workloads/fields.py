@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any
 
-from pycudnn._activations import NEGATIVE_SLOPE
+from pycudnn._core.activations import NEGATIVE_SLOPE
 from pycudnn._workloads.workload import printable
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.problem import LAYOUTS, Problem

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pycudnn import _checks
-from pycudnn._operands import MAX_ALIGNMENT
-from pycudnn._strides import is_channels_last, packed_strides
+from pycudnn._core import checks
+from pycudnn._core.operands import MAX_ALIGNMENT
+from pycudnn._core.strides import is_channels_last, packed_strides
 from pycudnn._workloads import json_values, parse, source
 from pycudnn._workloads.source import LONGEST_UNIT, Block
 from pycudnn._workloads.tensors import FLIPPED, FUSED, HALF_SUMS, Tensor, problem_of
@@ -106,7 +106,7 @@ def _problem(node: dict[str, Any], graph: dict[str, Any]) -> tuple[Problem, tupl
     if len(set(keys)) < len(keys):
         raise ArgumentError("two of its tensors have the same name, so only one of them is shown")
     x, w, y = (_tensor(tensors[key], context) for key in keys)
-    before, after = (_checks.integers(key, node[key]) for key in ("pre_padding", "post_padding"))
+    before, after = (checks.integers(key, node[key]) for key in ("pre_padding", "post_padding"))
     if len(before) != len(after):
         raise ArgumentError("pre_padding and post_padding differ in length")
     geometry = {"stride": node["stride"], "dilation": node["dilation"], "padding": [*zip(before, after, strict=True)]}
@@ -126,13 +126,13 @@ def _problem(node: dict[str, Any], graph: dict[str, Any]) -> tuple[Problem, tupl
 
 
 def _tensor(fields: dict[str, Any], context: dict[str, Any]) -> Tensor:
-    shape, strides = _checks.integers("dim", fields["dim"], low=1), _checks.integers("stride", fields["stride"])
+    shape, strides = checks.integers("dim", fields["dim"], low=1), checks.integers("stride", fields["stride"])
     if fields.get("is_virtual"):
         return Tensor(shape, strides, None)
     if (reordering := fields.get("reordering_type")) not in (None, "NONE"):
         raise ArgumentError(f"reordering_type {reordering} is not supported")
     dtype = parse.dtype(str(fields["data_type"] or context["io_data_type"]))
-    return Tensor(shape, strides, dtype, _checks.integer("alignment", fields.get("alignment", MAX_ALIGNMENT)))
+    return Tensor(shape, strides, dtype, checks.integer("alignment", fields.get("alignment", MAX_ALIGNMENT)))
 
 
 def _with_strides(tensor: Tensor, is_last: bool) -> Tensor:

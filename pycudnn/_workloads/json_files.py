@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from pycudnn import _checks
+from pycudnn._core import checks
 from pycudnn._workloads import frontend, json_values, torch_trace
 from pycudnn._workloads.fields import problem_from_fields
 from pycudnn._workloads.source import TOO_DEEP
@@ -69,4 +69,4 @@ def _add_search(search: Any, tally: Tally) -> None:
 
 
 def _count(value: Any) -> int:
-    return _checks.integer("count", value, low=1)
+    return checks.integer("count", value, low=1)

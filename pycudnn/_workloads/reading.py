@@ -5,8 +5,8 @@ from contextlib import closing, contextmanager
 from itertools import chain
 from typing import NamedTuple
 
-from pycudnn import _checks
-from pycudnn._dtypes import FLOATS
+from pycudnn._core import checks
+from pycudnn._core.dtypes import FLOATS
 from pycudnn._workloads import (
     cudnn_log,
     cudnn_records,
@@ -62,9 +62,9 @@ def read(*names: str, dtype: str | None = None, layout: str | None = None) -> Wo
     """
     constants = {}
     if dtype is not None:
-        constants["dtype"] = _checks.choice("dtype", parse.dtype(dtype), FLOATS)
+        constants["dtype"] = checks.choice("dtype", parse.dtype(dtype), FLOATS)
     if layout is not None:
-        constants["layout"] = _checks.choice("layout", parse.layout(layout), LAYOUTS)
+        constants["layout"] = checks.choice("layout", parse.layout(layout), LAYOUTS)
     _check_distinct(names)
     total, kinds, warnings, without = Tally(), [], [], []
     for name in names:

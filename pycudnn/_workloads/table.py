@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from pycudnn import _checks
+from pycudnn._core import checks
 from pycudnn._workloads import parse, source, table_axes, table_header
 from pycudnn._workloads.fields import problem_from_fields
 from pycudnn._workloads.table_columns import KNOWN, LABELS, PARSERS, OtherColumns, standard_names
@@ -128,14 +128,14 @@ def _add_row(line: int, row: dict[str, str], columns: list[str], tally: Tally) -
             raise ArgumentError(f"the {name} cell is empty")
     values.setdefault("dtype", "float32")
     if y_layout := values.pop("y_layout", None):
-        _checks.choice("the output's layout", y_layout, LAYOUTS)
+        checks.choice("the output's layout", y_layout, LAYOUTS)
         if values.setdefault("layout", y_layout) != y_layout:
             tally.warn(line, MIXED_LAYOUTS)
     values |= table_axes.shapes_and_geometry(row, values)
     values["x_shape"], values["w_shape"] = values.pop("input"), values.pop("weight")
     if "padding" in row:
         values["padding"] = parse.padding("padding", row["padding"], len(values["x_shape"]) - 2)
-    count = _checks.integer("count", values.pop("count", 1), low=1)
+    count = checks.integer("count", values.pop("count", 1), low=1)
     label = " ".join(row[name] for name in LABELS if name in row)
     for direction in parse.directions(row["direction"]) if "direction" in row else PASSES:
         problem = problem_from_fields(values | {"direction": direction})

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from pycudnn._dtypes import FLOATS
+from pycudnn._core.dtypes import FLOATS
 from pycudnn._workloads import parse, table_axes
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import DIRECTIONS, LAYOUTS

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from pycudnn._operands import MAX_ALIGNMENT
-from pycudnn._strides import Shape, is_channels_last, is_packed, layouts_coincide
+from pycudnn._core.operands import MAX_ALIGNMENT
+from pycudnn._core.strides import Shape, is_channels_last, is_packed, layouts_coincide
 from pycudnn._workloads.fields import layouts, problem_from_fields
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import Problem

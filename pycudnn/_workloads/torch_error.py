@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from pycudnn._operands import MAX_ALIGNMENT
-from pycudnn._strides import Shape, packed_strides
+from pycudnn._core.operands import MAX_ALIGNMENT
+from pycudnn._core.strides import Shape, packed_strides
 from pycudnn._workloads import parse, source
 from pycudnn._workloads.fields import layouts, problem_from_fields
 from pycudnn._workloads.tensors import Tensor, problem_of

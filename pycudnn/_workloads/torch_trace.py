@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
-from pycudnn import _checks
-from pycudnn._strides import Shape, is_channels_last, packed_strides
+from pycudnn._core import checks
+from pycudnn._core.strides import Shape, is_channels_last, packed_strides
 from pycudnn._workloads import parse, trace_events
 from pycudnn._workloads.fields import layouts, problem_from_fields
 from pycudnn._workloads.source import CutOffError
@@ -96,7 +96,7 @@ def _problems(is_backward: bool, columns: str) -> tuple[Problem, ...]:
     if min(map(len, (shapes, types, scalars, strides or shapes))) < 9 + is_backward:
         raise ArgumentError("it has too few inputs")
     stride, padding, dilation, transposed, output_padding, groups = map(str, scalars[3:9])
-    x_shape, w_shape = (_checks.integers("Input Dims", shape) for shape in shapes[:2])
+    x_shape, w_shape = (checks.integers("Input Dims", shape) for shape in shapes[:2])
     if types[0] != types[1]:
         raise ArgumentError(f"its input is {types[0]} and its weight {types[1]}")
     is_transposed = parse.flag("transposed", transposed)
@@ -127,7 +127,7 @@ def _gradients(mask: str) -> list[str]:
 
 
 def _suggests_channels_last(shape: Shape, recorded: Any) -> bool:
-    strides = _checks.integers("Input Strides", recorded)
+    strides = checks.integers("Input Strides", recorded)
     if len(strides) != len(shape):
         raise ArgumentError(f"strides {strides} do not go with the shape {shape}")
     if len(shape) < 4:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from pycudnn._operands import MAX_ALIGNMENT
+from pycudnn._core.operands import MAX_ALIGNMENT
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.problem import Problem
 

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from pycudnn._families.cudnn import graph
+from pycudnn._conv.families.cudnn import graph
 from pycudnn._workloads import parse
 from pycudnn._workloads.tensors import FLIPPED, FUSED, Tensor, problem_of
 from pycudnn._workloads.workload import printable

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pycudnn._families.cudnn import errata_file, graph
+from pycudnn._conv.families.cudnn import errata_file, graph
 from pycudnn.cli import _errata, _formatting
 from pycudnn.cli._findings import Finding
 from pycudnn.cli._report import Report

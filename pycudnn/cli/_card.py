@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pycudnn
 from pycudnn import Options, Problem
-from pycudnn._families import Candidate
-from pycudnn._families.cudnn import graph
-from pycudnn._runtime.device import described_h100
-from pycudnn._runtime.gpu import Gpu, gpu
-from pycudnn._search import Ranking
-from pycudnn._task import lower
+from pycudnn._conv.families.cudnn import graph
+from pycudnn._conv.task import lower
+from pycudnn._engine.candidate import Candidate
+from pycudnn._engine.search import Ranking
+from pycudnn._gpu.device import described_h100
+from pycudnn._gpu.gpu import Gpu, gpu
 from pycudnn.errors import CudaError, UnavailableError
 from pycudnn.plan import DESCRIBED_H100, copy_time_us, ranking
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from typer import Exit
 
 import pycudnn
-from pycudnn._launch import native
+from pycudnn._gpu import native
 from pycudnn.cli._probes import Facts, gather
 from pycudnn.cli._terminal import JsonFlag, print_json, say
 

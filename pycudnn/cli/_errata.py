@@ -11,9 +11,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from pycudnn import SearchResult
-from pycudnn._families.cudnn import errata_file, graph
-from pycudnn._families.cudnn.errata_file import Rule
-from pycudnn._task import lower
+from pycudnn._conv.families.cudnn import errata_file, graph
+from pycudnn._conv.families.cudnn.errata_file import Rule
+from pycudnn._conv.task import lower
 from pycudnn._workloads import describe
 from pycudnn.cli._findings import Finding
 

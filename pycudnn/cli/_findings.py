@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from pycudnn import Options, Problem, SearchResult
-from pycudnn._checks import INT64_MAX
-from pycudnn._families.cudnn import precision
-from pycudnn._ops.convolution import Convolution
-from pycudnn._search.result import HANDICAPS
-from pycudnn._task import lower
+from pycudnn._conv.families.cudnn import precision
+from pycudnn._conv.operation import Convolution
+from pycudnn._conv.task import lower
+from pycudnn._core.checks import INT64_MAX
+from pycudnn._engine.search.result import HANDICAPS
 from pycudnn._workloads import Item
 from pycudnn.cli._card import Card
 from pycudnn.errors import Error, NotSupportedError

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
-from pycudnn._families.cudnn.knobs import KNOBS
+from pycudnn._conv.families.cudnn.knobs import KNOBS
 from pycudnn.cli._findings import Finding
 
 _FAMILIES = {

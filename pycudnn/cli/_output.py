@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from pycudnn import Options
-from pycudnn._files import drafted
+from pycudnn._core.files import drafted
 from pycudnn.errors import ArgumentError, Error
 
 

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import pycudnn
-from pycudnn._launch import native
-from pycudnn._runtime import disk_cache, driver, nvrtc
-from pycudnn._runtime.gpu import gpu
+from pycudnn._cuda import driver
+from pycudnn._gpu import disk_cache, native, nvrtc
+from pycudnn._gpu.gpu import gpu
 from pycudnn.cudnn._library import library
 from pycudnn.errors import UnavailableError
 from pycudnn.plan import DESCRIBED_H100

@@ -15,7 +15,7 @@ from rich.table import Column
 
 import pycudnn
 from pycudnn import Options, SearchResult
-from pycudnn._runtime import nvrtc
+from pycudnn._gpu import nvrtc
 from pycudnn._workloads import Item, describe
 from pycudnn.cli import _errata
 from pycudnn.cli._card import Card

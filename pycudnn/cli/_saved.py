@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pycudnn import Problem, SearchResult, _workloads
-from pycudnn._search.entry import parse_result
+from pycudnn._engine.search.entry import parse_result
 from pycudnn._workloads import Workload, describe, printable, problem_from_fields
 from pycudnn.cli._findings import is_usable, last_run
 from pycudnn.cli._report import FORMAT

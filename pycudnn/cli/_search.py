@@ -12,9 +12,10 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 import pycudnn
-from pycudnn import _checks, _workloads
-from pycudnn._activations import ACTIVATIONS, NEGATIVE_SLOPE
-from pycudnn._families.cudnn import errata_file
+from pycudnn import _workloads
+from pycudnn._conv.families.cudnn import errata_file
+from pycudnn._core import checks
+from pycudnn._core.activations import ACTIVATIONS, NEGATIVE_SLOPE
 from pycudnn._workloads import Item, describe, parse
 from pycudnn.cli import _errata, _output, _report
 from pycudnn.cli._card import find_card
@@ -167,7 +168,7 @@ def _bytes(flag: str, text: str) -> int:
 
 def _directions(typed: Sequence[str]) -> list[str]:
     named = (each for text in typed for each in parse.directions(text))
-    return list(dict.fromkeys(_checks.choice("direction", each, DIRECTIONS) for each in named))
+    return list(dict.fromkeys(checks.choice("direction", each, DIRECTIONS) for each in named))
 
 
 def _check_pin(report: _report.Report) -> None:

@@ -8,11 +8,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from pycudnn._ops.convolution import w_layout_matters
-from pycudnn._runtime import driver
-from pycudnn._runtime.gpu import gpu
-from pycudnn._search.entry import Entry
-from pycudnn._search.store_key import described_problem, gpu_model, versions
+from pycudnn._conv.operation import w_layout_matters
+from pycudnn._cuda import driver
+from pycudnn._engine.search.entry import Entry
+from pycudnn._engine.search.store_key import described_problem, gpu_model, versions
+from pycudnn._gpu.gpu import gpu
 from pycudnn._workloads import describe
 from pycudnn.cli import _formatting, _store_files
 from pycudnn.cli._report import result_data

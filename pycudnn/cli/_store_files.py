@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pycudnn._files import DRAFT_FOLDERS
-from pycudnn._search import store
-from pycudnn._search.entry import ENTRY_NAME, Entry, ForeignEntryError, parse_entry, read_text
+from pycudnn._core.files import DRAFT_FOLDERS
+from pycudnn._engine.search import store
+from pycudnn._engine.search.entry import ENTRY_NAME, Entry, ForeignEntryError, parse_entry, read_text
 from pycudnn.errors import ArgumentError
 
 # A younger draft may belong to a writer that is still at work.

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from pycudnn import Options, Problem
-from pycudnn._ops.convolution import Convolution
-from pycudnn._task import lower
+from pycudnn._conv.operation import Convolution
+from pycudnn._conv.task import lower
 from pycudnn.problem import PASSES
 
 

@@ -3,7 +3,7 @@
 Strides count elements. They are copied, and only the copy is ever changed.
 """
 
-from pycudnn._strides import fix_size_one_dim_stride
+from pycudnn._core.strides import fix_size_one_dim_stride
 from pycudnn.cudnn._descriptors import ConvolutionDescriptor, FilterDescriptor, TensorDescriptor
 from pycudnn.cudnn._engines import Engine
 from pycudnn.cudnn._graph import Graph

@@ -6,9 +6,9 @@ from ctypes import byref, c_int
 from math import prod
 from typing import Any
 
-from pycudnn import _checks
-from pycudnn._dtypes import dtype_name
-from pycudnn._strides import Shape, fix_size_one_dim_stride, overlaps_itself
+from pycudnn._core import checks
+from pycudnn._core.dtypes import dtype_name
+from pycudnn._core.strides import Shape, fix_size_one_dim_stride, overlaps_itself
 from pycudnn.cudnn._abi import ConvolutionMode, DataType, MathType, TensorFormat
 from pycudnn.cudnn._library import library
 from pycudnn.cudnn._resource import Resource
@@ -41,7 +41,7 @@ class TensorDescriptor(Resource):
         sizes = _checked_sizes(shape)
         fixed = fix_size_one_dim_stride(sizes, strides, channels_last)
         # cuDNN accepts negative strides and then reads the wrong memory.
-        steps = _checks.integers("strides", fixed, 1, _checks.INT32_MAX)
+        steps = checks.integers("strides", fixed, 1, checks.INT32_MAX)
         self._dtype = dtype_name("dtype", dtype)
         cudnn = library()
         super().__init__(cudnn.cudnnCreateTensorDescriptor, cudnn.cudnnDestroyTensorDescriptor)
@@ -75,7 +75,7 @@ class FilterDescriptor(Resource):
     def __init__(self, shape: Sequence[int], dtype: Any, channels_last: bool = False) -> None:
         sizes = _checked_sizes(shape)
         self._dtype = dtype_name("dtype", dtype)
-        layout = TensorFormat.NHWC if _checks.flag("channels_last", channels_last) else TensorFormat.NCHW
+        layout = TensorFormat.NHWC if checks.flag("channels_last", channels_last) else TensorFormat.NCHW
         cudnn = library()
         super().__init__(cudnn.cudnnCreateFilterDescriptor, cudnn.cudnnDestroyFilterDescriptor)
         cudnn.cudnnSetFilterNdDescriptor(self, _data_type(self._dtype), layout, len(sizes), _ints(sizes))
@@ -118,12 +118,12 @@ class ConvolutionDescriptor(Resource):
         groups: int = 1,
         math: str | int | None = None,
     ) -> None:
-        self._padding = _checks.integers("padding", padding, 0, _checks.INT32_MAX)
+        self._padding = checks.integers("padding", padding, 0, checks.INT32_MAX)
         rank = len(self._padding)
-        self._stride = _checks.per_axis("stride", stride, rank, low=1)
-        self._dilation = _checks.per_axis("dilation", dilation, rank, low=1)
+        self._stride = checks.per_axis("stride", stride, rank, low=1)
+        self._dilation = checks.per_axis("dilation", dilation, rank, low=1)
         self._compute_dtype = dtype_name("compute_dtype", compute_dtype)
-        self._groups = _checks.integer("groups", groups, 1, _checks.INT32_MAX)
+        self._groups = checks.integer("groups", groups, 1, checks.INT32_MAX)
         self._math = _checked_math(math)
         self._siblings: dict[str, ConvolutionDescriptor] = {}
         cudnn = library()
@@ -168,15 +168,15 @@ def _checked_math(math: Any) -> str | None:
     if math is None:
         return None
     if isinstance(math, str):
-        return _checks.choice("math", math, MATH_TYPES)
-    return MATH_NAMES[_checks.integer("math", math, 0, max(MATH_NAMES))]
+        return checks.choice("math", math, MATH_TYPES)
+    return MATH_NAMES[checks.integer("math", math, 0, max(MATH_NAMES))]
 
 
 def _checked_sizes(shape: Sequence[int]) -> Shape:
-    sizes = _checks.integers("shape", shape, 1, _checks.INT32_MAX)
+    sizes = checks.integers("shape", shape, 1, checks.INT32_MAX)
     if not 3 <= len(sizes) <= MAX_RANK:
         raise ArgumentError(f"shape={sizes} must have 3 to {MAX_RANK} axes")
-    if prod(sizes) > _checks.INT32_MAX:  # cuDNN checks this for tensors, but not for filters.
+    if prod(sizes) > checks.INT32_MAX:  # cuDNN checks this for tensors, but not for filters.
         raise NotSupportedError(f"shape={sizes} has 2^31 elements or more, past the fixed-function API's limit")
     return sizes
 

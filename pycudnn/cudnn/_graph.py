@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 
-from pycudnn import _checks
+from pycudnn._core import checks
 from pycudnn.cudnn._abi import Attribute, DescriptorType, HeuristicMode
 from pycudnn.cudnn._backend import Descriptor
 from pycudnn.cudnn._engines import DescribedGraph, Engine, listed_engines, numbered_engine
@@ -20,7 +20,7 @@ class Graph:
     """Operations that run as one. Each comes after those whose results it reads."""
 
     def __init__(self, operations: Sequence[Operation]) -> None:
-        if not (_checks.is_sequence(operations) and all(isinstance(each, Operation) for each in operations)):
+        if not (checks.is_sequence(operations) and all(isinstance(each, Operation) for each in operations)):
             raise ArgumentTypeError(f"operations={operations!r} must be a sequence of Convolution and Pointwise")
         if not operations:
             raise ArgumentError("a graph needs at least one operation")
@@ -50,7 +50,7 @@ class Graph:
 
     def iter_engines(self, handle: Target, *, fallbacks: bool = True) -> Iterator[Engine]:
         """The same, one at a time: the first takes a small part of the time that all of them do."""
-        return _distinct_engines(self._described(handle), _checks.flag("fallbacks", fallbacks))
+        return _distinct_engines(self._described(handle), checks.flag("fallbacks", fallbacks))
 
     def engine(self, handle: Target, index: int, knobs: Mapping[int, int] | None = None) -> Engine:
         """The engine of that number with those settings, which `engines` need not list."""
@@ -58,12 +58,12 @@ class Graph:
             raise ArgumentTypeError(f"knobs={knobs!r} must map the numbers of knobs to their values")
         choices = [
             (
-                _checks.integer("the number of a knob", knob, 0, _checks.INT32_MAX),
-                _checks.integer(f"knobs[{knob}]", value, -_checks.INT64_MAX),
+                checks.integer("the number of a knob", knob, 0, checks.INT32_MAX),
+                checks.integer(f"knobs[{knob}]", value, -checks.INT64_MAX),
             )
             for knob, value in (knobs or {}).items()
         ]
-        index = _checks.integer("index", index, 0, _checks.INT32_MAX)
+        index = checks.integer("index", index, 0, checks.INT32_MAX)
         return numbered_engine(self._described(handle), index, choices)
 
     def _described(self, target: Target) -> DescribedGraph:

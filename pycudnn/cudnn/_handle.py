@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from pycudnn import _checks
+from pycudnn._core import checks
 from pycudnn.cudnn import _abi
 from pycudnn.cudnn._descriptors import MATH_NAMES, ConvolutionDescriptor, FilterDescriptor, TensorDescriptor, exact_math
 from pycudnn.cudnn._library import library
@@ -153,10 +153,10 @@ class Handle(Resource):
         if not isinstance(algorithm, Algorithm) or algorithm.direction != direction:
             raise ArgumentError(f"algorithm={algorithm!r} must be one of algorithms({direction!r}, ...)")
         named = {"x_ptr": x_ptr, "w_ptr": w_ptr, "y_ptr": y_ptr}
-        pointers = tuple(_checks.integer(name, value, 1, _checks.ADDRESS_MAX) for name, value in named.items())
+        pointers = tuple(checks.integer(name, value, 1, checks.ADDRESS_MAX) for name, value in named.items())
         scratch = checked_workspace(workspace, algorithm.workspace_bytes)
-        queue = 0 if stream is None else _checks.stream(stream)
-        scales = _checks.real("alpha", alpha), _checks.real("beta", beta)
+        queue = 0 if stream is None else checks.stream(stream)
+        scales = checks.real("alpha", alpha), checks.real("beta", beta)
         call = fixed_call(algorithm, (x, w, y), conv)
         first, second, result = zip(call.tensors, (pointers[position] for position in call.order), strict=True)
         how = (call.convolution, algorithm.index, scratch, algorithm.workspace_bytes)
@@ -186,7 +186,7 @@ class Handle(Resource):
         yield from (entry for entry in entries[: count.value] if entry.status == 0)
 
     def _checked_pass(self, direction: str, x: Any, w: Any, conv: Any, y: Any) -> _Pass:
-        pass_ = _PASSES[_checks.choice("direction", direction, _PASSES)]
+        pass_ = _PASSES[checks.choice("direction", direction, _PASSES)]
         self._require_open("the handle")
         for name, value, kind in (
             ("x", x, TensorDescriptor),
@@ -230,7 +230,7 @@ def _tensor_core_math() -> str:
 
 def checked_workspace(workspace: Any, needed: int) -> int:
     address, size = workspace if isinstance(workspace, tuple) and len(workspace) == 2 else (workspace, needed)
-    address = 0 if address is None else _checks.integer("workspace", address, 0, _checks.ADDRESS_MAX)
-    if needed and (not address or _checks.integer("the size of workspace", size) < needed):
+    address = 0 if address is None else checks.integer("workspace", address, 0, checks.ADDRESS_MAX)
+    if needed and (not address or checks.integer("the size of workspace", size) < needed):
         raise ArgumentError(f"workspace={workspace!r} does not hold the {needed} bytes that the algorithm needs")
     return address

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pycudnn import _checks
-from pycudnn._dtypes import ITEMSIZE, accumulator, dtype_name
-from pycudnn._strides import Shape, byte_span, fix_size_one_dim_stride, is_packed, overlaps_itself
+from pycudnn._core import checks
+from pycudnn._core.dtypes import ITEMSIZE, accumulator, dtype_name
+from pycudnn._core.strides import Shape, byte_span, fix_size_one_dim_stride, is_packed, overlaps_itself
 from pycudnn.cudnn._abi import Attribute, AttributeType, ConvolutionMode, DescriptorType, NanPropagation, PointwiseMode
 from pycudnn.cudnn._backend import Descriptor
 from pycudnn.cudnn._descriptors import DATA_TYPES, MAX_RANK
@@ -65,18 +65,18 @@ class Tensor:
         virtual: bool = False,
         alignment: int = 16,
     ) -> None:
-        sizes, dtype = _checks.integers("shape", shape, low=1), dtype_name("dtype", dtype)
+        sizes, dtype = checks.integers("shape", shape, low=1), dtype_name("dtype", dtype)
         if not 3 <= len(sizes) <= MAX_RANK:
             raise ArgumentError(f"shape={sizes} must have 3 to {MAX_RANK} axes")
         vars(self).update(
             shape=sizes,
-            strides=_checks.integers("strides", fix_size_one_dim_stride(sizes, strides, channels_last), low=1),
+            strides=checks.integers("strides", fix_size_one_dim_stride(sizes, strides, channels_last), low=1),
             dtype=dtype,
-            channels_last=_checks.flag("channels_last", channels_last),
-            virtual=_checks.flag("virtual", virtual),
+            channels_last=checks.flag("channels_last", channels_last),
+            virtual=checks.flag("virtual", virtual),
             alignment=checked_alignment(alignment, dtype),
         )
-        if byte_span(sizes, self.strides, ITEMSIZE[dtype])[1] > _checks.INT64_MAX:
+        if byte_span(sizes, self.strides, ITEMSIZE[dtype])[1] > checks.INT64_MAX:
             raise ArgumentError(f"shape={sizes} with strides={self.strides} reaches past 64-bit offsets")
 
     def _describe(self, uid: int) -> Descriptor:
@@ -135,7 +135,7 @@ class Convolution(Operation):
         padding: Padding = 0,
         dilation: PerAxis = 1,
     ) -> None:
-        self._direction = _checks.choice("direction", direction, PASSES)
+        self._direction = checks.choice("direction", direction, PASSES)
         *inputs, result = _OPERANDS[direction]
         named = {"x": x, "w": w, "y": y}
         super().__init__({name: named[name] for name in inputs}, (result, named[result]))
@@ -181,10 +181,10 @@ class Pointwise(Operation):
     """
 
     def __init__(self, mode: str, inputs: Sequence[Tensor], result: Tensor, **parameters: float) -> None:
-        self._mode = _checks.choice("mode", mode, _MODES)
+        self._mode = checks.choice("mode", mode, _MODES)
         self._activation = mode.removesuffix("_backward")
         self._roles = ("X", "DY", "DX") if mode != self._activation else "XBY" if mode in _BINARY_MODES else "XY"
-        if not _checks.is_sequence(inputs) or len(inputs) != len(self._roles) - 1:
+        if not checks.is_sequence(inputs) or len(inputs) != len(self._roles) - 1:
             raise ArgumentError(f"inputs={inputs!r} must be a sequence of {len(self._roles) - 1} for mode={mode!r}")
         super().__init__({f"inputs[{index}]": each for index, each in enumerate(inputs)}, ("result", result))
         if not _broadcast_to(result.shape, shapes := [each.shape for each in inputs]):
@@ -192,7 +192,7 @@ class Pointwise(Operation):
         known = _PARAMETERS.get(self._activation, ())
         if unknown := parameters.keys() - known:
             raise ArgumentError(f"mode={mode!r} has no parameter {min(unknown)}; it has {', '.join(known) or 'none'}")
-        self._parameters = {name: _checks.real(name, value) for name, value in parameters.items()}
+        self._parameters = {name: checks.real(name, value) for name, value in parameters.items()}
 
     def _describe(self, tensors: Sequence[Descriptor]) -> Descriptor:
         function = Descriptor(DescriptorType.POINTWISE_DESCRIPTOR)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pycudnn import _checks
+from pycudnn._core import checks
 from pycudnn.cudnn._abi import Attribute, AttributeType, DescriptorType
 from pycudnn.cudnn._backend import Descriptor
 from pycudnn.cudnn._engines import Engine
@@ -46,7 +46,7 @@ class Plan(Descriptor):
         assert isinstance(handle, Handle)
         self._require_open("the plan")
         handle._require_open("the plan's handle")
-        queue = 0 if stream is None else _checks.stream(stream)
+        queue = 0 if stream is None else checks.stream(stream)
         pack = Descriptor(DescriptorType.VARIANT_PACK_DESCRIPTOR)
         pack.set_integers(Attribute.VARIANT_PACK_UNIQUE_IDS, *range(1, len(self.tensors) + 1))
         pack.set(Attribute.VARIANT_PACK_DATA_POINTERS, AttributeType.VOID_PTR, *self._addresses(pointers))
@@ -65,7 +65,7 @@ class Plan(Descriptor):
         for tensor in self.tensors:
             if tensor not in pointers:
                 raise ArgumentError(f"pointers lacks {tensor!r}")
-            address = _checks.integer("an address in pointers", pointers[tensor], 1, _checks.ADDRESS_MAX)
+            address = checks.integer("an address in pointers", pointers[tensor], 1, checks.ADDRESS_MAX)
             if address % tensor.alignment:
                 raise ArgumentError(f"the address {address:#x} is not aligned as {tensor!r} promises")
             addresses.append(address)

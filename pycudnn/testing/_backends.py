@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pycudnn import _checks
-from pycudnn._strides import Shape
+from pycudnn._core import checks
+from pycudnn._core.strides import Shape
 from pycudnn.errors import UnavailableError
 from pycudnn.testing._storage import Storage
 
@@ -94,7 +94,7 @@ BACKENDS = {"numpy": Backend, "torch": _Torch, "cupy": _Cupy}
 
 
 def backend_named(name: str) -> Backend:
-    _checks.choice("backend", name, BACKENDS)
+    checks.choice("backend", name, BACKENDS)
     try:
         module = importlib.import_module(name)
     except ImportError as error:

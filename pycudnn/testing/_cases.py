@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pycudnn import _checks
-from pycudnn._dtypes import dtype_name
-from pycudnn._strides import Shape
-from pycudnn._task import problem_operands
+from pycudnn._conv.task import problem_operands
+from pycudnn._core import checks
+from pycudnn._core.dtypes import dtype_name
+from pycudnn._core.strides import Shape
 from pycudnn.errors import ArgumentTypeError
 from pycudnn.problem import LAYOUTS, PASSES, Problem
 from pycudnn.testing._backends import BACKENDS
@@ -52,9 +52,9 @@ def stride_cases(
 
     With `out`, those that pass a strided `out=` too. With `residual`, each passes a `residual=` to be added to y.
     """
-    _checks.choice("direction", direction, PASSES)
-    _checks.choice("backend", backend, BACKENDS)
-    out, dtype = _checks.flag("out", out), dtype_name("dtype", dtype)
+    checks.choice("direction", direction, PASSES)
+    checks.choice("backend", backend, BACKENDS)
+    out, dtype = checks.flag("out", out), dtype_name("dtype", dtype)
     if dtype == "bfloat16" and backend != "torch":
         raise ArgumentTypeError(f"dtype='bfloat16' needs backend='torch', not {backend!r}")
     usual = {name: plain_case(name, layer, direction, backend, dtype, residual) for name, layer in LAYERS.items()}

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from pycudnn import reference
-from pycudnn._dtypes import ROUNDING
-from pycudnn._strides import Shape, is_channels_last, is_packed
-from pycudnn._task import INPUTS
+from pycudnn._conv.task import INPUTS
+from pycudnn._core.dtypes import ROUNDING
+from pycudnn._core.strides import Shape, is_channels_last, is_packed
 from pycudnn.testing._backends import Backend, backend_named
 from pycudnn.testing._operand import Operand
 from pycudnn.testing._script import import_line, script

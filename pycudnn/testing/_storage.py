@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pycudnn._strides import Shape, byte_span, fastest_first
+from pycudnn._core.strides import Shape, byte_span, fastest_first
 
 # Elements before and after every operand. A multiple of any alignment that matters.
 GUARD = 64

@@ -10,9 +10,9 @@ from collections import deque
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-from pycudnn import _checks
-from pycudnn import _torch_private as private
-from pycudnn._launch import native
+from pycudnn._core import checks
+from pycudnn._core import torch_private as private
+from pycudnn._gpu import native
 from pycudnn.errors import ArgumentTypeError, UnavailableError
 from pycudnn.options import Options, checked_options
 from pycudnn.torch import _norm, _override
@@ -40,7 +40,7 @@ def enable(
     """
     if only is not None and not callable(only):
         raise ArgumentTypeError(f"only={only!r} must be a function that takes a pycudnn.Problem")
-    takes_norms = only is None if norms is None else _checks.flag("norms", norms)
+    takes_norms = only is None if norms is None else checks.flag("norms", norms)
     settings = Settings(True, None if options is None else checked_options(options), only, takes_norms)
     private.require()
     with _lock:

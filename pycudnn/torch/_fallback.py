@@ -4,8 +4,8 @@ import logging
 from collections.abc import Hashable
 from typing import Any
 
-from pycudnn._calls.call import Call
-from pycudnn._calls.dispatch import Function
+from pycudnn._engine.calls.call import Call
+from pycudnn._engine.calls.dispatch import Function
 from pycudnn.errors import CaptureError, OutOfMemoryError
 from pycudnn.options import Options
 from pycudnn.torch._override import Outcome

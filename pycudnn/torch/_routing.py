@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from pycudnn import _torch_private as private
+from pycudnn._core import torch_private as private
 from pycudnn.torch._override import Tensor
 from pycudnn.torch._state import STATE
 

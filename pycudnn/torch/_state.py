@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from pycudnn import _torch_private as private
-from pycudnn._cache import Cache
-from pycudnn._checks import INT64_MAX
+from pycudnn._core import torch_private as private
+from pycudnn._core.cache import Cache
+from pycudnn._core.checks import INT64_MAX
 from pycudnn.options import DEFAULT_OPTIONS, Options
 from pycudnn.problem import Problem
 

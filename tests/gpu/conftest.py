@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import pycudnn
-from pycudnn._runtime.gpu import gpu as find_gpu
+from pycudnn._gpu.gpu import gpu as find_gpu
 from tests.support.gpu_memory import GpuMemory
 
 

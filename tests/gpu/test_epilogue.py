@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 import pycudnn
-from pycudnn._activations import ACTIVATIONS
-from pycudnn._dtypes import FLOATS
+from pycudnn._core.activations import ACTIVATIONS
+from pycudnn._core.dtypes import FLOATS
 from pycudnn.problem import LAYOUTS
 from tests.support.checks import check_family
 from tests.support.epilogue import check_extreme_values, layer

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 import pycudnn
-from pycudnn._runtime.gpu import gpu as find_gpu
+from pycudnn._gpu.gpu import gpu as find_gpu
 from pycudnn.problem import DIRECTIONS
 from tests.support.checks import check_family
 from tests.support.gpu_memory import GpuMemory

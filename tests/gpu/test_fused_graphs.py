@@ -9,10 +9,10 @@ import pytest
 
 import pycudnn
 from pycudnn import Options, Plan, Problem
-from pycudnn._families import matmul
-from pycudnn._families.cudnn import fused
-from pycudnn._search.result import attempt
-from pycudnn._task import lower
+from pycudnn._conv.families import matmul
+from pycudnn._conv.families.cudnn import fused
+from pycudnn._conv.task import lower
+from pycudnn._engine.search.result import attempt
 from pycudnn.problem import LAYOUTS
 from tests.support.harness import check_program
 from tests.support.oracle import Oracle

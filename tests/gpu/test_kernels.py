@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 import pycudnn
-from pycudnn._families import rewrites
-from pycudnn._families.depthwise import banded, general
-from pycudnn._task import TRANSPOSED_NAMES, lower
+from pycudnn._conv import rewrites
+from pycudnn._conv.families.depthwise import banded, general
+from pycudnn._conv.task import TRANSPOSED_NAMES, lower
 from pycudnn.problem import DIRECTIONS, PASSES
 from tests.support import causal
 from tests.support.checks import check_family, check_random_banding, check_random_tiling, first_that_builds

@@ -3,7 +3,7 @@
 import pytest
 
 from pycudnn import Options, Plan, Problem
-from pycudnn._checks import INT64_MAX
+from pycudnn._core.checks import INT64_MAX
 from pycudnn.problem import PASSES
 from tests.support.whole_numbers import WholeNumbers
 

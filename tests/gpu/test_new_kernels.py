@@ -6,8 +6,8 @@ import pytest
 
 import pycudnn
 from pycudnn import Options, Plan, Problem
-from pycudnn._runtime import nvrtc, verdicts
-from pycudnn._runtime.source import Source
+from pycudnn._gpu import nvrtc, verdicts
+from pycudnn._gpu.source import Source
 from pycudnn.problem import DIRECTIONS
 from tests.support import causal
 from tests.support.grouped import narrow_problem

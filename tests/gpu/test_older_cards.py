@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 import pycudnn
-from pycudnn._runtime import driver, nvrtc
+from pycudnn._cuda import driver
+from pycudnn._gpu import nvrtc
 from pycudnn.problem import DIRECTIONS, LAYOUTS
 from tests.support import causal
 from tests.support.checks import check_family, check_random_banding, check_random_tiling

@@ -9,7 +9,7 @@ import pytest
 
 import pycudnn
 from pycudnn import _workloads
-from pycudnn._families.cudnn import errata_file, graph
+from pycudnn._conv.families.cudnn import errata_file, graph
 from tests.support.command import command
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pycudnn._runtime.source import kernel_files
+from pycudnn._gpu.source import kernel_files
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 import pytest
 
 import pycudnn
-from pycudnn._calls.binding import CALLS
-from pycudnn._launch import native
+from pycudnn._engine.calls.binding import CALLS
+from pycudnn._gpu import native
 
 pytest.importorskip("torch")
 

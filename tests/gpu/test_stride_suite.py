@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 import pycudnn
-from pycudnn._ops import convolution
+from pycudnn._conv import operation as convolution
 from pycudnn.testing import check_strides, stride_cases
 from pycudnn.testing._cases import LAYERS, Layer, layer_of, plain_case, storage_cases
 from tests.support.suite import FUNCTIONS, assert_all_right

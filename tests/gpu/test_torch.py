@@ -111,11 +111,11 @@ def test_mixed_devices_are_refused(torch):
 
 def test_memory_is_taken_on_the_operands_device_while_torch_names_another(torch, monkeypatch):
     """That happens only with two GPUs, so torch's current device is made up."""
-    from pycudnn import _torch_private
+    from pycudnn._core import torch_private
 
     oracle = Oracle(pycudnn.Problem((4, 8, 6, 6), (8, 1, 3, 3), dtype="float32", groups=8, direction="backward_filter"))
     inputs, made_up = tensors_of(oracle, oracle.inputs), SimpleNamespace(device=1, allocated_on=set())
-    empty = _torch_private.empty_strided_cuda
+    empty = torch_private.empty_strided_cuda
 
     def exchange(index):
         made_up.device, before = index, made_up.device
@@ -126,8 +126,8 @@ def test_memory_is_taken_on_the_operands_device_while_torch_names_another(torch,
         return empty(*arguments)
 
     with monkeypatch.context() as patched:
-        patched.setattr(_torch_private, "current_device", lambda: made_up.device)
-        patched.setattr(_torch_private, "empty_strided_cuda", allocate)
+        patched.setattr(torch_private, "current_device", lambda: made_up.device)
+        patched.setattr(torch_private, "empty_strided_cuda", allocate)
         patched.setattr(torch._C, "_cuda_getDevice", lambda: made_up.device)
         patched.setattr(torch.cuda, "_exchange_device", exchange)
         patched.setattr(torch.cuda, "_maybe_exchange_device", exchange)

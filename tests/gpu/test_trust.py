@@ -9,9 +9,9 @@ import pytest
 
 import pycudnn
 from pycudnn import Options, Plan, Problem
-from pycudnn._families.cudnn import graph
-from pycudnn._search.result import attempt
-from pycudnn._task import lower
+from pycudnn._conv.families.cudnn import graph
+from pycudnn._conv.task import lower
+from pycudnn._engine.search.result import attempt
 from pycudnn.problem import DIRECTIONS, LAYOUTS, PASSES
 from tests.support.calls import call_function
 from tests.support.checks import check_family

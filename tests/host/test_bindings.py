@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from cuda.pathfinder import find_nvidia_header_directory
 
-from pycudnn import _cublas
+from pycudnn._gpu import cublas
 from pycudnn.cudnn import _abi
 from pycudnn.cudnn._library import library
 
@@ -90,5 +90,5 @@ def test_a_function_matches_the_headers_and_is_exported(probed, name):
 def test_the_constants_of_cublaslt_match_its_headers():
     folder = Path(find_nvidia_header_directory("cublas"))
     text = "".join((folder / name).read_text() for name in ("cublas_api.h", "cublasLt.h"))
-    found = {name: int(re.search(rf"\b{name} = (\d+),", text)[1]) for name in _cublas.Constant.__members__}
-    assert found == _cublas.Constant.__members__
+    found = {name: int(re.search(rf"\b{name} = (\d+),", text)[1]) for name in cublas.Constant.__members__}
+    assert found == cublas.Constant.__members__

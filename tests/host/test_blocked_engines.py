@@ -7,12 +7,13 @@ from unittest import mock
 import pytest
 
 import pycudnn
-from pycudnn import Options, Problem, _cublas
-from pycudnn._families import matmul, stand_ins
-from pycudnn._families.cudnn import errata
-from pycudnn._runtime.device import CompilingDevice, described_h100
-from pycudnn._search.result import attempt
-from pycudnn._task import lower
+from pycudnn import Options, Problem
+from pycudnn._conv.families import matmul, stand_ins
+from pycudnn._conv.families.cudnn import errata
+from pycudnn._conv.task import lower
+from pycudnn._engine.search.result import attempt
+from pycudnn._gpu import cublas
+from pycudnn._gpu.device import CompilingDevice, described_h100
 from tests.support.host_device import host_device
 
 POINTWISE = Problem((2, 16, 6, 6), (32, 16, 1, 1), dtype="float16", layout="channels_last", bias=True)
@@ -55,7 +56,7 @@ def test_a_fixed_function_call_is_blocked_where_it_may_crash_in_cublas(taps, arc
     [(120, (13, 6, 0), True), (120, (12, 9, 1), True), (120, (13, 6, 1), False), (90, (13, 1, 0), False)],
 )
 def test_matmul_is_blocked_where_cublaslt_is_faulty(monkeypatch, propose, arch, version, is_blocked):
-    monkeypatch.setattr(_cublas, "version", lambda: version)
+    monkeypatch.setattr(cublas, "version", lambda: version)
     monkeypatch.setattr(matmul, "_ranked_calls", lambda *_: [mock.Mock(workspace_bytes=0)])
     device = CompilingDevice(replace(described_h100().limits, arch=arch))
     result = attempt(next(propose(lower(POINTWISE), device)), Options(), device).result
@@ -64,4 +65,4 @@ def test_matmul_is_blocked_where_cublaslt_is_faulty(monkeypatch, propose, arch, 
 
 def test_the_version_of_cublaslt_is_that_of_its_wheel():
     wheels = [each.version for each in distributions() if each.name.startswith("nvidia-cublas")]
-    assert ".".join(map(str, _cublas.version())) in [each.rpartition(".")[0] for each in wheels]
+    assert ".".join(map(str, cublas.version())) in [each.rpartition(".")[0] for each in wheels]

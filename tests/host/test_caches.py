@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pycudnn
-from pycudnn._cache import Cache
-from pycudnn._runtime import disk_cache, nvrtc
-from pycudnn._runtime.source import Binary, Source, kernel_files
+from pycudnn._core.cache import Cache
+from pycudnn._gpu import disk_cache, nvrtc
+from pycudnn._gpu.source import Binary, Source, kernel_files
 
 SOURCE = Source.of("fill_random", T="float")
 

@@ -3,10 +3,10 @@
 import pytest
 
 from pycudnn import Options
-from pycudnn._operands import Operand
-from pycudnn._ops.causal import CausalBackward, CausalForward, CausalUpdate
-from pycudnn._runtime.device import DescribedDevice, described_h100
-from pycudnn._search import choose
+from pycudnn._causal.operation import CausalBackward, CausalForward, CausalUpdate
+from pycudnn._core.operands import Operand
+from pycudnn._engine.search import choose
+from pycudnn._gpu.device import DescribedDevice, described_h100
 from tests.support import causal
 from tests.support.host_device import host_device
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import pycudnn
-from pycudnn import _families
-from pycudnn._families.candidate import Candidate, Objection, Reason
-from pycudnn._launch.program import Program
+from pycudnn._conv import families
+from pycudnn._engine.candidate import Candidate, Objection, Reason
+from pycudnn._gpu.launch.program import Program
 from pycudnn._workloads import Item, Workload
 from pycudnn.cli import _report, _search
 from tests.support.command import command, refusal
@@ -38,7 +38,7 @@ def gpu(monkeypatch, tmp_path):
         for name, (_, nbytes, traits) in CANDIDATES.items():
             yield Candidate(name, lambda nbytes=nbytes: Program((), nbytes), **traits)
 
-    monkeypatch.setattr(_families, "_HEURISTIC_ORDER", [("graph", propose)])
+    monkeypatch.setattr(families, "_HEURISTIC_ORDER", [("graph", propose)])
     monkeypatch.chdir(tmp_path)
     with simulated_gpu() as device:
         device.times = {name: time_us for name, (time_us, _, _) in CANDIDATES.items()}

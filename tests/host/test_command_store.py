@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 
 from pycudnn import Options, Problem, SearchResult
-from pycudnn._files import drafted
-from pycudnn._ops.convolution import Convolution
-from pycudnn._runtime.device import described_h100
-from pycudnn._search import store
-from pycudnn._search.store import Entries
-from pycudnn._search.store_key import Subject, gpu_model, subject_of
+from pycudnn._conv.operation import Convolution
+from pycudnn._core.files import drafted
+from pycudnn._engine.search import store
+from pycudnn._engine.search.store import Entries
+from pycudnn._engine.search.store_key import Subject, gpu_model, subject_of
+from pycudnn._gpu.device import described_h100
 from pycudnn.cli import _store, _store_files
 from pycudnn.errors import UnavailableError
 from tests.support.command import command, refusal

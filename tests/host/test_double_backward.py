@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import pycudnn
-from pycudnn import Problem, _search, conv_double_backward
-from pycudnn._ops.double_backward import INPUTS, OUTPUTS, DoubleBackward
-from pycudnn._runtime.device import described_h100
+from pycudnn import Problem, conv_double_backward
+from pycudnn._conv.double_backward import INPUTS, OUTPUTS, DoubleBackward
+from pycudnn._engine import search
+from pycudnn._gpu.device import described_h100
 from tests.support.double_backward import (
     COTANGENTS,
     SUBSETS,
@@ -109,4 +110,4 @@ def test_device_memory_of_any_strides(sanitized, problem, given, seed):
 def test_it_takes_four_launches_whatever_the_number_of_groups(groups):
     problem = Problem((2, groups, 8, 8), (groups, 1, 3, 3), dtype="float32", groups=groups)
     operation = DoubleBackward(problem, frozenset(INPUTS + OUTPUTS))
-    assert len(_search.choose(operation, pycudnn.Options(), described_h100(), None).program.launches) == 4
+    assert len(search.choose(operation, pycudnn.Options(), described_h100(), None).program.launches) == 4

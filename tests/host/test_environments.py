@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import pycudnn
-from pycudnn._runtime import nvrtc
-from pycudnn._runtime.source import Source
+from pycudnn._gpu import nvrtc
+from pycudnn._gpu.source import Source
 from pycudnn.cli._probes import _loaded
 
 NVRTC_12_8 = [50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 120]

@@ -8,8 +8,8 @@ import pytest
 
 import pycudnn
 from pycudnn import ArgumentError, ArgumentTypeError, Options, Problem, reference
-from pycudnn._activations import ACTIVATIONS, activated, steepest_slope
-from pycudnn._ops.convolution import Convolution
+from pycudnn._conv.operation import Convolution
+from pycudnn._core.activations import ACTIVATIONS, activated, steepest_slope
 from pycudnn.problem import arguments_of
 from tests.support.epilogue import layer
 from tests.support.simulated_gpu import simulated_gpu

@@ -7,11 +7,14 @@ import numpy as np
 import pytest
 
 import pycudnn
-from pycudnn import ArgumentError, Options, View, _activations, _search, reference
-from pycudnn._families import depthwise, reshaped
-from pycudnn._ops.convolution import Convolution
-from pycudnn._runtime.device import described_h100
-from pycudnn._task import lower
+from pycudnn import ArgumentError, Options, View, reference
+from pycudnn._conv.families import depthwise
+from pycudnn._conv.operation import Convolution
+from pycudnn._conv.rewrites import reshaped
+from pycudnn._conv.task import lower
+from pycudnn._core import activations
+from pycudnn._engine import search
+from pycudnn._gpu.device import described_h100
 from tests.support.checks import check_family, check_random_banding, check_random_tiling
 from tests.support.epilogue import check_extreme_values, layer
 from tests.support.harness import check_program, oracle_for
@@ -82,7 +85,7 @@ def _verdicts():
     problem = replace(layer("depthwise", "gelu", True, "float32", "contiguous"), accumulate=True)
     options = Options(algorithm="depthwise:general", verify=True)
     right = pycudnn.search(problem, options, device=0)
-    with mock.patch.dict(_activations.ACTIVATIONS, gelu=_activations.ACTIVATIONS["gelu_tanh"]):
+    with mock.patch.dict(activations.ACTIVATIONS, gelu=activations.ACTIVATIONS["gelu_tanh"]):
         return [each.status for each in (*right, *pycudnn.search(problem, options, device=0))]
 
 
@@ -125,5 +128,5 @@ def test_a_plan_takes_the_residual_by_position_or_name(sanitized):
 )
 def test_the_whole_epilogue_costs_at_most_one_launch(changes, kernels):
     problem = replace(layer("depthwise", "silu", True, "float16", "channels_last"), bias_dtype="float32", **changes)
-    program = _search.choose(Convolution(problem), Options(), described_h100(), None).program
+    program = search.choose(Convolution(problem), Options(), described_h100(), None).program
     assert [str(each).partition("<")[0] for each in program.plain_launches] == kernels

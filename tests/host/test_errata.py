@@ -8,9 +8,9 @@ import pytest
 
 import pycudnn
 from pycudnn import Problem
-from pycudnn._families.cudnn import errata, errata_file, graph
-from pycudnn._runtime.device import described_h100
-from pycudnn._task import lower
+from pycudnn._conv.families.cudnn import errata, errata_file, graph
+from pycudnn._conv.task import lower
+from pycudnn._gpu.device import described_h100
 from pycudnn._workloads import Item, Workload
 from pycudnn.cli import _search
 from tests.support.command import command, refusal

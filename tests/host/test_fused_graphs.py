@@ -9,14 +9,14 @@ import pytest
 
 import pycudnn
 from pycudnn import Options, Plan, Problem, cudnn
-from pycudnn._families import matmul
-from pycudnn._families.cudnn import errata
-from pycudnn._launch.program import WORKSPACE, Slot
-from pycudnn._launch.routines import GraphCall
-from pycudnn._ops.convolution import Convolution
-from pycudnn._runtime.device import described_h100
-from pycudnn._search import choose
-from pycudnn._task import lower
+from pycudnn._conv.families import matmul
+from pycudnn._conv.families.cudnn import errata
+from pycudnn._conv.operation import Convolution
+from pycudnn._conv.task import lower
+from pycudnn._engine.search import choose
+from pycudnn._gpu.device import described_h100
+from pycudnn._gpu.launch.program import WORKSPACE, Slot
+from pycudnn._gpu.launch.routines import GraphCall
 from tests.host.test_planning import described
 from tests.support.simulated_gpu import simulated_gpu
 

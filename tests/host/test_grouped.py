@@ -6,10 +6,10 @@ import pytest
 
 import pycudnn
 from pycudnn import Options, Problem
-from pycudnn._families import grouped, propose
-from pycudnn._ops.convolution import Convolution
-from pycudnn._runtime.device import CompilingDevice, described_h100
-from pycudnn._task import lower
+from pycudnn._conv.families import grouped, propose
+from pycudnn._conv.operation import Convolution
+from pycudnn._conv.task import lower
+from pycudnn._gpu.device import CompilingDevice, described_h100
 from pycudnn.problem import LAYOUTS
 from tests.support.checks import check_family
 from tests.support.grouped import check_random_boxing, narrow_problem

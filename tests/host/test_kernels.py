@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import pycudnn
-from pycudnn._launch.copying import copy
-from pycudnn._launch.program import Program
-from pycudnn._operands import Strided
-from pycudnn._ops.convolution import Convolution
-from pycudnn._search import Testbed
+from pycudnn._conv.operation import Convolution
+from pycudnn._core.operands import Strided
+from pycudnn._engine.search import Testbed
+from pycudnn._gpu.launch.copying import copy
+from pycudnn._gpu.launch.program import Program
 from tests.support.checks import check_family, check_random_banding, check_random_tiling
 from tests.support.copies import LARGE_COPIES, check_large_copy
 from tests.support.harness import check_program, oracle_for
@@ -125,7 +125,7 @@ def _check_faulty(fault):
     }
     idle = Program()
     program = (
-        pycudnn._search.choose(Convolution(wrong[fault]), options, host_device(), None).program
+        pycudnn._engine.search.choose(Convolution(wrong[fault]), options, host_device(), None).program
         if fault in wrong
         else idle
     )

@@ -7,11 +7,11 @@ import pytest
 
 import pycudnn
 from pycudnn import Options
-from pycudnn._operands import Strided
-from pycudnn._ops.causal import CausalBackward, CausalForward, CausalUpdate
-from pycudnn._runtime import disk_cache, nvrtc, verdicts
-from pycudnn._runtime.device import CompilingDevice, Kernel, described_h100
-from pycudnn._runtime.source import Source
+from pycudnn._causal.operation import CausalBackward, CausalForward, CausalUpdate
+from pycudnn._core.operands import Strided
+from pycudnn._gpu import disk_cache, nvrtc, verdicts
+from pycudnn._gpu.device import CompilingDevice, Kernel, described_h100
+from pycudnn._gpu.source import Source
 from tests.support import causal
 from tests.support.double_backward import check_double_backward
 from tests.support.host_device import host_device

@@ -6,8 +6,8 @@ import pytest
 
 import pycudnn
 from pycudnn import cudnn
-from pycudnn._ops.convolution import Convolution
-from pycudnn._search import search
+from pycudnn._conv.operation import Convolution
+from pycudnn._engine.search import search
 from tests.support.checks import check_family
 from tests.support.grouped import without_grouped_kernels
 from tests.support.host_device import host_device

@@ -10,17 +10,18 @@ from dataclasses import replace
 import pytest
 
 import pycudnn
-from pycudnn import Options, Problem, _families
-from pycudnn._families import depthwise, grouped, propose
-from pycudnn._families.compiling import without_spills
-from pycudnn._families.cudnn import errata
-from pycudnn._families.depthwise import any_size
-from pycudnn._families.depthwise.banded import all_bandings, ranked_bandings
-from pycudnn._families.depthwise.choice import all_tilings, ranked_tilings
-from pycudnn._ops.convolution import Convolution
-from pycudnn._runtime.device import DescribedDevice, described_h100
-from pycudnn._search import choose
-from pycudnn._task import lower
+from pycudnn import Options, Problem
+from pycudnn._conv import families
+from pycudnn._conv.families import depthwise, grouped, propose
+from pycudnn._conv.families.compiling import without_spills
+from pycudnn._conv.families.cudnn import errata
+from pycudnn._conv.families.depthwise import any_size
+from pycudnn._conv.families.depthwise.banded import all_bandings, ranked_bandings
+from pycudnn._conv.families.depthwise.choice import all_tilings, ranked_tilings
+from pycudnn._conv.operation import Convolution
+from pycudnn._conv.task import lower
+from pycudnn._engine.search import choose
+from pycudnn._gpu.device import DescribedDevice, described_h100
 from pycudnn.problem import DIRECTIONS, LAYOUTS, PASSES
 from tests.support.problems import random_problem
 from tests.support.simulated_gpu import simulated_gpu
@@ -87,7 +88,7 @@ def test_cudnn_gets_no_image_of_2_to_the_31_positions():
 def test_knobs_that_the_heuristics_do_not_list_can_be_pinned(monkeypatch):
     listed = [result for result in search(DENSE, algorithm="graph") if result.status == "ok"]
     expected = next(result for result in listed if re.fullmatch(r"graph:engine\d+(,k\d+=\d+)+", result.name))
-    monkeypatch.setattr(_families, "_HEURISTIC_ORDER", ())
+    monkeypatch.setattr(families, "_HEURISTIC_ORDER", ())
     assert search(DENSE, algorithm=expected.name) == [expected]
     assert [result.status for result in search(DENSE, algorithm="graph:engine999")] == ["unsupported"]
 

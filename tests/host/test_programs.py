@@ -9,12 +9,13 @@ from unittest import mock
 import pytest
 
 import pycudnn
-from pycudnn._launch import native, replay, routines
-from pycudnn._launch.program import ALPHA, BETA, WORKSPACE, Program, Slot
-from pycudnn._launch.replay import Replay
-from pycudnn._ops.convolution import Convolution
-from pycudnn._runtime.device import described_h100
-from pycudnn._search import choose
+from pycudnn._conv.operation import Convolution
+from pycudnn._engine.search import choose
+from pycudnn._gpu import native
+from pycudnn._gpu.device import described_h100
+from pycudnn._gpu.launch import replay, routines
+from pycudnn._gpu.launch.program import ALPHA, BETA, WORKSPACE, Program, Slot
+from pycudnn._gpu.launch.replay import Replay
 from tests.support.host_device import host_device
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import pycudnn
-from pycudnn._ops.convolution import Convolution
-from pycudnn._runtime.device import described_h100
-from pycudnn._search import choose
+from pycudnn._conv.operation import Convolution
+from pycudnn._engine.search import choose
+from pycudnn._gpu.device import described_h100
 from pycudnn.problem import PASSES
 from tests.support.host_device import host_device
 from tests.support.problems import random_problem

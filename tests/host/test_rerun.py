@@ -30,7 +30,7 @@ LAYERS = {
 @pytest.mark.parametrize("layer", LAYERS)
 def test_every_choice_of_the_job_comes_from_the_store(layer, tmp_path, caplog, monkeypatch):
     logged, differences = LAYERS[layer]
-    monkeypatch.setattr("pycudnn._families.depthwise.choice._TILES_RANKED", 1)  # Each takes a second to compile.
+    monkeypatch.setattr("pycudnn._conv.families.depthwise.choice._TILES_RANKED", 1)  # Each takes a second to compile.
     (file := tmp_path / "job.json").write_text(
         json.dumps([arguments_of(replace(logged, direction=each)) for each in PASSES])
     )

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 
 import pycudnn
-from pycudnn import Options, Problem, View, _families
-from pycudnn._families import depthwise, grouped, large, patches, reshaped
-from pycudnn._families.candidate import Candidate
-from pycudnn._families.cudnn import fixed
-from pycudnn._launch.program import Program
-from pycudnn._task import TRANSPOSED_NAMES, lower
+from pycudnn import Options, Problem, View
+from pycudnn._conv import families
+from pycudnn._conv.families import depthwise, grouped
+from pycudnn._conv.families.cudnn import fixed
+from pycudnn._conv.rewrites import large, patches, reshaped
+from pycudnn._conv.task import TRANSPOSED_NAMES, lower
+from pycudnn._engine.candidate import Candidate
+from pycudnn._gpu.launch.program import Program
 from pycudnn.problem import LAYOUTS, PASSES
 from tests.support.grouped import without_grouped_kernels
 from tests.support.harness import check_program, oracle_for
@@ -154,7 +156,7 @@ def _check_shortage():
 
     host_device()
     with (
-        mock.patch.object(_families, "_HEURISTIC_ORDER", [("graph", propose)]),
+        mock.patch.object(families, "_HEURISTIC_ORDER", [("graph", propose)]),
         mock.patch.object(logging.getLogger("pycudnn"), "warning") as warning,
     ):
         for available in (500, 2000, 5000):

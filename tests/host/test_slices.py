@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 from pycudnn import Options, Problem, View, conv_backward
-from pycudnn._families.depthwise import space, tiled
-from pycudnn._launch.in_place import reading_in_place
-from pycudnn._operands import Strided
-from pycudnn._ops.convolution import Convolution
-from pycudnn._runtime.device import described_h100
-from pycudnn._search import choose
-from pycudnn._slices import Slice
-from pycudnn._strides import packed_strides
-from pycudnn._task import lower
+from pycudnn._conv.families.depthwise import space, tiled
+from pycudnn._conv.operation import Convolution
+from pycudnn._conv.task import lower
+from pycudnn._core.operands import Strided
+from pycudnn._core.slices import Slice
+from pycudnn._core.strides import packed_strides
+from pycudnn._engine.search import choose
+from pycudnn._gpu.device import described_h100
+from pycudnn._gpu.launch.in_place import reading_in_place
 from pycudnn.problem import LAYOUTS
 from tests.support.checks import check_random_banding, check_random_tiling
 from tests.support.harness import oracle_for

@@ -18,7 +18,7 @@ from tests.support.torch_on_host import on_the_host_device
 
 _STARTS_A_BUILD = """
 import os, signal, sys, time
-from pycudnn._search import builder
+from pycudnn._engine import builder
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it ignored.
 builder._PROGRAM = "import time; time.sleep(100)"
 started = builder.Builder([])
@@ -32,10 +32,10 @@ input()
 _LOOKS_AHEAD = """
 import os, sys, time
 import pycudnn
-from pycudnn._ops.convolution import Convolution
-from pycudnn._runtime import disk_cache
-from pycudnn._runtime.device import described_h100
-from pycudnn._search import lookahead
+from pycudnn._conv.operation import Convolution
+from pycudnn._gpu import disk_cache
+from pycudnn._gpu.device import described_h100
+from pycudnn._engine.search import lookahead
 layer = Convolution(pycudnn.Problem((2, 8, 9, 10), (8, 1, 3, 3), dtype="float32", stride=2, groups=8))
 with lookahead.compiling_ahead(layer, pycudnn.Options(_provisional=True), described_h100()):
     time.sleep(0.2)

@@ -15,15 +15,16 @@ from types import SimpleNamespace
 import pytest
 
 import pycudnn
-from pycudnn import Options, Problem, _families
-from pycudnn._families.candidate import Candidate
-from pycudnn._launch.program import Program
-from pycudnn._ops.convolution import Convolution
-from pycudnn._runtime.device import DescribedDevice, described_h100
-from pycudnn._search import Testbed, choose, search, store_key, tuner
-from pycudnn._search.entry import parse_entry, stem_of
-from pycudnn._search.store import Entries
-from pycudnn._search.store_key import Subject
+from pycudnn import Options, Problem
+from pycudnn._conv import families
+from pycudnn._conv.operation import Convolution
+from pycudnn._engine.candidate import Candidate
+from pycudnn._engine.search import Testbed, choose, search, store_key, tuner
+from pycudnn._engine.search.entry import parse_entry, stem_of
+from pycudnn._engine.search.store import Entries
+from pycudnn._engine.search.store_key import Subject
+from pycudnn._gpu.device import DescribedDevice, described_h100
+from pycudnn._gpu.launch.program import Program
 
 PROBLEM = Problem((2, 4, 9, 9), (6, 4, 3, 3), dtype="float32")
 TESTBED = Testbed(SimpleNamespace(is_capturing=lambda stream: False), 0, None)
@@ -50,7 +51,7 @@ def world(monkeypatch, tmp_path):
         options = Options(**{"search": search, "store": state.folder} | options)
         return choose(Convolution(problem), options, device or described_h100(), TESTBED).name
 
-    monkeypatch.setattr(_families, "_HEURISTIC_ORDER", [(name, propose) for name in ("depthwise", "grouped", "graph")])
+    monkeypatch.setattr(families, "_HEURISTIC_ORDER", [(name, propose) for name in ("depthwise", "grouped", "graph")])
     monkeypatch.setattr(tuner, "timed", timed)
     state.pick = pick
     with warnings.catch_warnings():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import pycudnn
 from pycudnn import cudnn
-from pycudnn._strides import is_channels_last, overlaps_itself
+from pycudnn._core.strides import is_channels_last, overlaps_itself
 from pycudnn.cudnn._abi import Attribute
 
 

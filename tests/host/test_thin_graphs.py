@@ -9,7 +9,7 @@ import pytest
 
 import pycudnn
 from pycudnn import cudnn
-from pycudnn._runtime.device import described_h100
+from pycudnn._gpu.device import described_h100
 from pycudnn.cudnn import Convolution, Graph, Pointwise, Tensor, _engines
 from pycudnn.cudnn._abi import Attribute
 from pycudnn.cudnn._backend import Descriptor

@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 
 import pycudnn
-from pycudnn import Options, _families
-from pycudnn._families.candidate import Candidate
-from pycudnn._launch.program import Program
+from pycudnn import Options
+from pycudnn._conv import families
+from pycudnn._engine.candidate import Candidate
+from pycudnn._gpu.launch.program import Program
 from tests.support.simulated_gpu import simulated_gpu
 
 PROBLEM = pycudnn.Problem((2, 4, 8, 8), (4, 1, 3, 3), dtype="float32", groups=4)
@@ -29,7 +30,7 @@ def world(monkeypatch):
     def propose(task, _):
         return [Candidate(name, lambda name=name: build(name), **traits) for name, traits in TRAITS.items()]
 
-    monkeypatch.setattr(_families, "_HEURISTIC_ORDER", [("graph", propose)])
+    monkeypatch.setattr(families, "_HEURISTIC_ORDER", [("graph", propose)])
     with simulated_gpu() as device:
         device.built = set()
         yield device

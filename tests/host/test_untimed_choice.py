@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import pytest
 
 from pycudnn import Options, Problem
-from pycudnn._checks import INT64_MAX
-from pycudnn._families import matmul, stand_ins
-from pycudnn._families.cudnn import graph
-from pycudnn._ops.convolution import Convolution
-from pycudnn._runtime.device import described_h100
-from pycudnn._search import choose
-from pycudnn._task import lower
+from pycudnn._conv.families import matmul, stand_ins
+from pycudnn._conv.families.cudnn import graph
+from pycudnn._conv.operation import Convolution
+from pycudnn._conv.task import lower
+from pycudnn._core.checks import INT64_MAX
+from pycudnn._engine.search import choose
+from pycudnn._gpu.device import described_h100
 from pycudnn.problem import LAYOUTS, PASSES
 
 

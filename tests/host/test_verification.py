@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import pycudnn
-from pycudnn._ops import sampling
+from pycudnn._conv import sampling
 from pycudnn.problem import DIRECTIONS
 from tests.support.faults import check_faults_are_caught
 from tests.support.host_device import host_device

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import pycudnn
-from pycudnn._strides import packed_strides
+from pycudnn._core.strides import packed_strides
 from pycudnn._workloads import reading, source
 from pycudnn._workloads.tensors import FLIPPED, FUSED, HALF_SUMS
 from tests.host.workloads import counts, read, refusal, sample

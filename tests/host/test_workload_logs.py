@@ -11,7 +11,7 @@ from cuda.pathfinder import find_nvidia_header_directory
 
 import pycudnn
 from pycudnn import _workloads
-from pycudnn._families.cudnn.knobs import KNOBS
+from pycudnn._conv.families.cudnn.knobs import KNOBS
 from tests.host.workloads import FIXED_LOG, GRAPH_LOG, L, counts, net_passes, read, recording, refusal, sample
 
 FIRST_ENGINE = "graph:engine47,k2=15,k6=0,k13=0,k14=0,k22=2"
@@ -82,9 +82,9 @@ def test_knob_numbers_are_those_of_the_header():
 # Without a handle cuDNN runs nothing, but it logs the plan as it would for any call.
 LOGGING_PROGRAM = """
 import pycudnn
-from pycudnn._families.cudnn import graph
-from pycudnn._runtime.device import described_h100
-from pycudnn._task import lower
+from pycudnn._conv.families.cudnn import graph
+from pycudnn._gpu.device import described_h100
+from pycudnn._conv.task import lower
 from pycudnn.cudnn._library import library
 
 task = lower(pycudnn.{problem!r})

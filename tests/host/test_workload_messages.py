@@ -8,7 +8,7 @@ import pytest
 
 import pycudnn
 from pycudnn import _workloads
-from pycudnn._strides import packed_strides
+from pycudnn._core.strides import packed_strides
 from pycudnn.problem import PASSES
 from tests.host.workloads import FIXED_LOG, L, counts, read, recording, refusal, sample
 

@@ -5,9 +5,9 @@ import random
 import numpy as np
 
 import pycudnn
-from pycudnn import _causal
-from pycudnn._dtypes import FLOATS, ROUNDING, accumulator
-from pycudnn._strides import array_at
+from pycudnn._causal import functions as _causal
+from pycudnn._core.dtypes import FLOATS, ROUNDING, accumulator
+from pycudnn._core.strides import array_at
 from tests.support.oracle import SMALLEST_FLOAT16, decode, encode, finite_magnitudes, is_within, plant_non_finite
 
 

@@ -9,14 +9,14 @@ from functools import partial
 
 from pycudnn import NotSupportedError
 from pycudnn._arrays.raw import RawKind
-from pycudnn._calls.call import new_testbed
-from pycudnn._families.depthwise import banded, tiled
-from pycudnn._families.depthwise.banded_space import bandings, can_be_banded
-from pycudnn._ops.convolution import Convolution
-from pycudnn._search import choose
-from pycudnn._search.result import attempt
-from pycudnn._search.verification import Verifier
-from pycudnn._task import TRANSPOSED_NAMES, lower
+from pycudnn._conv.families.depthwise import banded, tiled
+from pycudnn._conv.families.depthwise.banded_space import bandings, can_be_banded
+from pycudnn._conv.operation import Convolution
+from pycudnn._conv.task import TRANSPOSED_NAMES, lower
+from pycudnn._engine.calls.call import new_testbed
+from pycudnn._engine.search import choose
+from pycudnn._engine.search.result import attempt
+from pycudnn._engine.search.verification import Verifier
 from pycudnn.options import Options
 from pycudnn.problem import DIRECTIONS
 from tests.support.harness import check_program, oracle_for

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from pycudnn._launch.copying import copy
-from pycudnn._operands import Strided
-from pycudnn._search import Testbed
-from pycudnn._strides import packed_strides
+from pycudnn._core.operands import Strided
+from pycudnn._core.strides import packed_strides
+from pycudnn._engine.search import Testbed
+from pycudnn._gpu.launch.copying import copy
 
 # A packed array, the order that its axes are to have, and the kernel that it takes.
 LARGE_COPIES = [

@@ -7,7 +7,7 @@ import random
 import numpy as np
 
 import pycudnn
-from pycudnn._dtypes import ROUNDING
+from pycudnn._core.dtypes import ROUNDING
 from tests.support.oracle import SMALLEST_FLOAT16, decode, encode, evaluate, geometry_of
 from tests.support.storage import Stored
 

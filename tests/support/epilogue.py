@@ -4,7 +4,7 @@ import numpy as np
 
 import pycudnn
 from pycudnn import Options, Problem, View, reference
-from pycudnn._activations import ACTIVATIONS
+from pycudnn._core.activations import ACTIVATIONS
 
 
 def check_extreme_values(algorithm, memory):

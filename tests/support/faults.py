@@ -6,12 +6,12 @@ from unittest import mock
 import numpy as np
 
 import pycudnn
-from pycudnn import _families
-from pycudnn._families.candidate import Candidate
-from pycudnn._families.depthwise import general
-from pycudnn._launch.elementwise import epilogue, scaled_zero
-from pycudnn._launch.program import WORKSPACE, Program, Slot
-from pycudnn._operands import Operand
+from pycudnn._conv import families
+from pycudnn._conv.families.depthwise import general
+from pycudnn._core.operands import Operand
+from pycudnn._engine.candidate import Candidate
+from pycudnn._gpu.launch.elementwise import epilogue, scaled_zero
+from pycudnn._gpu.launch.program import WORKSPACE, Program, Slot
 
 PROBLEM = pycudnn.Problem((3, 4, 40, 50), (4, 1, 3, 3), dtype="float32", padding=1, groups=4, accumulate=True)
 REPORTS = {
@@ -56,7 +56,7 @@ def _faulty(task, device):
 @contextmanager
 def faulty_candidates():
     pycudnn.clear_caches()
-    with mock.patch.object(_families, "_HEURISTIC_ORDER", [("depthwise", _faulty)]):
+    with mock.patch.object(families, "_HEURISTIC_ORDER", [("depthwise", _faulty)]):
         yield
     pycudnn.clear_caches()
 

@@ -4,8 +4,8 @@ import os
 
 import numpy as np
 
-from pycudnn._runtime import driver
-from pycudnn._runtime.memory import Allocation
+from pycudnn._cuda import driver
+from pycudnn._gpu.memory import Allocation
 
 
 class GpuMemory:

@@ -1,7 +1,7 @@
 """Graphs of the thin layer, as a framework would build them."""
 
 from pycudnn import cudnn
-from pycudnn._strides import packed_strides
+from pycudnn._core.strides import packed_strides
 
 
 def tensor(shape, dtype="float16", channels_last=True, **keywords):

@@ -5,12 +5,12 @@ from contextlib import suppress
 from unittest import mock
 
 import pycudnn
-from pycudnn._families import grouped
-from pycudnn._families.compiling import without_spills
-from pycudnn._families.grouped import space
-from pycudnn._families.grouped.boxes import Boxing, Sizes
-from pycudnn._families.grouped.launch import program_of
-from pycudnn._task import TRANSPOSED_NAMES, lower
+from pycudnn._conv.families import grouped
+from pycudnn._conv.families.compiling import without_spills
+from pycudnn._conv.families.grouped import space
+from pycudnn._conv.families.grouped.boxes import Boxing, Sizes
+from pycudnn._conv.families.grouped.launch import program_of
+from pycudnn._conv.task import TRANSPOSED_NAMES, lower
 from pycudnn.problem import LAYOUTS, PASSES
 from tests.support.harness import check_program, oracle_for
 from tests.support.problems import with_random_epilogue

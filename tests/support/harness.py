@@ -4,10 +4,10 @@ from unittest import mock
 
 import numpy as np
 
-from pycudnn._dtypes import ITEMSIZE
-from pycudnn._launch import native
-from pycudnn._launch.replay import Replay, is_plain
-from pycudnn._strides import byte_span, fastest_first
+from pycudnn._core.dtypes import ITEMSIZE
+from pycudnn._core.strides import byte_span, fastest_first
+from pycudnn._gpu import native
+from pycudnn._gpu.launch.replay import Replay, is_plain
 from tests.support.oracle import Oracle, decode, encode
 
 NAN_BYTE = 0xFF

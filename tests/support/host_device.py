@@ -13,15 +13,15 @@ from types import SimpleNamespace
 import numpy as np
 
 import pycudnn
-from pycudnn._launch import native
-from pycudnn._launch.routines import KernelCall
-from pycudnn._runtime import gpu
-from pycudnn._runtime.device import Device, Kernel, described_h100
-from pycudnn._runtime.handles import Handles
-from pycudnn._search import demand
+from pycudnn._engine import tiering
+from pycudnn._gpu import gpu, native
+from pycudnn._gpu.device import Device, Kernel, described_h100
+from pycudnn._gpu.handles import Handles
+from pycudnn._gpu.launch.routines import KernelCall
+from pycudnn._gpu.source import KERNELS
 
 SHIM = Path(__file__).parent / "shim"
-KERNELS = Path(pycudnn.__file__).parent / "_kernels"
+INCLUDES = [f"-I{folder}" for folder in (SHIM, *KERNELS.iterdir())]
 SANITIZE = ["-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
 # The process has the other libraries loaded, and reading them is most of the linker's work.
 LINK = ["-nodefaultlibs", "-lubsan", "-lgcc"]
@@ -33,7 +33,7 @@ class HostKernel(Kernel):
         with tempfile.TemporaryDirectory() as folder:
             target = Path(folder, "kernel.so")
             flags = ["-std=c++17", "-Og", "-fno-strict-aliasing", "-shared", "-fPIC", "-fvisibility-inlines-hidden"]
-            command = ["g++", *flags, *SANITIZE, f"-I{SHIM}", f"-I{KERNELS}", "-xc++", "-", *LINK, "-o", target]
+            command = ["g++", *flags, *SANITIZE, *INCLUDES, "-xc++", "-", *LINK, "-o", target]
             # Under this process's sanitizer, g++ would take twice as long.
             subprocess.run(command, input=text.encode(), check=True, env=os.environ | {"LD_PRELOAD": ""})
             library = ctypes.CDLL(str(target))
@@ -106,5 +106,5 @@ def host_device():
     native.FILE = Path(os.environ["PYCUDNN_TEST_REPLAY"])
     native.require()
     # g++ is so slow that every shape would seem to keep coming.
-    demand._PERIOD_NS = 10**14
+    tiering._PERIOD_NS = 10**14
     return gpu._gpus.setdefault(0, HostDevice())

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 import pycudnn.torch
-from pycudnn import _causal
+from pycudnn._causal import functions as _causal
 from tests.support.frontend.common import serving
 from tools.causal import language_model
 

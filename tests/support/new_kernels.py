@@ -12,8 +12,8 @@ import pytest
 
 import pycudnn
 from pycudnn import Options, Plan, Problem
-from pycudnn._runtime.source import Source
-from pycudnn._search import new_kernels
+from pycudnn._engine.search import new_kernels
+from pycudnn._gpu.source import Source
 from tests.support import causal
 from tests.support.oracle import decode, encode
 
@@ -124,7 +124,7 @@ def check_a_large_batch_is_verified_on_a_small_one(device, memory):
         return blocks[-1].ptr
 
     problem, blocks = Problem((4096, 8, 6, 8), LAYER.w_shape, dtype="bfloat16", padding=1, groups=8), []
-    with new_compiler(device) as verified, mock.patch("pycudnn._ops.convolution.MINIATURE_BYTES", 1 << 18):
+    with new_compiler(device) as verified, mock.patch("pycudnn._conv.operation.MINIATURE_BYTES", 1 << 18):
         Plan(problem, Options(algorithm="depthwise:any_size", allocator=allocator), device=0)
     assert verified == [["depthwise_tiled"]]
     assert 0 < max(requests) <= 1 << 18

@@ -10,7 +10,7 @@ import torch
 
 import pycudnn.torch
 from pycudnn import Options
-from pycudnn._calls import resizing
+from pycudnn._conv import resizing
 from pycudnn.torch._conv import kernels
 from tests.support.specializing import ANY_SIZE, SPECIALISED, cold, keep_calling, whole_numbers
 

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 from pycudnn import NotSupportedError, Options
-from pycudnn._activations import ACTIVATIONS
 from pycudnn._arrays.raw import RawKind
-from pycudnn._calls.call import new_testbed
-from pycudnn._dtypes import FLOATS, ITEMSIZE, accumulator
+from pycudnn._core.activations import ACTIVATIONS
+from pycudnn._core.dtypes import FLOATS, ITEMSIZE, accumulator
+from pycudnn._engine.calls.call import new_testbed
+from pycudnn._engine.search import choose
 from pycudnn._norm import programs, reference, sampling
 from pycudnn._norm.operation import Norm
 from pycudnn._norm.problem import NEW_RUNNING, RUNNING, STATISTICS, NormProblem
 from pycudnn._norm.tiling import resident_tilings, walk_for
-from pycudnn._search import choose
 from tests.support.harness import check_program
 from tests.support.oracle import decode, encode
 

@@ -6,12 +6,13 @@ from unittest import mock
 
 import numpy as np
 
-from pycudnn import _search, reference
-from pycudnn._activations import activated, steepest_slope
-from pycudnn._calls import resizing
-from pycudnn._calls.binding import CALLS
-from pycudnn._dtypes import ROUNDING
-from pycudnn._task import lower, problem_operands
+from pycudnn import reference
+from pycudnn._conv import resizing
+from pycudnn._conv.task import lower, problem_operands
+from pycudnn._core.activations import activated, steepest_slope
+from pycudnn._core.dtypes import ROUNDING
+from pycudnn._engine import tiering
+from pycudnn._engine.calls.binding import CALLS
 
 TF32_ROUNDING = 2.0**-10  # The tensor cores may truncate.
 SMALLEST_FLOAT16 = 2.0**-24
@@ -21,7 +22,7 @@ LIBRARY_FAMILIES = ("graph", "fixed", "loop", "matmul")
 @contextmanager
 def chosen_algorithms():
     """Yields a list, which gains the name of each algorithm that a function runs on a device."""
-    names, choose = [], _search.choose_for_call
+    names, choose = [], tiering.choose_for_call
 
     def noting(*arguments):
         choice, demand = choose(*arguments)
@@ -30,7 +31,7 @@ def chosen_algorithms():
 
     CALLS.clear()
     resizing._layers.clear()
-    with mock.patch.object(_search, "choose_for_call", noting):
+    with mock.patch.object(tiering, "choose_for_call", noting):
         yield names
 
 

@@ -5,10 +5,10 @@ import random
 from dataclasses import replace
 
 import pycudnn
-from pycudnn._activations import ACTIVATIONS
-from pycudnn._dtypes import FLOATS, ITEMSIZE
-from pycudnn._families.depthwise import any_size, space
-from pycudnn._families.depthwise.choice import BLOCKS, STAGES
+from pycudnn._conv.families.depthwise import any_size, space
+from pycudnn._conv.families.depthwise.choice import BLOCKS, STAGES
+from pycudnn._core.activations import ACTIVATIONS
+from pycudnn._core.dtypes import FLOATS, ITEMSIZE
 from pycudnn.problem import LAYOUTS, PASSES
 
 DTYPES = FLOATS

@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import pycudnn
-from pycudnn._dtypes import FLOATS
-from pycudnn._task import problem_operands
+from pycudnn._conv.task import problem_operands
+from pycudnn._core.dtypes import FLOATS
 from pycudnn.problem import DIRECTIONS, PASSES
 from tests.support.calls import call_function
 from tests.support.harness import oracle_for

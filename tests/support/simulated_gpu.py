@@ -6,11 +6,12 @@ from dataclasses import replace
 from unittest import mock
 
 import pycudnn
-from pycudnn import _search, plan
-from pycudnn._families.candidate import Reason
-from pycudnn._runtime import gpu
-from pycudnn._runtime.device import DescribedDevice, described_h100
-from pycudnn._search import tuner
+from pycudnn import plan
+from pycudnn._engine import search
+from pycudnn._engine.candidate import Reason
+from pycudnn._engine.search import tuner
+from pycudnn._gpu import gpu
+from pycudnn._gpu.device import DescribedDevice, described_h100
 
 COPY_US = 4.0
 
@@ -65,11 +66,11 @@ def simulated_gpu():
     pycudnn.clear_caches()
     with (
         mock.patch.dict(gpu._gpus, {0: device}),
-        mock.patch.object(plan, "_own_testbed", return_value=_search.Testbed(device, 0, None)),
+        mock.patch.object(plan, "_own_testbed", return_value=search.Testbed(device, 0, None)),
         mock.patch.object(tuner, "timed", device.timed),
         mock.patch.object(tuner, "Verifier", return_value=device),
         mock.patch.object(tuner, "copy_time", return_value=COPY_US),
-        mock.patch.object(_search, "copy_time", return_value=COPY_US),
+        mock.patch.object(search, "copy_time", return_value=COPY_US),
     ):
         yield device
     pycudnn.clear_caches()

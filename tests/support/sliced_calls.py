@@ -10,8 +10,8 @@ from torch.nn.functional import conv1d, conv2d
 
 import pycudnn.torch
 from pycudnn import Options
-from pycudnn._calls.binding import CALLS
-from pycudnn._runtime.gpu import gpu
+from pycudnn._engine.calls.binding import CALLS
+from pycudnn._gpu.gpu import gpu
 from tests.support.specializing import ANY_SIZE, SPECIALISED, cold, keep_calling, whole_numbers
 
 

@@ -3,12 +3,12 @@
 import random
 
 from pycudnn import Options
-from pycudnn._dtypes import ITEMSIZE
-from pycudnn._launch.in_place import reading_in_place
-from pycudnn._operands import Strided
-from pycudnn._ops.convolution import Convolution
-from pycudnn._search import choose
-from pycudnn._strides import fastest_first, round_up
+from pycudnn._conv.operation import Convolution
+from pycudnn._core.dtypes import ITEMSIZE
+from pycudnn._core.operands import Strided
+from pycudnn._core.strides import fastest_first, round_up
+from pycudnn._engine.search import choose
+from pycudnn._gpu.launch.in_place import reading_in_place
 from tests.support.harness import check_program, oracle_for
 from tests.support.problems import random_problem
 

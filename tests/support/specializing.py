@@ -13,12 +13,13 @@ import torch
 
 import pycudnn.torch
 from pycudnn import Options
-from pycudnn._calls.binding import CALLS
-from pycudnn._families.grouped import choice as grouped_choice
-from pycudnn._launch import native
-from pycudnn._runtime.device import CompilingDevice
-from pycudnn._runtime.gpu import gpu
-from pycudnn._search import builder, demand, lookahead, ranking
+from pycudnn._conv.families.grouped import choice as grouped_choice
+from pycudnn._engine import builder, tiering
+from pycudnn._engine.calls.binding import CALLS
+from pycudnn._engine.search import lookahead, ranking
+from pycudnn._gpu import native
+from pycudnn._gpu.device import CompilingDevice
+from pycudnn._gpu.gpu import gpu
 
 ANY_SIZE, SPECIALISED = "any_size", "tiled"
 
@@ -38,12 +39,12 @@ def cold(period_ns=10**14):
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, PYCUDNN_CACHE_DIR=folder),
-        mock.patch.object(demand, "_PERIOD_NS", period_ns),
-        mock.patch.object(demand, "_background", demand._Background()),
+        mock.patch.object(tiering, "_PERIOD_NS", period_ns),
+        mock.patch.object(tiering, "_background", tiering._Background()),
         mock.patch.object(ranking._Search, "_announced", noting),
     ):
         yield chosen
-        demand._background.cancel()
+        tiering._background.cancel()
         lookahead.wait()
     pycudnn.clear_caches()
 
@@ -72,7 +73,7 @@ def one_kernel_serves_every_size(device):
         for x_shape in ((2, 8, 9, 10), (1, 5, 33, 4), (7, 24, 2, 61), (3, 130, 14, 14)):
             convolve(device, x_shape)
         assert (chosen, load.call_count) == ([ANY_SIZE] * 4, 1)
-        assert demand._background._builder is None
+        assert tiering._background._builder is None
 
 
 def in_training_the_backward_kernel_compiles_beside_the_forward_one(device):
@@ -153,7 +154,7 @@ def a_grouped_layer_guesses_its_box_from_its_fourth_size_until_one_keeps_coming(
         with mock.patch.object(grouped_choice, "best_boxing", wraps=grouped_choice.best_boxing) as comparing:
             assert ([stand_ins_after(side) for side in (8, 61)], comparing.call_count) == ([2, 3], 0)
             assert ([stand_ins_after(8) for _ in range(5)], comparing.call_count) == ([3, 3, 3, 2, 2], 1)
-        assert (set(chosen), demand._background._builder) == ({"grouped"}, None)
+        assert (set(chosen), tiering._background._builder) == ({"grouped"}, None)
 
 
 def a_guessed_box_joins_no_groups_that_are_to_stay_apart(device):
@@ -165,7 +166,7 @@ def a_guessed_box_joins_no_groups_that_are_to_stay_apart(device):
         for rows in range(3, 9):
             y = pycudnn.conv(x[:, :, :rows].contiguous(), w, groups=2, options=Options(allow_banded=False))
             assert y.isnan().sum() == 4
-        assert len(demand._background.unmet()) == 3
+        assert len(tiering._background.unmet()) == 3
 
 
 def another_call_of_a_problem_that_has_its_choice_gets_no_stand_in(device):
@@ -190,7 +191,7 @@ def a_pointwise_layer_has_a_stand_in_from_its_fourth_size_until_one_keeps_coming
         assert [convolve_at(side) for side in range(3, 8)] == [0, 0, 0, 1, 2]
         assert [convolve_at(7) for _ in range(5)] == [2, 2, 2, 1, 1]
         pycudnn.wait_for_builds()
-        assert (convolve_at(6), demand._background._builder) == (0, None)
+        assert (convolve_at(6), tiering._background._builder) == (0, None)
 
 
 def only_the_first_size_of_a_layer_starts_a_thread(device):
@@ -252,20 +253,20 @@ def an_unwritable_cache_does_not_stop_the_background(device):
 
 def a_failed_build_leaves_the_kernel_in_place(device):
     for fault in (mock.patch.object(builder, "_PROGRAM", "raise SystemExit(1)"), mock.patch("sys.executable", "/none")):
-        with cold(period_ns=0) as chosen, fault, mock.patch.object(demand._log, "warning") as warning:
+        with cold(period_ns=0) as chosen, fault, mock.patch.object(tiering._log, "warning") as warning:
             keep_calling(partial(convolve, device), lambda: warning.called)
             for _ in range(8):
                 convolve(device)
-            assert (chosen, warning.call_count, demand._background._builder) == ([ANY_SIZE], 1, None)
+            assert (chosen, warning.call_count, tiering._background._builder) == ([ANY_SIZE], 1, None)
 
 
 def shapes_that_never_repeat_leave_nothing_behind(device):
     with cold(period_ns=0):
         for height in range(3, 20):
             convolve(device, (1, 4, height, 5))
-        assert demand._background._builder is None
+        assert tiering._background._builder is None
         pycudnn.clear_caches()
-        assert not demand._background.unmet()
+        assert not tiering._background.unmet()
 
 
 CHECKS = (

@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 import pycudnn
-from pycudnn._strides import fastest_first
+from pycudnn._core.strides import fastest_first
 from tests.support.calls import call_function
 from tests.support.harness import oracle_for
 from tests.support.oracle import chosen_algorithms, decode, encode

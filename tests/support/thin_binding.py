@@ -2,7 +2,7 @@
 
 import pycudnn
 from pycudnn import cudnn
-from pycudnn._strides import is_channels_last
+from pycudnn._core.strides import is_channels_last
 from pycudnn.cudnn._abi import Attribute
 
 

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from pycudnn._dtypes import ROUNDING
-from pycudnn._ops import sampling
-from pycudnn._task import problem_operands
+from pycudnn._conv import sampling
+from pycudnn._conv.task import problem_operands
+from pycudnn._core.dtypes import ROUNDING
 from tests.support.calls import call_function
 from tests.support.tensors import as_float64
 

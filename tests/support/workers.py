@@ -10,7 +10,7 @@ from unittest import mock
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from pycudnn._launch import native
+from pycudnn._gpu import native
 
 
 class Worker:

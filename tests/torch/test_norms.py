@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import pycudnn.torch
-from pycudnn._activations import ACTIVATIONS
+from pycudnn._core.activations import ACTIVATIONS
 from pycudnn.torch._activations import activated
 from pycudnn.torch._norm import aten, operators
 from tests.support.frontend.common import randn

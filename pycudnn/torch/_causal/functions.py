@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from pycudnn import _causal, _checks
-from pycudnn import _torch_private as private
-from pycudnn._ops.causal import CausalForward, CausalStates, CausalUpdate
+from pycudnn._causal import functions as _causal
+from pycudnn._causal.operation import CausalForward, CausalStates, CausalUpdate
+from pycudnn._core import checks
+from pycudnn._core import torch_private as private
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.torch._causal import operators, plain
 from pycudnn.torch._override import Tensor
@@ -84,7 +85,7 @@ def convolve(
 ) -> Any:
     """`causal_conv1d_fn` without autocast. Without the kernels it is plain PyTorch, which is free of their limits."""
     silu, dilation = _causal.is_silu(activation), _causal.checked_dilation(dilation)
-    with_states = _checks.flag("return_final_states", return_final_states)
+    with_states = checks.flag("return_final_states", return_final_states)
     final_states_out = final_states_out if with_states else None
     inputs = {"x": x, "weight": weight, "bias": bias, "seq_idx": seq_idx, "cu_seqlens": cu_seqlens}
     tensors = inputs | {"initial_states": initial_states, "final_states_out": final_states_out}

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from pycudnn import _torch_private as private
-from pycudnn._causal import SILU
-from pycudnn._ops.causal import MOST_WIDTH
+from pycudnn._causal.functions import SILU
+from pycudnn._causal.operation import MOST_WIDTH
+from pycudnn._core import torch_private as private
 from pycudnn.torch._causal import operators
 from pycudnn.torch._causal.functions import convolve, decode
 from pycudnn.torch._override import Tensor

@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from pycudnn import _torch_private as private
+from pycudnn._core import torch_private as private
 from pycudnn.torch._causal.interface import causal_conv1d_fn, causal_conv1d_update
 
 

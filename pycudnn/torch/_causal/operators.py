@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from pycudnn import _causal
-from pycudnn._dtypes import array_dtype
-from pycudnn._operands import Strided
-from pycudnn._strides import is_channels_last
+from pycudnn._causal import functions as _causal
+from pycudnn._core.dtypes import array_dtype
+from pycudnn._core.operands import Strided
+from pycudnn._core.strides import is_channels_last
 from pycudnn.torch._causal import plain
 from pycudnn.torch._override import Tensor
 from pycudnn.torch._state import STATE

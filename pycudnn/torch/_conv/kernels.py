@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pycudnn import _torch_private as private
-from pycudnn._activations import NEGATIVE_SLOPE
-from pycudnn._calls.arguments import Arguments
-from pycudnn._calls.binding import bind
-from pycudnn._calls.call import Call
-from pycudnn._calls.convolution import laid_out, problem_of, with_epilogue
-from pycudnn._calls.dispatch import Function
-from pycudnn._dtypes import FLOATS
-from pycudnn._ops.convolution import Convolution
-from pycudnn._strides import packed_strides
+from pycudnn._conv.binding import laid_out, problem_of, with_epilogue
+from pycudnn._conv.operation import Convolution
+from pycudnn._core import torch_private as private
+from pycudnn._core.activations import NEGATIVE_SLOPE
+from pycudnn._core.dtypes import FLOATS
+from pycudnn._core.strides import packed_strides
+from pycudnn._engine.calls.arguments import Arguments
+from pycudnn._engine.calls.binding import bind
+from pycudnn._engine.calls.call import Call
+from pycudnn._engine.calls.dispatch import Function
 from pycudnn.errors import ArgumentError, ArgumentTypeError, NotSupportedError
 from pycudnn.options import Options
 from pycudnn.problem import Problem

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pycudnn import _torch_private as private
+from pycudnn._core import torch_private as private
 from pycudnn.torch._conv import kernels
 from pycudnn.torch._conv.second_derivative import ATEN, Operators, second_derivative
 from pycudnn.torch._override import Kernel, Tensor

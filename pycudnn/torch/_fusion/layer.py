@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from pycudnn import _torch_private as private
+from pycudnn._core import torch_private as private
 from pycudnn.torch._conv import functions
 from pycudnn.torch._conv.kernels import Fused, Geometry, Tensor, layer_key
 from pycudnn.torch._routing import are_plain, are_unobserved

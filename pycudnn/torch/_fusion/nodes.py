@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from pycudnn import _torch_private as private
+from pycudnn._core import torch_private as private
 
 Node = Any
 

@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
-from pycudnn import _torch_private as private
+from pycudnn._core import torch_private as private
 from pycudnn.torch._conv.functions import per_axis
 from pycudnn.torch._conv.kernels import Geometry
 from pycudnn.torch._conv.operators import is_integer

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from pycudnn import _torch_private as private
+from pycudnn._core import torch_private as private
 from pycudnn.errors import ArgumentError
 from pycudnn.torch._fusion import inputs
 

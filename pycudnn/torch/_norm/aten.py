@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pycudnn import _torch_private as private
-from pycudnn._cache import Cache
-from pycudnn._calls.arguments import Arguments
-from pycudnn._calls.call import Call
-from pycudnn._calls.dispatch import Function
+from pycudnn._core import torch_private as private
+from pycudnn._core.cache import Cache
+from pycudnn._engine.calls.arguments import Arguments
+from pycudnn._engine.calls.call import Call
+from pycudnn._engine.calls.dispatch import Function
 from pycudnn._norm.binding import Layer, bound, problem_of
 from pycudnn._norm.problem import RUNNING, STATISTICS
 from pycudnn.errors import ArgumentError, ArgumentTypeError, NotSupportedError

@@ -8,8 +8,8 @@ import math
 import torch
 from torch.nn import functional
 
-from pycudnn import _checks
-from pycudnn._activations import NEGATIVE_SLOPE, checked_activation
+from pycudnn._core import checks
+from pycudnn._core.activations import NEGATIVE_SLOPE, checked_activation
 from pycudnn._norm.functions import checked_eps
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.torch._activations import activated
@@ -39,7 +39,7 @@ def batch_norm(
         _check_epilogue(input, residual, activation, negative_slope)
         y = functional.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
         return _epilogue(y, residual, activation, negative_slope)
-    return _norm(tensors, momentum, eps, 0, _checks.flag("training", training), activation, negative_slope)[0]
+    return _norm(tensors, momentum, eps, 0, checks.flag("training", training), activation, negative_slope)[0]
 
 
 def group_norm(
@@ -64,7 +64,7 @@ def group_norm(
         return _epilogue(y, residual, activation, negative_slope)
     if input.is_cuda and torch.is_autocast_enabled("cuda") and input.dtype != torch.float64:
         tensors = *(None if each is None else each.float() for each in tensors[:4]), None, None
-    return _norm(tensors, 1.0, eps, _checks.integer("num_groups", num_groups, 1), True, activation, negative_slope)[0]
+    return _norm(tensors, 1.0, eps, checks.integer("num_groups", num_groups, 1), True, activation, negative_slope)[0]
 
 
 def instance_norm(
@@ -95,7 +95,7 @@ def instance_norm(
     if (size := math.prod(input.shape[2:])) == 1:
         raise ArgumentError(f"input.shape={tuple(input.shape)} has one value per channel; training needs more")
     _check_running(input, running_mean=running_mean, running_var=running_var)
-    momentum = _checks.real("momentum", momentum)
+    momentum = checks.real("momentum", momentum)
     y, mean, inv_std = _norm((*tensors, None, None), 1.0, eps, input.shape[1], True, activation, negative_slope)
     # The running statistics follow the average of the samples'.
     if running_mean is not None:
@@ -122,7 +122,7 @@ def _norm(
     tensors: tuple[Tensor, ...], momentum: float, eps: float, groups: int, training: bool, *activation: object
 ) -> tuple[Tensor, Tensor, Tensor]:
     name, slope = checked_activation(*activation)
-    x, numbers = tensors[0], (_checks.real("momentum", momentum), checked_eps(eps))
+    x, numbers = tensors[0], (checks.real("momentum", momentum), checked_eps(eps))
     channels_last = x.dim() > 2 and x.stride(1) == 1 and not x.is_contiguous()
     return normalize(Inputs(*tensors, *numbers, groups, training, ACTIVATION_CODES.index(name), slope, channels_last))
 

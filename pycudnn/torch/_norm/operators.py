@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pycudnn import _torch_private as private
-from pycudnn._activations import ACTIVATIONS
-from pycudnn._calls.arguments import Arguments
-from pycudnn._calls.call import Call
-from pycudnn._calls.dispatch import Function
+from pycudnn._core import torch_private as private
+from pycudnn._core.activations import ACTIVATIONS
+from pycudnn._core.strides import fastest_first
+from pycudnn._engine.calls.arguments import Arguments
+from pycudnn._engine.calls.call import Call
+from pycudnn._engine.calls.dispatch import Function
 from pycudnn._norm.binding import Layer, bound, problem_of
 from pycudnn._norm.problem import GRADIENTS, NEW_RUNNING, STATISTICS
-from pycudnn._strides import fastest_first
 from pycudnn.torch import _override
 from pycudnn.torch._override import Operator, Outcome, Tensor
 from pycudnn.torch._state import STATE, Flags, Settings

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from pycudnn import _torch_private as private
-from pycudnn._cache import Cache
-from pycudnn._calls.call import GpuCall
-from pycudnn._calls.resizing import Span
-from pycudnn._launch import native
-from pycudnn._runtime import driver
+from pycudnn._conv.resizing import Span
+from pycudnn._core import torch_private as private
+from pycudnn._core.cache import Cache
+from pycudnn._cuda import driver
+from pycudnn._engine.calls.call import GpuCall
+from pycudnn._gpu import native
 from pycudnn.torch._override.operator import Operator, Outcome, Tensor
 from pycudnn.torch._state import STATE, Flags, Settings
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from pycudnn import _torch_private as private
-from pycudnn._launch import native
+from pycudnn._core import torch_private as private
+from pycudnn._gpu import native
 from pycudnn.errors import UnavailableError
 from pycudnn.torch._override import entries
 from pycudnn.torch._override.operator import Operator, Outcome

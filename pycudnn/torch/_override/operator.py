@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pycudnn._calls.call import Call
+from pycudnn._engine.calls.call import Call
 from pycudnn.torch._state import Settings
 
 Tensor = Any

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from pycudnn import _torch_private as private
+from pycudnn._core import torch_private as private
 from pycudnn.errors import UnavailableError
 from pycudnn.torch._override import native
 from pycudnn.torch._override.operator import Operator

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 import pycudnn
-from pycudnn._runtime.gpu import gpu
-from pycudnn._runtime.memory import Allocation
+from pycudnn._gpu.gpu import gpu
+from pycudnn._gpu.memory import Allocation
 
 with gpu().current():
     x, w, y = (Allocation(1 << 20) for _ in range(3))

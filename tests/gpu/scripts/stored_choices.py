@@ -8,9 +8,9 @@ from dataclasses import replace
 from unittest import mock
 
 import pycudnn
-from pycudnn._runtime import nvrtc
-from pycudnn._runtime.gpu import gpu
-from pycudnn._search import timing
+from pycudnn._engine.search import timing
+from pycudnn._gpu import nvrtc
+from pycudnn._gpu.gpu import gpu
 from pycudnn.problem import DIRECTIONS
 from tests.support.gpu_memory import GpuMemory
 from tests.support.harness import check_program

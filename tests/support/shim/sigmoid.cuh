@@ -1,4 +1,4 @@
-// The host's twin of pycudnn/_kernels/sigmoid.cuh.
+// The host's twin of pycudnn/_kernels/common/sigmoid.cuh.
 #pragma once
 
 inline float sigmoid(float z) { return 1 / (1 + __builtin_expf(-z)); }

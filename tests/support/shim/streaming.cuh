@@ -1,4 +1,4 @@
-// The host's version of pycudnn/_kernels/streaming.cuh.
+// The host's version of pycudnn/_kernels/common/streaming.cuh.
 #pragma once
 
 template <class Packed>

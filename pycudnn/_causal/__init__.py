@@ -1,0 +1,1 @@
+"""The short causal depthwise convolution of language models. See docs/causal.md."""

@@ -1,0 +1,96 @@
+"""The `grouped` family: our own kernels for narrow groups, and for stems and heads, which are one such group."""
+
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+
+from pycudnn._conv.families import rankings
+from pycudnn._conv.families.grouped import choice, launch, space
+from pycudnn._conv.families.grouped.product import CHUNK, MOST_FOLDED
+from pycudnn._conv.families.grouped.tiling import Tiling
+from pycudnn._conv.rewrites import patches, reshaped
+from pycudnn._conv.task import Task
+from pycudnn._core.dtypes import ITEMSIZE
+from pycudnn._engine.candidate import Candidate
+from pycudnn._gpu.device import Device, Limits
+from pycudnn._gpu.launch.program import Program
+from pycudnn.errors import NotSupportedError
+
+# cuDNN has good kernels for such groups, which read channels-last operands in place.
+_CUDNNS_WIDTH = 64
+_WIDEST_DENSE = 32
+# Beyond so many products for each output, the work is the tensor cores' alone, and a library's kernels suit it better.
+_MOST_PRODUCTS, _MOST_DENSE_PRODUCTS, _MOST_PATCH = 800, 400, 128
+# A box loads all that lies between the taps. That is little beside a stretch of a sequence, but soon much in an image.
+_MOST_DILATION, _MOST_SEQUENCE_REACH = 2, 64
+
+
+def propose(task: Task, device: Device) -> Iterator[Candidate]:
+    if reason := space.objection(task, device.limits):
+        raise NotSupportedError(reason)
+    tilings = (each for product in space.products(task) for each in choice.ranked_tilings(product, device.limits))
+    tiling = None
+    for tiling in tilings:
+        yield _candidate(tiling, partial(launch.build, task, tiling, device))
+    if tiling is None:
+        raise NotSupportedError("the filter is too large for its registers, or its stride too large for its dilation")
+
+
+def propose_if_it_wins(task: Task, device: Device) -> Iterator[Candidate]:
+    if wins(task, device.limits):
+        yield from propose(task, device)
+
+
+def stand_ins(task: Task, device: Device) -> Iterator[Candidate]:
+    """The kernels that other sizes have loaded, with a box that is guessed."""
+    for product in space.products(task) if wins(task, device.limits) else ():
+        if found := launch.loaded.get((product, device)):
+            tiling, kernel = found
+            yield _candidate(tiling, partial(launch.build_stand_in, task, tiling, kernel, device))
+
+
+def _candidate(tiling: Tiling, build: Callable[[], Program]) -> Candidate:
+    # A filter gradient drops what the joined groups make together.
+    is_banded = tiling.product.joined > 1 and not tiling.product.reduces
+    return Candidate(f"grouped:{tiling.name}", build, banded=is_banded, is_own_kernel=True)
+
+
+def may_apply(task: Task, limits: Limits) -> bool:
+    """Whether it is worth a line in a search: to the task, or to slices of its batch."""
+    return space.objection(task.altered(batch=1) if reshaped.is_huge(task) else task, limits) is None
+
+
+def suits(task: Task) -> bool:
+    """Whether the layer is like those on which it beat the libraries on Hopper."""
+    narrow, wide = sorted((task.x_channels // task.groups, task.y_channels // task.groups))
+    if ITEMSIZE[task.dtype] != 2 or narrow * task.taps > (_MOST_PATCH if patches.applies(task) else _MOST_PRODUCTS):
+        return False
+    if _has_a_wide_halo(task):
+        return False
+    if task.groups > 1:
+        return wide < _CUDNNS_WIDTH or not task.channels_last
+    if task.taps == 1:
+        # A matrix product needs no help, unless it is long and too narrow to be aligned.
+        return narrow < CHUNK < wide and task.y.size > task.batch * task.y_channels
+    if narrow < CHUNK:
+        return narrow * task.axes[-1].taps <= MOST_FOLDED
+    return wide <= _WIDEST_DENSE and narrow * task.taps <= _MOST_DENSE_PRODUCTS
+
+
+def _has_a_wide_halo(task: Task) -> bool:
+    *outer, columns = task.axes
+    if all(axis.taps == 1 for axis in outer):
+        return columns.dilation > 1 and (columns.taps - 1) * columns.dilation > _MOST_SEQUENCE_REACH
+    return any(axis.dilation > _MOST_DILATION and axis.taps > 1 for axis in task.axes)
+
+
+def wins(task: Task, limits: Limits) -> bool:
+    # A patch's gradient has no overlap to add up, so a plain product is better.
+    is_of_patches = task.direction == "backward_data" and patches.applies(task)
+    if is_of_patches or not suits(task) or space.objection(task, limits):
+        return False
+    return any(space.has_tilings(product, limits) for product in space.products(task))
+
+
+def specialization(task: Task, limits: Limits) -> Hashable | None:
+    """What its kernels depend on, where they win. That leaves out the sizes."""
+    return (rankings.fingerprint(), space.products(task)[0]) if wins(task, limits) else None

@@ -1,0 +1,1 @@
+"""Checks, dtypes, strides, operands and caches, which every layer may use."""

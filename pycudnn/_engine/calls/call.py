@@ -1,0 +1,163 @@
+"""`Call`: an operation bound to the forms of some arrays, ready to run on any that have those forms."""
+
+import sys
+import traceback
+import warnings
+from abc import ABC, abstractmethod
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any
+
+from pycudnn._arrays.kind import Kind
+from pycudnn._arrays.scratch import scratch_address
+from pycudnn._core.operands import Operands
+from pycudnn._engine.calls.arguments import Arguments
+from pycudnn._engine.calls.overlap import OverlapGuard
+from pycudnn._engine.operation import Operation
+from pycudnn._engine.search import Testbed
+from pycudnn._engine.tiering import Demand
+from pycudnn._gpu.gpu import Gpu
+from pycudnn._gpu.launch.program import Program
+from pycudnn._gpu.launch.replay import Replay, is_plain
+from pycudnn.errors import CopyWarning, OutOfMemoryError
+from pycudnn.options import Options
+
+if TYPE_CHECKING:
+    from pycudnn._conv.resizing import Resizer
+
+# A CUDA graph holds addresses in the code that it captured, and nothing says when it is destroyed.
+_captured: set[Replay] = set()
+
+
+class ScratchShortage(OutOfMemoryError):
+    """Raised before anything is allocated or written, so the call can be tried again with another algorithm."""
+
+
+class Call(ABC):
+    # The workspace limit to try next if scratch memory runs out, where another algorithm may take this one's place.
+    fallback_limit: int | None = None
+    # For its better choice, while it runs a stand-in.
+    demand: Demand | None = None
+    # Gives the calls for arrays that differ from its own only in batch and length.
+    resizer: "Resizer | None" = None
+
+    def __init__(self, arguments: Arguments, results: Operands) -> None:
+        self._kind, names = arguments.kind, list(arguments.arrays)
+        self.results = results
+        self._given = tuple(names.index(name) for name in results if name in arguments.given)
+        self._to_allocate = tuple(
+            (names.index(name), self._kind.allocator(operand, arguments.device))
+            for name, operand in results.items()
+            if name not in arguments.given
+        )
+        self._guard = OverlapGuard(arguments, self._given)
+
+    def is_captured(self, stream: int | None) -> bool:
+        return False
+
+    @abstractmethod
+    def run(
+        self,
+        arrays: list[Any],
+        addresses: list[int],
+        alpha: float,
+        beta: float,
+        stream: int | None,
+        options: Options,
+        workspace: Any,
+    ) -> None:
+        """Puts the outputs that it allocates in their places in `arrays`."""
+
+
+class GpuCall(Call):
+    copy_warning: str | None = None
+
+    def __init__(self, arguments: Arguments, results: Operands, gpu: Gpu, replay: Replay) -> None:
+        super().__init__(arguments, results)
+        self.gpu, self.replay = gpu, replay
+        self._current_stream = self._kind.stream_reader(gpu.index)
+
+    @classmethod
+    def of(cls, operation: Operation, arguments: Arguments, results: Operands, gpu: Gpu, program: Program) -> "GpuCall":
+        alignments = {name: form.alignment for name, form in arguments.given.items()}
+        plain = is_plain(operation.operands, alignments, arguments.alpha, arguments.beta)
+        return cls(arguments, results, gpu, Replay(program, tuple(arguments.arrays), gpu, plain))
+
+    def resized(self, arguments: Arguments, results: Operands, replay: Replay) -> "GpuCall":
+        """For arrays that differ from its own only in their sizes."""
+        twin = object.__new__(GpuCall)
+        vars(twin).update(vars(self), results=results, replay=replay)
+        allocated = (operand for name, operand in results.items() if arguments.arrays[name] is None)
+        twin._to_allocate = tuple(
+            (at, self._kind.allocator(operand, self.gpu.index))
+            for (at, _), operand in zip(self._to_allocate, allocated, strict=True)
+        )
+        if self._given:
+            twin._guard = OverlapGuard(arguments, self._given)
+        return twin
+
+    def is_captured(self, stream: int | None) -> bool:
+        stream = self._current_stream() if stream is None else stream
+        return stream != 0 and self.gpu.is_capturing(stream)
+
+    def run(
+        self,
+        arrays: list[Any],
+        addresses: list[int],
+        alpha: float,
+        beta: float,
+        stream: int | None,
+        options: Options,
+        workspace: Any,
+    ) -> None:
+        gpu, replay = self.gpu, self.replay
+        if not gpu.is_current():
+            with gpu.current():
+                return self.run(arrays, addresses, alpha, beta, stream, options, workspace)
+        if self._given:
+            self._guard.check(addresses)
+        if self.copy_warning:
+            _warn_of_copy(self.copy_warning)
+
+        chosen_stream, stream = stream, self._current_stream() if stream is None else stream
+        if not (nbytes := replay.workspace_bytes):
+            scratch = 0
+        elif workspace is None:
+            scratch, _owner = _allocate_scratch(nbytes, self._kind, options, gpu, stream)
+        else:
+            scratch = scratch_address("workspace", workspace, nbytes, gpu.index)
+            self._guard.check_workspace(scratch, nbytes, addresses)
+        for at, allocate in self._to_allocate:
+            addresses[at], arrays[at] = allocate(chosen_stream)
+        # The default stream cannot be captured.
+        if capturing := stream != 0 and gpu.is_capturing(stream):
+            _captured.add(replay)
+        replay(addresses, scratch, stream, alpha, beta, capturing)
+        for at in self._given:
+            self._kind.mark_written(arrays[at])
+        return None
+
+
+def _warn_of_copy(message: str) -> None:
+    """The warning points at the caller's line, however many frames of ours lie between."""
+    frames = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    ours = sum(1 for _ in takewhile(lambda module: module.startswith("pycudnn."), frames))
+    warnings.warn(message, CopyWarning, stacklevel=ours + 1)
+
+
+def _allocate_scratch(nbytes: int, kind: Kind, options: Options, gpu: Gpu, stream: int) -> tuple[int, Any]:
+    if not nbytes:
+        return 0, None
+    try:
+        if options.allocator is None:
+            return kind.scratch(nbytes, gpu.index, stream)
+        memory = options.allocator(nbytes, gpu.index, stream)
+    except Exception as error:
+        # torch's is not a MemoryError.
+        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+            raise ScratchShortage(f"{nbytes} bytes of scratch memory could not be had: {error}") from None
+        raise
+    return scratch_address("the allocator's result", memory, nbytes, gpu.index), memory
+
+
+def new_testbed(kind: Kind, options: Options, gpu: Gpu, stream: int) -> Testbed:
+    return Testbed(gpu, stream, lambda nbytes: _allocate_scratch(nbytes, kind, options, gpu, stream))

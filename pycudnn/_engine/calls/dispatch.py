@@ -1,0 +1,141 @@
+"""The hot path that every function and plan goes through."""
+
+import logging
+import operator
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, SupportsIndex
+
+from pycudnn._arrays.intake import KINDS, borrowed_kind, borrowing, direct_kind
+from pycudnn._arrays.kind import Kind
+from pycudnn._conv.resizing import resized_or_bound
+from pycudnn._core import checks
+from pycudnn._core.cache import Cache
+from pycudnn._engine.calls.arguments import Arguments
+from pycudnn._engine.calls.binding import CALLS
+from pycudnn._engine.calls.call import Call, ScratchShortage
+from pycudnn.errors import ArgumentTypeError, Error, NotSupportedError
+from pycudnn.options import Options
+
+_log = logging.getLogger("pycudnn")
+
+
+class Function:
+    """The arrays that a function or plan takes, and how its calls are bound.
+
+    `keyed` says that its keywords can be a key as they are. A user's own cannot; see `_snapshot`. `indices` names
+    the arrays that hold integers. `resizes` lets a call of a convolution serve similar sequences too.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        bind: Callable[[Arguments], Call],
+        optional: Sequence[str] = (),
+        calls: Cache[Call] = CALLS,
+        keyed: bool = False,
+        indices: Sequence[str] = (),
+        resizes: bool = False,
+    ) -> None:
+        labels = ("out",) if len(outputs) == 1 else tuple(f"out[{index}]" for index in range(len(outputs)))
+        self._labels = dict(zip((*inputs, *optional, *outputs), (*inputs, *optional, *labels), strict=True))
+        self._required, self._bind, self._calls, self._keyed = inputs, bind, calls, keyed
+        self._indices, self._resizes = indices, resizes
+
+    def invoke(
+        self,
+        arrays: list[Any],
+        keywords: Any,
+        alpha: Any,
+        beta: Any,
+        stream: Any,
+        options: Options,
+        workspace: Any = None,
+        kind: Kind | None = None,
+    ) -> Call:
+        """Puts the outputs that it allocates in their places in `arrays`, and returns the call that ran."""
+        if type(alpha) is not float or type(beta) is not float:
+            alpha, beta = checks.real("alpha", alpha), checks.real("beta", beta)
+        if stream is not None:
+            stream = checks.stream(stream)
+        key = [keywords if self._keyed else _snapshot(keywords), options._key, beta != 0.0, alpha != 1.0]
+        kind = kind or KINDS.get(type(arrays[0]))
+        if kind is None or (addresses := kind.read(arrays, key)) is None:
+            return self._invoke_any(arrays, keywords, alpha, beta, stream, options, workspace)
+        call = self._calls.get(frozen := tuple(key))
+        if call is None or (call.demand is not None and (call.demand.review() or call.is_captured(stream))):
+            named, has_run = self._named(arrays), call is not None
+            arguments = Arguments(
+                named, self._labels, kind, keywords, alpha, beta, stream, options, self._indices, has_run
+            )
+            call = self._bound(frozen, arguments) if call is None else self._rebound(frozen, arguments, call)
+        try:
+            call.run(arrays, addresses, alpha, beta, stream, options, workspace)
+            return call
+        except ScratchShortage as error:
+            if call.fallback_limit is None:
+                raise
+            shortage = str(error)
+        # Outside the handler, so that an error of the second try, such as for the result, stands alone.
+        frugal = replace(options, workspace_limit=call.fallback_limit, search="heuristic")
+        try:
+            call = self.invoke(arrays, keywords, alpha, beta, stream, frugal, workspace, kind)
+        except NotSupportedError:
+            raise ScratchShortage(shortage) from None
+        _log.warning("used an algorithm that needs less memory, since %s", shortage)
+        return call
+
+    def _bound(self, key: tuple[Any, ...], arguments: Arguments) -> Call:
+        if self._resizes:
+            return self._calls.get_or_build(key, lambda: resized_or_bound(self._bind, key[:4], key[4:], arguments))
+        return self._calls.get_or_build(key, lambda: self._bind(arguments))
+
+    def _rebound(self, key: tuple[Any, ...], arguments: Arguments, stand_in: Call) -> Call:
+        """With the choice that the stand-in stood in for."""
+        try:
+            self._calls.put(key, call := self._bind(arguments))
+        except Error as error:
+            _log.warning("the stand-in stays in place, since %s", error)
+            call, stand_in.demand = stand_in, None
+        return call
+
+    def _named(self, arrays: list[Any]) -> dict[str, Any]:
+        named = dict(zip(self._labels, arrays, strict=True))
+        for name in self._required:
+            if named[name] is None:
+                raise ArgumentTypeError(f"{name}=None must be an array")
+        return named
+
+    def _invoke_any(
+        self, arrays: list[Any], keywords: Any, alpha: float, beta: float, stream: Any, options: Options, workspace: Any
+    ) -> Call:
+        """For types not seen before, protocols, and mixtures of libraries."""
+        present = {self._labels[name]: array for name, array in self._named(arrays).items() if array is not None}
+        kinds = set(map(direct_kind, present.values()))
+        if len(kinds) == 1 and None not in kinds:
+            return self.invoke(arrays, keywords, alpha, beta, stream, options, workspace, *kinds)
+
+        with borrowing(present, stream) as (borrowed, stream):
+            home = next(iter(borrowed.values())).home
+            loans = [borrowed.get(label) for label in self._labels.values()]
+            call = self.invoke(loans, keywords, alpha, beta, stream, options, workspace, borrowed_kind(home))
+        for at, result in enumerate(loans):
+            if arrays[at] is None and result is not None:
+                arrays[at] = home.finish(result)
+        return call
+
+
+def _snapshot(value: Any) -> Any:
+    """A key for the arguments that are not arrays. Unlike a tuple, it takes lists and tells 1 from 1.0 and True."""
+    try:
+        return pickle.dumps(value)
+    except (pickle.PicklingError, TypeError, AttributeError, ValueError):
+        pass  # It holds something of a class that has no importable name.
+    if isinstance(value, str):
+        return _snapshot(str.__str__(value))
+    if checks.is_sequence(value):
+        return tuple(map(_snapshot, value))
+    # Binding refuses anything else.
+    return operator.index(value) if isinstance(value, SupportsIndex) else object()

@@ -1,0 +1,19 @@
+"""`Testbed`: where candidates are run during a search. The caller's arrays are never involved."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pycudnn._gpu.gpu import Gpu
+from pycudnn._gpu.launch.program import Program
+from pycudnn._gpu.launch.replay import Replay
+
+
+class Testbed(NamedTuple):
+    gpu: Gpu
+    stream: int
+    # Takes a number of bytes, and returns an address and the object that owns the memory.
+    allocate: Callable[[int], tuple[int, Any]]
+
+    def run(self, program: Program, **addresses: int) -> None:
+        """For the search's own kernels, which need no workspace."""
+        Replay(program, tuple(addresses), self.gpu, False)(tuple(addresses.values()), 0, self.stream, 1.0, 0.0, False)

@@ -1,7 +1,0 @@
-"""The kernels of the causal convolution. They take every operand where it lies, and sizes at run time."""
-
-from pycudnn._families.causal.passes import backward, final_states, forward
-from pycudnn._families.causal.task import CausalTask
-from pycudnn._families.causal.update import update
-
-__all__ = ["CausalTask", "backward", "final_states", "forward", "update"]

@@ -1,0 +1,1 @@
+"""Devices, NVRTC, memory, cuBLASLt, and programs with their replay."""

@@ -1,1 +1,0 @@
-"""Operations: what the search and the call path know of a computation."""

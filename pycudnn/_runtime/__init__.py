@@ -1,1 +1,0 @@
-"""Devices, NVRTC, memory and timing, on cuda-python."""
