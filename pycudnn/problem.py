@@ -122,7 +122,7 @@ class Problem:
             bias=checks.flag("bias", bias),
             accumulate=checks.flag("accumulate", accumulate),
             scaled=checks.flag("scaled", scaled),
-            alignment=checked_alignment(alignment, dtype),
+            alignment=checked_alignment(alignment, ITEMSIZE[dtype]),
             dw_dtype=_checked_wider_dtype("dw_dtype", dw_dtype, dtype),
             db_dtype=_checked_wider_dtype("db_dtype", db_dtype, dtype),
             activation=activation,
@@ -262,8 +262,8 @@ def _padding_pair(name: str, entry: Any) -> tuple[int, int]:
     return before, after
 
 
-def checked_alignment(alignment: Any, dtype: str) -> int:
-    checked = checks.integer("alignment", alignment, low=ITEMSIZE[dtype])
+def checked_alignment(alignment: Any, itemsize: int) -> int:
+    checked = checks.integer("alignment", alignment, low=itemsize)
     if checked.bit_count() != 1:
         raise ArgumentError(f"alignment={checked} must be a power of two")
     return checked

@@ -8,8 +8,7 @@ from pycudnn._core.operands import MAX_ALIGNMENT
 from pycudnn._core.strides import packed_strides
 from pycudnn._workloads.cudnn_arguments import Node
 from pycudnn._workloads.tensors import FLIPPED, FUSED, HALF_SUMS, Tensor, problem_of
-from pycudnn.cudnn._abi import MathType
-from pycudnn.cudnn._descriptors import DATA_TYPES, MATH_NAMES
+from pycudnn.cudnn._descriptors import DATA_TYPES, MATH_TYPES
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import PASSES, Problem
 
@@ -24,7 +23,8 @@ _SEARCHES = {
 }
 FUNCTIONS = {BACKEND_CALL, *_FIXED_CALLS, *_SEARCHES}
 _OPERATIONS = {f"CUDNN_BACKEND_OPERATION_CONVOLUTION_{name.upper()}_DESCRIPTOR": name for name in PASSES}
-_DTYPES = {member.name: name for name, member in DATA_TYPES.items()}
+_DTYPES = {member.name.removeprefix("CUDNN_DATA_"): name for name, member in DATA_TYPES.items()}
+_MATH_NAMES = {member.name.removeprefix("CUDNN_"): name for name, member in MATH_TYPES.items()}
 # Searches log their arguments under the names of cuDNN's first releases, in which the result is gradDesc.
 _X, _W, _Y = (
     ("xDesc", "dxDesc", "srcDesc"),
@@ -74,9 +74,9 @@ def call_of(function: str, record: Node) -> Call:
     if is_fused:
         return Call((problem,), None, (*warnings, FUSED))
     algorithm = record.child("algo").enum("CUDNN_CONVOLUTION_[A-Z_]{1,10}_ALGO_").lower()
-    if (math := convolution.child("mathType").enum("CUDNN_")) not in MathType.__members__:
+    if (math := convolution.child("mathType").enum("CUDNN_")) not in _MATH_NAMES:
         return Call((problem,), None, (*warnings, f"math type {math} is unknown, so the algorithm is not named"))
-    return Call((problem,), f"fixed:{algorithm},{MATH_NAMES[MathType[math]]}", warnings)
+    return Call((problem,), f"fixed:{algorithm},{_MATH_NAMES[math]}", warnings)
 
 
 def _backend_call(record: Node) -> Call:

@@ -9,22 +9,22 @@ from typing import Any
 from pycudnn._core import checks
 from pycudnn._core.dtypes import dtype_name
 from pycudnn._core.strides import Shape, fix_size_one_dim_stride, overlaps_itself
-from pycudnn.cudnn._abi import ConvolutionMode, DataType, MathType, TensorFormat
+from pycudnn.cudnn import raw
 from pycudnn.cudnn._library import library
 from pycudnn.cudnn._resource import Resource
 from pycudnn.errors import ArgumentError, NotSupportedError
 
-DATA_TYPES = {
-    "float16": DataType.HALF,
-    "bfloat16": DataType.BFLOAT16,
-    "float32": DataType.FLOAT,
-    "float64": DataType.DOUBLE,
+DATA_TYPES: dict[str, Any] = {
+    "float16": raw.CUDNN_DATA_HALF,
+    "bfloat16": raw.CUDNN_DATA_BFLOAT16,
+    "float32": raw.CUDNN_DATA_FLOAT,
+    "float64": raw.CUDNN_DATA_DOUBLE,
 }
-MATH_TYPES = {
-    "default": MathType.DEFAULT_MATH,
-    "tensor_op": MathType.TENSOR_OP_MATH,
-    "tensor_op_allow_conversion": MathType.TENSOR_OP_MATH_ALLOW_CONVERSION,
-    "fma": MathType.FMA_MATH,
+MATH_TYPES: dict[str, Any] = {
+    "default": raw.CUDNN_DEFAULT_MATH,
+    "tensor_op": raw.CUDNN_TENSOR_OP_MATH,
+    "tensor_op_allow_conversion": raw.CUDNN_TENSOR_OP_MATH_ALLOW_CONVERSION,
+    "fma": raw.CUDNN_FMA_MATH,
 }
 MATH_NAMES = {int(number): name for name, number in MATH_TYPES.items()}
 MAX_RANK = 8
@@ -75,7 +75,7 @@ class FilterDescriptor(Resource):
     def __init__(self, shape: Sequence[int], dtype: Any, channels_last: bool = False) -> None:
         sizes = _checked_sizes(shape)
         self._dtype = dtype_name("dtype", dtype)
-        layout = TensorFormat.NHWC if checks.flag("channels_last", channels_last) else TensorFormat.NCHW
+        layout = raw.CUDNN_TENSOR_NHWC if checks.flag("channels_last", channels_last) else raw.CUDNN_TENSOR_NCHW
         cudnn = library()
         super().__init__(cudnn.cudnnCreateFilterDescriptor, cudnn.cudnnDestroyFilterDescriptor)
         cudnn.cudnnSetFilterNdDescriptor(self, _data_type(self._dtype), layout, len(sizes), _ints(sizes))
@@ -83,7 +83,7 @@ class FilterDescriptor(Resource):
         rank, read_layout, read_sizes = c_int(), c_int(), (c_int * MAX_RANK)()
         cudnn.cudnnGetFilterNdDescriptor(self, MAX_RANK, byref(c_int()), byref(read_layout), byref(rank), read_sizes)
         self._shape: Shape = tuple(read_sizes[: rank.value])
-        self._channels_last = read_layout.value == TensorFormat.NHWC
+        self._channels_last: bool = read_layout.value == raw.CUDNN_TENSOR_NHWC
 
     @property
     def shape(self) -> Shape:
@@ -133,7 +133,7 @@ class ConvolutionDescriptor(Resource):
         super().__init__(cudnn.cudnnCreateConvolutionDescriptor, cudnn.cudnnDestroyConvolutionDescriptor)
         geometry = map(_ints, (self._padding, self._stride, self._dilation))
         cudnn.cudnnSetConvolutionNdDescriptor(
-            self, rank, *geometry, ConvolutionMode.CROSS_CORRELATION, _data_type(self._compute_dtype)
+            self, rank, *geometry, raw.CUDNN_CROSS_CORRELATION, _data_type(self._compute_dtype)
         )
         if self._groups > 1:
             cudnn.cudnnSetConvolutionGroupCount(self, self._groups)
@@ -181,7 +181,7 @@ def _checked_sizes(shape: Sequence[int]) -> Shape:
     return sizes
 
 
-def _data_type(dtype: str) -> DataType:
+def _data_type(dtype: str) -> int:
     if dtype == "bfloat16" and library().version < (8, 1):
         raise NotSupportedError(f"dtype='bfloat16' needs cuDNN 8.1; this is {library()}")
     return DATA_TYPES[dtype]

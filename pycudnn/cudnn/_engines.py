@@ -1,16 +1,15 @@
 """`Engine`, and the two ways to get one: from cuDNN's heuristics, or by its number."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import NamedTuple
 
-from pycudnn.cudnn._abi import Attribute, AttributeType, BehaviorNote, DescriptorType, HeuristicMode, NumericalNote
+from pycudnn.cudnn import raw
 from pycudnn.cudnn._backend import Descriptor
 from pycudnn.cudnn._handle import Handle
-from pycudnn.cudnn._operations import Tensor
 from pycudnn.cudnn._target import Target, alone_with
+from pycudnn.cudnn._tensor import Scalar, Tensor
 
-_NUMERICAL_NOTES = {note.value: note.name.lower() for note in NumericalNote}
-_BEHAVIOR_NOTES = {note.value: note.name.lower() for note in BehaviorNote}
 # cuDNN works on each result that is fetched, and can only give them from the first on. Most callers take that one.
 _RESULTS_FETCHED = (1, 4, None)
 # It does not say beforehand how many knobs an engine has. Few have more than the first of these.
@@ -20,8 +19,9 @@ _KNOBS_FETCHED = (8, 32)
 class DescribedGraph(NamedTuple):
     descriptor: Descriptor
     target: Target
-    # Those that need an address. cuDNN knows them as 1, 2 and so on.
+    # Those that need an address. cuDNN knows them as 1, 2 and so on, and the scalars by the numbers that follow.
     tensors: tuple[Tensor, ...]
+    scalars: tuple[Scalar, ...]
 
 
 class Engine:
@@ -30,21 +30,24 @@ class Engine:
     def __init__(self, graph: DescribedGraph, config: Descriptor) -> None:
         self._graph, self._config = graph, config
         with alone_with(graph.target):
-            (self._engine,) = config.get_objects(Attribute.ENGINECFG_ENGINE, DescriptorType.ENGINE_DESCRIPTOR, 1)
-        self._index = self._engine.get_one(Attribute.ENGINE_GLOBAL_INDEX)
+            (self._engine,) = config.get_objects(
+                raw.CUDNN_ATTR_ENGINECFG_ENGINE, raw.CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1
+            )
+        self._index = self._engine.get_one(raw.CUDNN_ATTR_ENGINE_GLOBAL_INDEX)
         # As raw numbers: the heuristics also set knobs that the headers deprecate.
         self._knobs = sorted(
             (
-                choice.get_one(Attribute.KNOB_CHOICE_KNOB_TYPE, AttributeType.KNOB_TYPE),
-                choice.get_one(Attribute.KNOB_CHOICE_KNOB_VALUE),
+                choice.get_one(raw.CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, raw.CUDNN_TYPE_KNOB_TYPE),
+                choice.get_one(raw.CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE),
             )
-            for choice in _knobs_of(config, Attribute.ENGINECFG_KNOB_CHOICES, DescriptorType.KNOB_CHOICE_DESCRIPTOR)
+            for choice in _knobs_of(
+                config, raw.CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, raw.CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR
+            )
         )
-        numerical = self._engine.get(Attribute.ENGINE_NUMERICAL_NOTE, AttributeType.NUMERICAL_NOTE)
-        behavior = self._engine.get(Attribute.ENGINE_BEHAVIOR_NOTE, AttributeType.BEHAVIOR_NOTE)
+        numerical = self._engine.get(raw.CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, raw.CUDNN_TYPE_NUMERICAL_NOTE)
+        behavior = self._engine.get(raw.CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, raw.CUDNN_TYPE_BEHAVIOR_NOTE)
         self._notes = frozenset(
-            [_NUMERICAL_NOTES.get(note, f"numerical_note_{note}") for note in numerical]
-            + [_BEHAVIOR_NOTES[note] for note in behavior if note in _BEHAVIOR_NOTES]
+            [_note("Numerical", each) for each in numerical] + [_note("Behavior", each) for each in behavior]
         )
 
     @property
@@ -62,10 +65,12 @@ class Engine:
         """The values that each knob takes. Not every combination of them works."""
         self._graph.target._require_open("the engine's handle")
         ranges = {}
-        for knob in _knobs_of(self._engine, Attribute.ENGINE_KNOB_INFO, DescriptorType.KNOB_INFO_DESCRIPTOR):
-            least, most = map(knob.get_one, (Attribute.KNOB_INFO_MINIMUM_VALUE, Attribute.KNOB_INFO_MAXIMUM_VALUE))
-            kind = knob.get_one(Attribute.KNOB_INFO_TYPE, AttributeType.KNOB_TYPE)
-            ranges[kind] = range(least, most + 1, knob.get_one(Attribute.KNOB_INFO_STRIDE))
+        for knob in _knobs_of(self._engine, raw.CUDNN_ATTR_ENGINE_KNOB_INFO, raw.CUDNN_BACKEND_KNOB_INFO_DESCRIPTOR):
+            least, most = map(
+                knob.get_one, (raw.CUDNN_ATTR_KNOB_INFO_MINIMUM_VALUE, raw.CUDNN_ATTR_KNOB_INFO_MAXIMUM_VALUE)
+            )
+            kind = knob.get_one(raw.CUDNN_ATTR_KNOB_INFO_TYPE, raw.CUDNN_TYPE_KNOB_TYPE)
+            ranges[kind] = range(least, most + 1, knob.get_one(raw.CUDNN_ATTR_KNOB_INFO_STRIDE))
         return ranges
 
     @property
@@ -77,47 +82,57 @@ class Engine:
         return f"<Engine {self.index}, knobs={self.knobs}, notes={sorted(self.notes)}>"
 
 
-def _knobs_of(owner: Descriptor, attribute: Attribute, kind: DescriptorType) -> list[Descriptor]:
+@cache
+def _note(kind: str, number: int) -> str:
+    """A cuDNN that is newer than our headers may have notes with no name here."""
+    names = {each.value: each.name.partition("_NOTE_")[2] for each in getattr(raw, f"cudnnBackend{kind}Note_t")}
+    name = names.get(number, "TYPE_COUNT")
+    return (f"{kind}_note_{number}" if name == "TYPE_COUNT" else name).lower()
+
+
+def _knobs_of(owner: Descriptor, attribute: int, kind: int) -> list[Descriptor]:
     for most in _KNOBS_FETCHED:
         if len(knobs := owner.get_objects(attribute, kind, most)) < most:
             break
     return knobs
 
 
-def listed_engines(graph: DescribedGraph, mode: HeuristicMode) -> Iterator[Engine]:
+def listed_engines(graph: DescribedGraph, mode: int) -> Iterator[Engine]:
     """In cuDNN's order, each fetched when it is reached. Some come twice."""
-    heuristic = Descriptor(DescriptorType.ENGINEHEUR_DESCRIPTOR)
-    heuristic.set_object(Attribute.ENGINEHEUR_OPERATION_GRAPH, graph.descriptor)
-    heuristic.set(Attribute.ENGINEHEUR_MODE, AttributeType.HEUR_MODE, mode)
+    heuristic = Descriptor(raw.CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)
+    heuristic.set_object(raw.CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph.descriptor)
+    heuristic.set(raw.CUDNN_ATTR_ENGINEHEUR_MODE, raw.CUDNN_TYPE_HEUR_MODE, mode)
     if not isinstance(graph.target, Handle):
-        heuristic.set_object(Attribute.ENGINEHEUR_DEVICEPROP, graph.target)
+        heuristic.set_object(raw.CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, graph.target)
     with alone_with(graph.target):
         heuristic.finalize()
     given = 0
     for most in _RESULTS_FETCHED:
         with alone_with(graph.target):
-            configs = heuristic.get_objects(Attribute.ENGINEHEUR_RESULTS, DescriptorType.ENGINECFG_DESCRIPTOR, most)
+            configs = heuristic.get_objects(
+                raw.CUDNN_ATTR_ENGINEHEUR_RESULTS, raw.CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, most
+            )
         yield from (Engine(graph, config) for config in configs[given:])
         given = len(configs)
 
 
 def numbered_engine(graph: DescribedGraph, index: int, knobs: Iterable[tuple[int, int]]) -> Engine:
-    engine = Descriptor(DescriptorType.ENGINE_DESCRIPTOR)
-    engine.set_object(Attribute.ENGINE_OPERATION_GRAPH, graph.descriptor)
-    engine.set_integers(Attribute.ENGINE_GLOBAL_INDEX, index)
+    engine = Descriptor(raw.CUDNN_BACKEND_ENGINE_DESCRIPTOR)
+    engine.set_object(raw.CUDNN_ATTR_ENGINE_OPERATION_GRAPH, graph.descriptor)
+    engine.set_integers(raw.CUDNN_ATTR_ENGINE_GLOBAL_INDEX, index)
     if not isinstance(graph.target, Handle):
-        engine.set_object(Attribute.ENGINE_DEVICEPROP, graph.target)
-    config = Descriptor(DescriptorType.ENGINECFG_DESCRIPTOR)
+        engine.set_object(raw.CUDNN_ATTR_ENGINE_DEVICEPROP, graph.target)
+    config = Descriptor(raw.CUDNN_BACKEND_ENGINECFG_DESCRIPTOR)
     with alone_with(graph.target):
-        config.set_object(Attribute.ENGINECFG_ENGINE, engine.finalize())
+        config.set_object(raw.CUDNN_ATTR_ENGINECFG_ENGINE, engine.finalize())
         if choices := [_knob_choice(*knob) for knob in knobs]:
-            config.set_object(Attribute.ENGINECFG_KNOB_CHOICES, *choices)
+            config.set_object(raw.CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, *choices)
         config.finalize()
     return Engine(graph, config)
 
 
 def _knob_choice(kind: int, value: int) -> Descriptor:
-    choice = Descriptor(DescriptorType.KNOB_CHOICE_DESCRIPTOR)
-    choice.set(Attribute.KNOB_CHOICE_KNOB_TYPE, AttributeType.KNOB_TYPE, kind)
-    choice.set_integers(Attribute.KNOB_CHOICE_KNOB_VALUE, value)
+    choice = Descriptor(raw.CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR)
+    choice.set(raw.CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, raw.CUDNN_TYPE_KNOB_TYPE, kind)
+    choice.set_integers(raw.CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, value)
     return choice.finalize()

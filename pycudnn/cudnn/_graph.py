@@ -5,14 +5,15 @@ from contextlib import suppress
 from itertools import chain
 
 from pycudnn._core import checks
-from pycudnn.cudnn._abi import Attribute, DescriptorType, HeuristicMode
+from pycudnn.cudnn import raw
 from pycudnn.cudnn._backend import Descriptor
 from pycudnn.cudnn._engines import DescribedGraph, Engine, listed_engines, numbered_engine
 from pycudnn.cudnn._handle import Handle
 from pycudnn.cudnn._library import library
-from pycudnn.cudnn._operations import Operation, Tensor
+from pycudnn.cudnn._operations import Operation
 from pycudnn.cudnn._status import CudnnArgumentError, CudnnNotSupportedError
 from pycudnn.cudnn._target import Target, alone_with
+from pycudnn.cudnn._tensor import Tensor
 from pycudnn.errors import ArgumentError, ArgumentTypeError, NotSupportedError
 
 
@@ -21,7 +22,7 @@ class Graph:
 
     def __init__(self, operations: Sequence[Operation]) -> None:
         if not (checks.is_sequence(operations) and all(isinstance(each, Operation) for each in operations)):
-            raise ArgumentTypeError(f"operations={operations!r} must be a sequence of Convolution and Pointwise")
+            raise ArgumentTypeError(f"operations={operations!r} must be a sequence of operations, such as Convolution")
         if not operations:
             raise ArgumentError("a graph needs at least one operation")
         self._operations = tuple(operations)
@@ -30,9 +31,9 @@ class Graph:
             unseen = [tensor for tensor in dict.fromkeys(operation.inputs) if tensor not in used]
             if any(tensor.virtual for tensor in unseen):
                 raise ArgumentError(f"{operation!r} reads a virtual tensor that no operation before it writes")
-            if operation.result in (*used, *unseen):
+            used += *unseen, *operation.results
+            if len({*used}) < len(used):
                 raise ArgumentError(f"{operation!r} writes a tensor that is read or written already; use a new Tensor")
-            used += *unseen, operation.result
         self._tensors = tuple(tensor for tensor in used if not tensor.virtual)
         self._virtual = tuple(tensor for tensor in used if tensor.virtual)
         read = {tensor for operation in self._operations for tensor in operation.inputs}
@@ -72,16 +73,18 @@ class Graph:
         target._require_open("handle")
         if library().version < (8,):
             raise NotSupportedError(f"the graph API came with cuDNN 8; this is {library()}")
-        tensors = {tensor: tensor._describe(uid) for uid, tensor in enumerate(self._tensors + self._virtual, 1)}
+        scalars = tuple(scalar for each in self._operations for scalar in each._scalars.values())
+        tensors = {each: each._describe(uid) for uid, each in enumerate((*self._tensors, *scalars, *self._virtual), 1)}
         operations = [
-            each._describe([tensors[tensor] for tensor in (*each.inputs, each.result)]) for each in self._operations
+            each._describe({name: tensors[tensor] for name, tensor in {**each._named, **each._scalars}.items()})
+            for each in self._operations
         ]
-        graph = Descriptor(DescriptorType.OPERATIONGRAPH_DESCRIPTOR)
-        graph.set_object(Attribute.OPERATIONGRAPH_OPS, *operations)
+        graph = Descriptor(raw.CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
+        graph.set_object(raw.CUDNN_ATTR_OPERATIONGRAPH_OPS, *operations)
         if isinstance(target, Handle):
-            graph.set_object(Attribute.OPERATIONGRAPH_HANDLE, target)
+            graph.set_object(raw.CUDNN_ATTR_OPERATIONGRAPH_HANDLE, target)
         with alone_with(target):
-            return DescribedGraph(graph.finalize(), target, self._tensors)
+            return DescribedGraph(graph.finalize(), target, self._tensors, scalars)
 
     def __repr__(self) -> str:
         return f"Graph({list(self._operations)})"
@@ -89,7 +92,7 @@ class Graph:
 
 def _distinct_engines(graph: DescribedGraph, fallbacks: bool) -> Iterator[Engine]:
     seen = set()
-    for engine in chain(_ranking(graph), listed_engines(graph, HeuristicMode.MODE_FALLBACK) if fallbacks else ()):
+    for engine in chain(_ranking(graph), listed_engines(graph, raw.CUDNN_HEUR_MODE_FALLBACK) if fallbacks else ()):
         if (key := (engine.index, *engine.knobs.items())) not in seen:
             seen.add(key)
             yield engine
@@ -98,4 +101,4 @@ def _distinct_engines(graph: DescribedGraph, fallbacks: bool) -> Iterator[Engine
 def _ranking(graph: DescribedGraph) -> Iterator[Engine]:
     """There may be none, as for float64."""
     with suppress(CudnnNotSupportedError, CudnnArgumentError):
-        yield from listed_engines(graph, HeuristicMode.MODE_INSTANT)
+        yield from listed_engines(graph, raw.CUDNN_HEUR_MODE_INSTANT)

@@ -5,11 +5,10 @@ import threading
 from collections.abc import Iterator
 from ctypes import byref, c_double, c_float, c_int, c_size_t
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 from pycudnn._core import checks
-from pycudnn.cudnn import _abi
+from pycudnn.cudnn import raw
 from pycudnn.cudnn._descriptors import MATH_NAMES, ConvolutionDescriptor, FilterDescriptor, TensorDescriptor, exact_math
 from pycudnn.cudnn._library import library
 from pycudnn.cudnn._resource import Resource
@@ -21,15 +20,22 @@ class _Pass(NamedTuple):
     name: str
     # Where the first input, the second input and the result stand in (x, w, y).
     order: tuple[int, int, int]
-    algorithms: type[IntEnum]
+    # The C enum of its algorithms.
+    enum: str
     # The algorithms that add with atomics.
     nondeterministic: tuple[int, ...]
 
+    @property
+    def algorithms(self) -> dict[int, str]:
+        """Their names, by their numbers."""
+        names = {each.value: each.name.partition("_ALGO_")[2].lower() for each in getattr(raw, self.enum)}
+        return {index: name for index, name in names.items() if name != "count"}
+
 
 _PASSES = {
-    "forward": _Pass("Forward", (0, 1, 2), _abi.ForwardAlgo, ()),
-    "backward_data": _Pass("BackwardData", (1, 2, 0), _abi.BackwardDataAlgo, (0,)),
-    "backward_filter": _Pass("BackwardFilter", (0, 2, 1), _abi.BackwardFilterAlgo, (0, 3)),
+    "forward": _Pass("Forward", (0, 1, 2), "cudnnConvolutionFwdAlgo_t", ()),
+    "backward_data": _Pass("BackwardData", (1, 2, 0), "cudnnConvolutionBwdDataAlgo_t", (0,)),
+    "backward_filter": _Pass("BackwardFilter", (0, 2, 1), "cudnnConvolutionBwdFilterAlgo_t", (0, 3)),
 }
 _PREFER_FASTEST = 1
 _NOT_INITIALIZED = (1, 1001)
@@ -84,7 +90,6 @@ class Handle(Resource):
                 raise
             raise UnavailableError(f"cuDNN found no usable NVIDIA driver and GPU: {error}") from error
         self._lock = threading.Lock()
-        self._stream = 0
 
     def algorithms(
         self,
@@ -116,11 +121,10 @@ class Handle(Resource):
                     algorithm = Algorithm(
                         direction,
                         entry.algo,
-                        pass_.algorithms(entry.algo).name.lower().removeprefix("algo_"),
+                        pass_.algorithms[entry.algo],
                         entry_math,
                         workspace.value,
-                        entry.determinism == _abi.Determinism.DETERMINISTIC
-                        and entry.algo not in pass_.nondeterministic,
+                        entry.determinism == raw.CUDNN_DETERMINISTIC and entry.algo not in pass_.nondeterministic,
                         entry.time * 1000 if timed else None,
                     )
                     found.setdefault((entry.algo, entry_math), algorithm)
@@ -166,22 +170,22 @@ class Handle(Resource):
             getattr(library(), call.function)(self, alpha_at, *first, *second, *how, beta_at, *result)
 
     def _set_stream(self, stream: int) -> None:
-        if stream != self._stream:
-            library().cudnnSetStream(self, stream)
-            self._stream = stream
+        # The last stream is not remembered, since a call through `raw` may have set another.
+        library().cudnnSetStream(self, stream)
 
-    def _ranking(self, pass_: _Pass, descriptors: tuple[Resource, ...], timed: bool) -> Iterator[_abi.AlgoPerf]:
-        cudnn = library()
+    def _ranking(self, pass_: _Pass, descriptors: tuple[Resource, ...], timed: bool) -> Iterator[Any]:
+        # The structs of the three passes are alike.
+        cudnn, performance = library(), raw.cudnnConvolutionFwdAlgoPerf_t
         if not timed and cudnn.version < (7,):
             best = c_int()
             choose = getattr(cudnn, f"cudnnGetConvolution{pass_.name}Algorithm")
             choose(self, *descriptors, _PREFER_FASTEST, 0, byref(best))
             for index in (best.value, *pass_.algorithms):
-                yield _abi.AlgoPerf(algo=index, determinism=_abi.Determinism.DETERMINISTIC)
+                yield performance(algo=index, determinism=raw.CUDNN_DETERMINISTIC)
             return
         name = f"cudnnFindConvolution{pass_.name}Algorithm" if timed else f"cudnnGetConvolution{pass_.name}Algorithm_v7"
         # Each algorithm may be listed with and without tensor cores.
-        entries, count = (_abi.AlgoPerf * (2 * len(pass_.algorithms)))(), c_int()
+        entries, count = (performance * (2 * len(pass_.algorithms)))(), c_int()
         getattr(cudnn, name)(self, *descriptors, len(entries), byref(count), entries)
         yield from (entry for entry in entries[: count.value] if entry.status == 0)
 

@@ -5,13 +5,14 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable, Iterable
-from ctypes import c_int, c_size_t, c_void_p
+from ctypes import c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from pycudnn.cudnn import _abi
 from pycudnn.cudnn._status import CudnnError, error_class
+from pycudnn.cudnn._types import ctype, received_ctype
 from pycudnn.errors import NotSupportedError, UnavailableError
 
 Version = tuple[int, int, int]
@@ -20,14 +21,14 @@ _SONAMES = tuple(f"libcudnn.so.{major}" for major in (9, 8, 7, 6))
 _OLDEST = (6, 0, 0)
 
 # Removed in cuDNN 8, so no header that can be had declares them. They are cuDNN 6's only heuristic.
-_OLD_HEURISTIC: dict[str, Any] = {
-    **dict.fromkeys(("handle", "first", "second", "convDesc", "result"), c_void_p),
-    "preference": c_int,
-    "memoryLimitInBytes": c_size_t,
-    "algo": c_void_p,
+_OLD_HEURISTIC = {
+    **dict.fromkeys(("handle", "first", "second", "convDesc", "result"), "void*"),
+    "preference": "int",
+    "memoryLimitInBytes": "size_t",
+    "algo": "int*",
 }
 _FUNCTIONS = _abi.FUNCTIONS | {
-    f"cudnnGetConvolution{name}Algorithm": (_abi.Status, _OLD_HEURISTIC)
+    f"cudnnGetConvolution{name}Algorithm": ("cudnnStatus_t", _OLD_HEURISTIC)
     for name in ("Forward", "BackwardData", "BackwardFilter")
 }
 
@@ -52,7 +53,7 @@ class Library:
         if name not in _FUNCTIONS:
             raise AttributeError(name)
         function = self._unchecked(name)
-        if _FUNCTIONS[name][0] is _abi.Status:
+        if _FUNCTIONS[name][0] == "cudnnStatus_t":
             function.errcheck = self._check
         setattr(self, name, function)
         return function  # type: ignore[no-any-return]
@@ -67,8 +68,8 @@ class Library:
             function = self._shared_object[name]
         except AttributeError:
             raise NotSupportedError(f"cuDNN {self} has no {name}") from None
-        function.restype = c_int if result is _abi.Status else result
-        function.argtypes = tuple(parameters.values())
+        function.restype = received_ctype(result)
+        function.argtypes = tuple(map(ctype, parameters.values()))
         return function
 
     def error(self, call: str, status: int) -> CudnnError:

@@ -1,16 +1,17 @@
 """`Plan`: an engine, built and ready to run."""
 
+import ctypes
 from collections.abc import Mapping
 from typing import Any
 
 from pycudnn._core import checks
-from pycudnn.cudnn._abi import Attribute, AttributeType, DescriptorType
+from pycudnn.cudnn import raw
 from pycudnn.cudnn._backend import Descriptor
 from pycudnn.cudnn._engines import Engine
 from pycudnn.cudnn._handle import Handle, checked_workspace
 from pycudnn.cudnn._library import library
-from pycudnn.cudnn._operations import Tensor
 from pycudnn.cudnn._target import alone_with
+from pycudnn.cudnn._tensor import Tensor
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 
 
@@ -24,17 +25,17 @@ class Plan(Descriptor):
     def __init__(self, engine: Engine) -> None:
         if not isinstance(engine, Engine):
             raise ArgumentTypeError(f"engine={engine!r} must be a cudnn.Engine")
-        _, self._target, self.tensors = engine._graph
+        _, self._target, self.tensors, self._scalars = engine._graph
         self._target._require_open("the engine's handle")
-        super().__init__(DescriptorType.EXECUTION_PLAN_DESCRIPTOR)
+        super().__init__(raw.CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)
         self.engine = engine
-        self.set_object(Attribute.EXECUTION_PLAN_ENGINE_CONFIG, engine._config)
+        self.set_object(raw.CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, engine._config)
         on_gpu = isinstance(self._target, Handle)
         self.set_object(
-            Attribute.EXECUTION_PLAN_HANDLE if on_gpu else Attribute.EXECUTION_PLAN_DEVICEPROP, self._target
+            raw.CUDNN_ATTR_EXECUTION_PLAN_HANDLE if on_gpu else raw.CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, self._target
         )
         with alone_with(self._target):
-            self.workspace_bytes = self.finalize().get_one(Attribute.EXECUTION_PLAN_WORKSPACE_SIZE)
+            self.workspace_bytes = self.finalize().get_one(raw.CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)
 
     def run(self, pointers: Mapping[Tensor, int], *, workspace: Any, stream: Any) -> None:
         """Enqueues the graph. `pointers` has the address of each of its `tensors`.
@@ -47,11 +48,12 @@ class Plan(Descriptor):
         self._require_open("the plan")
         handle._require_open("the plan's handle")
         queue = 0 if stream is None else checks.stream(stream)
-        pack = Descriptor(DescriptorType.VARIANT_PACK_DESCRIPTOR)
-        pack.set_integers(Attribute.VARIANT_PACK_UNIQUE_IDS, *range(1, len(self.tensors) + 1))
-        pack.set(Attribute.VARIANT_PACK_DATA_POINTERS, AttributeType.VOID_PTR, *self._addresses(pointers))
+        addresses = [*self._addresses(pointers), *(ctypes.addressof(each.value) for each in self._scalars)]
+        pack = Descriptor(raw.CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)
+        pack.set_integers(raw.CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, *range(1, len(addresses) + 1))
+        pack.set(raw.CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, raw.CUDNN_TYPE_VOID_PTR, *addresses)
         scratch = checked_workspace(workspace, self.workspace_bytes)
-        pack.set(Attribute.VARIANT_PACK_WORKSPACE, AttributeType.VOID_PTR, scratch)
+        pack.set(raw.CUDNN_ATTR_VARIANT_PACK_WORKSPACE, raw.CUDNN_TYPE_VOID_PTR, scratch)
         with pack.finalize(), handle._lock:
             handle._set_stream(queue)
             library().cudnnBackendExecute(handle, self, pack)

@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
-from pycudnn.cudnn._abi import Attribute, AttributeType, DescriptorType
+from pycudnn.cudnn import raw
 from pycudnn.cudnn._backend import Descriptor
 from pycudnn.cudnn._handle import Handle
 from pycudnn.cudnn._library import library
@@ -15,8 +15,8 @@ def describe_device(json: str) -> Descriptor:
     """A device that cuDNN can plan for without a GPU."""
     if library().version < (9, 11):
         raise NotSupportedError(f"planning without a GPU needs cuDNN 9.11; this is {library()}")
-    device = Descriptor(DescriptorType.DEVICEPROP_DESCRIPTOR)
-    device.set(Attribute.DEVICEPROP_JSON_REPRESENTATION, AttributeType.CHAR, *json.encode(), 0)
+    device = Descriptor(raw.CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR)
+    device.set(raw.CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, raw.CUDNN_TYPE_CHAR, *json.encode(), 0)
     return device.finalize()
 
 

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 EXAMPLES = {
     "conv_bias_relu_graph": ([], []),
     "cupy_autograd": (["cupy"], []),
+    "cupy_cnn": (["cupy"], []),
     "nhwc_hwio": (["cupy"], []),
     "packed_sequences": (["torch"], []),
     "raw_pointers_in_a_graph": ([], []),
@@ -22,6 +23,7 @@ EXAMPLES = {
 
 
 @pytest.mark.quick_when(script=(ROOT / "examples/raw_pointers_in_a_graph.py", ROOT / "examples/cupy_autograd.py"))
+@pytest.mark.quick_when(script=ROOT / "examples/cupy_cnn.py")
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_example(script, request):
     libraries, arguments = EXAMPLES[script.stem]

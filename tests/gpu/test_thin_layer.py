@@ -1,8 +1,10 @@
+import ctypes
 from contextlib import suppress
 
 import pytest
 
 from pycudnn import NotSupportedError, Problem, cudnn
+from pycudnn.cudnn import raw
 from tests.support.graphs import fused_layer, tensor
 from tests.support.oracle import Oracle
 from tests.support.tensors import as_float64, tensors_of
@@ -76,3 +78,33 @@ def test_a_fused_graph(torch, residual, parameters):
         of = {name: values[each] for name, each in named.items()}
         total = torch.nn.functional.conv2d(of["x"], of["w"], padding=1) + of["bias"] + of.get("residual", 0)
         assert torch.equal(of["y"], total.round().clamp(0, parameters.get("upper_clip")))
+
+
+@pytest.mark.quick
+def test_a_raw_function_takes_our_handle_and_descriptors(torch):
+    x, y, stream = torch.randn(4, 10, 3, 3, device="cuda"), torch.empty(4, 10, 3, 3, device="cuda"), torch.cuda.Stream()
+    one, zero = ctypes.byref(ctypes.c_float(1)), ctypes.byref(ctypes.c_float(0))
+    torch.cuda.synchronize()
+    with cudnn.Handle() as handle, cudnn.TensorDescriptor(x.shape, x.stride(), "float32") as form:
+        raw.cudnnSetStream(handle, stream.cuda_stream)
+        how = raw.CUDNN_SOFTMAX_ACCURATE, raw.CUDNN_SOFTMAX_MODE_CHANNEL
+        raw.cudnnSoftmaxForward(handle, *how, one, form, x.data_ptr(), zero, form, y.data_ptr())
+        stream.synchronize()
+    torch.testing.assert_close(y, x.double().softmax(1).float())
+
+
+@pytest.mark.quick
+def test_a_plan_runs_on_its_own_stream_after_a_raw_call_has_set_another(torch):
+    x, w, y = tensor((4, 32, 9, 9)), tensor((32, 32, 1, 1)), tensor((4, 32, 9, 9))
+    graph, other, current = (
+        cudnn.Graph([cudnn.Convolution("forward", x, w, y)]),
+        torch.cuda.Stream(),
+        raw.cudaStream_t(),
+    )
+    memory = {each: torch.zeros(each.shape, device="cuda").half() for each in graph.tensors}
+    with cudnn.Handle() as handle, cudnn.Plan(graph.engines(handle)[0]) as plan:
+        workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
+        raw.cudnnSetStream(handle, other.cuda_stream)
+        plan.run({each: value.data_ptr() for each, value in memory.items()}, workspace=workspace.data_ptr(), stream=0)
+        raw.cudnnGetStream(handle, ctypes.byref(current))
+    assert current.value is None

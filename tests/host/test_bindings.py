@@ -1,23 +1,27 @@
-"""The generated declarations against what a C++ compiler makes of the installed headers."""
+"""The generated declarations against what a C++ compiler makes of the installed headers.
+
+Those may be of another version. What both have must agree, and ours must have all that older headers do.
+"""
 
 import ctypes
 import json
 import re
 import subprocess
-from enum import IntEnum
 from pathlib import Path
 
 import pytest
 from cuda.pathfinder import find_nvidia_header_directory
 
+from pycudnn import cudnn
 from pycudnn._gpu import cublas
-from pycudnn.cudnn import _abi
+from pycudnn.cudnn import _abi, raw
 from pycudnn.cudnn._library import library
+from pycudnn.cudnn._types import ctype
 
 # All that cudnn.h needs of the CUDA toolkit, whose headers are not installed.
 CUDA_HEADERS = {
     "cuda_runtime_api.h": "#include <stddef.h>\ntypedef struct S* cudaStream_t;\ntypedef struct G* cudaGraph_t;",
-    "library_types.h": "#pragma once\nenum libraryPropertyType { MAJOR_VERSION };",
+    "library_types.h": "#pragma once\nenum libraryPropertyType { MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL };",
 }
 PROBE = r"""
 #include <cstddef>
@@ -25,66 +29,92 @@ PROBE = r"""
 #include <type_traits>
 #include <cudnn.h>
 
-template <class T> void show() {
-    if constexpr (std::is_void_v<T>) printf("\"void\",");
-    else printf("\"%s%zu\",", std::is_pointer_v<T> ? "pointer" : std::is_same_v<T, float> ? "float" : "int", sizeof(T));
+template <class T> void kind() {
+    if constexpr (std::is_void_v<T>) printf("void");
+    else if constexpr (std::is_array_v<T>) printf("%zu of ", std::extent_v<T>), kind<std::remove_extent_t<T>>();
+    else if constexpr (std::is_pointer_v<T>) printf("pointer");
+    else if constexpr (std::is_class_v<T>) printf("struct%zu", sizeof(T));
+    else printf("%s%zu", std::is_floating_point_v<T> ? "float" : std::is_unsigned_v<T> ? "uint" : "int", sizeof(T));
 }
+template <class T> void show() { printf("\""), kind<T>(), printf("\","); }
 template <class Result, class... Parameters> void show_all(Result (*)(Parameters...)) {
     show<Result>();
     (show<Parameters>(), ...);
 }
-#define FUNCTION(name) printf("\"%s\": [", #name), show_all((decltype(&name))nullptr), printf("null],");
-#define NUMBER(value) printf("\"%s\": %ld,", #value, long(value));
+template <class Result, class... Parameters> Result (*called(Result (*)(Parameters...)))(Parameters...);
+#define FUNCTION(name) printf("\"%s\": [", #name), show_all((decltype(called(name)))nullptr), printf("null],");
+#define KIND(type) printf("\"%s\": ", #type), show<type>();
+#define NUMBER(value) printf("\"%s\": %.17g,", #value, double(value));
 """
-STRUCTS = [f"cudnnConvolution{name}AlgoPerf_t" for name in ("Fwd", "BwdData", "BwdFilter")]
-
-
-def declared_numbers():
-    enums = [each for each in vars(_abi).values() if isinstance(each, type) and IntEnum in each.__bases__]
-    numbers = {}
-    for enum in enums:
-        c_type, prefix = enum.__doc__.removesuffix("*").split(": ")
-        numbers |= {prefix + name: member.value for name, member in enum.__members__.items()}
-        numbers[f"sizeof({c_type})"] = ctypes.sizeof(ctypes.c_int)
-    for struct in STRUCTS:
-        numbers[f"sizeof({struct})"] = ctypes.sizeof(_abi.AlgoPerf)
-        for field, _ in _abi.AlgoPerf._fields_:
-            numbers[f"offsetof({struct}, {field})"] = getattr(_abi.AlgoPerf, field).offset
-            numbers[f"sizeof({struct}::{field})"] = getattr(_abi.AlgoPerf, field).size
-    return numbers
 
 
 def kind_of(ctype):
     if ctype is None:
         return "void"
-    return {"P": "pointer", "z": "pointer", "f": "float"}.get(ctype._type_, "int") + str(ctypes.sizeof(ctype))
+    if issubclass(ctype, ctypes.Array):
+        return f"{ctype._length_} of {kind_of(ctype._type_)}"
+    if issubclass(ctype, ctypes.c_void_p | ctypes.c_char_p | ctypes._Pointer):
+        return "pointer"
+    code = getattr(ctype, "_type_", "struct")
+    kind = {"struct": "struct", "f": "float", "d": "float"}.get(code, "uint" if code.isupper() else "int")
+    return f"{kind}{ctypes.sizeof(ctype)}"
+
+
+def signature_of(restype, argtypes):
+    return [*map(kind_of, (restype, *argtypes)), None]
+
+
+def declarations(names):
+    """Yields the macro that probes a declaration, its C expression and what it should give."""
+    for name in names:
+        found = getattr(raw, name)
+        if name in _abi.FUNCTIONS:
+            bound = getattr(library(), name)
+            yield "FUNCTION", name, signature_of(bound.restype, bound.argtypes)
+        elif name in _abi.CALLBACKS:
+            yield "FUNCTION", f"{name}()", signature_of(found._restype_, found._argtypes_)
+        elif name in _abi.ENUMS:
+            yield "KIND", name, kind_of(ctype(name))
+        elif isinstance(found, type):
+            yield "KIND", name, kind_of(found)
+            for field, field_type in getattr(found, "_fields_", ()):
+                yield "NUMBER", f"offsetof({name}, {field})", getattr(found, field).offset
+                yield "KIND", f"decltype({name}::{field})", kind_of(field_type)
+        # The number of members of an enum grows from one version to the next.
+        elif cudnn.version() == _abi.VERSION or not re.search("_COUNTS?$", name):
+            yield "NUMBER", name, found
 
 
 @pytest.fixture(scope="module")
-def probed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("probe")
+def compiler(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("headers")
     for name, text in CUDA_HEADERS.items():
         (folder / name).write_text(text)
-    lines = [f"FUNCTION({name})" for name in _abi.FUNCTIONS] + [f"NUMBER({name})" for name in declared_numbers()]
-    source = PROBE + "int main() {\n" + "\n".join(lines) + "\n}"
-    includes = [f"-I{folder}", f"-I{find_nvidia_header_directory('cudnn')}"]
-    subprocess.run(
-        ["g++", "-std=c++17", "-w", *includes, "-xc++", "-", "-o", folder / "probe"], input=source.encode(), check=True
-    )
-    return json.loads("{" + subprocess.check_output(folder / "probe", text=True).removesuffix(",") + "}")
+    command = ["g++", "-std=c++17", "-w", f"-I{folder}", f"-I{find_nvidia_header_directory('cudnn')}", "-xc++", "-"]
+    return lambda source, *flags: subprocess.check_output([*command, *flags], input=source, text=True)
 
 
-def test_enums_and_structs_match_the_headers(probed):
-    declared = declared_numbers()
-    assert len(declared) > 150
-    assert declared == {name: probed[name] for name in declared}
+@pytest.fixture(scope="module")
+def names_in_headers(compiler):
+    """Those of functions, types and enum members, and then the macros'."""
+    code, macros = (compiler("#include <cudnn.h>", "-E", flag) for flag in ("-P", "-dM"))
+    return {*re.findall(r"\b(?:cudnn\w+(?=\()|cudnn\w+_t\b|CUDNN_\w+)", code)}, {*re.findall(r"CUDNN_\w+", macros)}
 
 
-@pytest.mark.parametrize("name", _abi.FUNCTIONS)
-def test_a_function_matches_the_headers_and_is_exported(probed, name):
-    result, parameters = _abi.FUNCTIONS[name]
-    assert [*map(kind_of, (result, *parameters.values())), None] == probed[name]
-    assert callable(getattr(library(), name))
+def test_raw_has_everything_in_the_headers(names_in_headers):
+    if cudnn.version() > _abi.VERSION:
+        pytest.skip("cuDNN is newer than the declarations; run tools/generate_bindings.py")
+    # The headers never define this struct.
+    assert names_in_headers[0] - {*dir(raw)} == {"cudnnRuntimeTag_t"}
+
+
+def test_every_declaration_matches_the_headers_and_every_function_is_exported(compiler, names_in_headers, tmp_path):
+    probes = list(declarations({*dir(raw)} & set.union(*names_in_headers)))
+    assert len(probes) > 1000
+    lines = "\n".join(f"{macro}({expression})" for macro, expression, _ in probes)
+    compiler(f"{PROBE}int main() {{\n{lines}\n}}", "-o", tmp_path / "probe")
+    probed = json.loads("{" + subprocess.check_output(tmp_path / "probe", text=True).removesuffix(",") + "}")
+    assert {expression: declared for _, expression, declared in probes} == probed
 
 
 def test_the_constants_of_cublaslt_match_its_headers():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import pycudnn
 from pycudnn import cudnn
 from pycudnn._core.strides import is_channels_last, overlaps_itself
-from pycudnn.cudnn._abi import Attribute
+from pycudnn.cudnn import raw
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_the_callers_strides_are_only_read(container):
     assert cudnn.fix_size_one_dim_stride(shape, strides, True) == (64, 1, 64, 64)
     assert cudnn.TensorDescriptor(shape, strides, "float32", channels_last=True).strides == (64, 1, 64, 64)
     backend = cudnn.Tensor(shape, strides, "float32", channels_last=True)._describe(1)
-    assert backend.get(Attribute.TENSOR_STRIDES) == [64, 1, 64, 64]
+    assert backend.get(raw.CUDNN_ATTR_TENSOR_STRIDES) == [64, 1, 64, 64]
     assert list(strides) == [64, 1, 1, 1]
 
 

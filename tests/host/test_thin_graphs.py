@@ -10,11 +10,10 @@ import pytest
 import pycudnn
 from pycudnn import cudnn
 from pycudnn._gpu.device import described_h100
-from pycudnn.cudnn import Convolution, Graph, Pointwise, Tensor, _engines
-from pycudnn.cudnn._abi import Attribute
+from pycudnn.cudnn import Convolution, Graph, Pointwise, Tensor, _engines, raw
 from pycudnn.cudnn._backend import Descriptor
 from pycudnn.cudnn._library import library
-from pycudnn.cudnn._operations import _BINARY_MODES, _MODES
+from pycudnn.cudnn._operations.pointwise import MODES
 from tests.support.graphs import fused_layer, tensor
 
 X, W, Y = tensor((2, 8, 6, 6)), tensor((16, 8, 3, 3)), tensor((2, 16, 4, 4))
@@ -84,10 +83,9 @@ def test_a_parameter_reaches_cudnn(target):
     assert plain - clipped
 
 
-@pytest.mark.parametrize("mode", _MODES)
+@pytest.mark.parametrize("mode", MODES)
 def test_cudnn_accepts_the_operands_of_every_mode(target, mode):
-    count = 2 if mode in _BINARY_MODES or mode.endswith("_backward") else 1
-    operation = Pointwise(mode, [HIDDEN, tensor(Y.shape)][:count], Y)
+    operation = Pointwise(mode, [HIDDEN, tensor(Y.shape), tensor(Y.shape, "bool")][: len(MODES[mode][1]) - 1], Y)
     assert Graph([Convolution("forward", X, W, HIDDEN), operation])._described(target).descriptor._address
 
 
@@ -132,7 +130,7 @@ def test_run_checks_its_arguments_and_gives_each_tensor_its_address(target):
     graph, named = fused_layer(residual=True)
     plan, executed = cudnn.Plan(precompiled(graph, target)), []
     plan.workspace_bytes, plan._target = 64, cudnn.Handle.__new__(cudnn.Handle)
-    vars(plan._target).update(_address=1, _lock=threading.Lock(), _stream=5)
+    vars(plan._target).update(_address=1, _lock=threading.Lock())
     pointers = {each: 256 * number for number, each in enumerate(reversed(named.values()), 1)}
     good = {"pointers": pointers, "workspace": (4096, 64), "stream": 5}
 
@@ -141,12 +139,16 @@ def test_run_checks_its_arguments_and_gives_each_tensor_its_address(target):
         set_attribute(pack, attribute, kind, *values)
 
     def execute(*_):
-        uids, addresses = given[Attribute.VARIANT_PACK_UNIQUE_IDS], given[Attribute.VARIANT_PACK_DATA_POINTERS]
+        uids, addresses = (
+            given[raw.CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS],
+            given[raw.CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS],
+        )
         executed.append(dict(zip(uids, addresses, strict=True)))
 
     # cuDNN does not let a variant pack be read back.
     given, set_attribute = {}, Descriptor.set
-    with mock.patch.object(library(), "cudnnBackendExecute", execute), mock.patch.object(Descriptor, "set", record):
+    functions = {"cudnnBackendExecute": execute, "cudnnSetStream": mock.Mock()}
+    with mock.patch.multiple(library(), **functions), mock.patch.object(Descriptor, "set", record):
         for change, message in [
             ({"pointers": list(pointers.values())}, "must map each Tensor"),
             ({"pointers": pointers | {X: 256}}, "virtual or not in the graph"),
@@ -162,4 +164,5 @@ def test_run_checks_its_arguments_and_gives_each_tensor_its_address(target):
         plan.close()
         with pytest.raises(pycudnn.ArgumentError, match="closed"):
             plan.run(**good)
+    functions["cudnnSetStream"].assert_called_once_with(plan._target, 5)
     assert executed == [dict(enumerate(map(pointers.get, graph.tensors), 1))]

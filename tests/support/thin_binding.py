@@ -3,7 +3,7 @@
 import pycudnn
 from pycudnn import cudnn
 from pycudnn._core.strides import is_channels_last
-from pycudnn.cudnn._abi import Attribute
+from pycudnn.cudnn import raw
 
 
 class _OwnStrides(list):
@@ -24,7 +24,7 @@ def fixed_descriptor(shape, strides, channels_last):
 
 def graph_descriptor(shape, strides, channels_last):
     descriptor = cudnn.Tensor(shape, strides, "float32", channels_last, alignment=4)._describe(1)
-    return descriptor.get(Attribute.TENSOR_STRIDES)
+    return descriptor.get(raw.CUDNN_ATTR_TENSOR_STRIDES)
 
 
 def conv(describe, x, w, **geometry):

@@ -19,8 +19,7 @@ from pycudnn._core.strides import round_up
 from pycudnn._cuda import driver
 from pycudnn._gpu import cublas
 from pycudnn._gpu.device import Kernel, LaunchShape
-from pycudnn.cudnn import Algorithm, ConvolutionDescriptor, FilterDescriptor, Plan, TensorDescriptor
-from pycudnn.cudnn._abi import Attribute, AttributeType, DescriptorType
+from pycudnn.cudnn import Algorithm, ConvolutionDescriptor, FilterDescriptor, Plan, TensorDescriptor, raw
 from pycudnn.cudnn._handle import FixedCall, fixed_call
 from pycudnn.cudnn._library import library
 from pycudnn.cudnn._resource import Resource, address_of
@@ -116,12 +115,12 @@ class GraphCall(Routine):
     @staticmethod
     def call(words: Words, cudnn: int, stream: int) -> int:
         create, set_attribute, finalize, execute, destroy, plan, count, *tensors, workspace = words
-        if status := call_address(create, DescriptorType.VARIANT_PACK_DESCRIPTOR, byref(pack := c_void_p())):
+        if status := call_address(create, raw.CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR, byref(pack := c_void_p())):
             return status
         for attribute, kind, values in (
-            (Attribute.VARIANT_PACK_UNIQUE_IDS, AttributeType.INT64, range(1, count + 1)),
-            (Attribute.VARIANT_PACK_DATA_POINTERS, AttributeType.VOID_PTR, tensors),
-            (Attribute.VARIANT_PACK_WORKSPACE, AttributeType.VOID_PTR, (workspace,)),
+            (raw.CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, raw.CUDNN_TYPE_INT64, range(1, count + 1)),
+            (raw.CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, raw.CUDNN_TYPE_VOID_PTR, tensors),
+            (raw.CUDNN_ATTR_VARIANT_PACK_WORKSPACE, raw.CUDNN_TYPE_VOID_PTR, (workspace,)),
         ):
             packed = struct.pack(f"{len(values)}Q", *values)
             status = status or call_address(set_attribute, pack, attribute, kind, len(values), packed)

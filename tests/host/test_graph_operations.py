@@ -1,0 +1,100 @@
+"""The checks of the thin layer's operations, and their descriptors in the real cuDNN.
+
+Most of their engines need a driver even to be listed, so their values are tested on a GPU.
+"""
+
+import re
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import pycudnn
+from pycudnn import cudnn
+from pycudnn._gpu.device import described_h100
+from pycudnn.cudnn import Graph, Matmul, Normalization, Reduction, Resample, Statistics, Tensor
+from pycudnn.cudnn._backend import Descriptor
+from tests.support.graph_cases import CASES, CHANNELS, EPS, IMAGES, MOMENTUM
+from tests.support.graphs import tensor
+
+X, Y = tensor(IMAGES), tensor(IMAGES)
+POOLED, INDEX = (tensor((4, 32, 5, 6), dtype) for dtype in ("float16", "int8"))
+PLANAR = {"x": tensor(IMAGES, channels_last=False), "y": tensor(POOLED.shape, channels_last=False)}
+NORM = {"x": X, "y": Y} | {name: tensor(CHANNELS, "float32") for name in ("weight", "bias", "mean", "inv_std")}
+MATRIX = tensor((2, 4, 8))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_cudnn_accepts_the_graph(name):
+    for graph in CASES[name]()[0]:
+        assert graph._described(described_h100().planning_target()).descriptor._address
+
+
+@pytest.mark.parametrize(
+    "name", ["max_backward_contiguous", "average_forward_contiguous", "statistics", "convolution_int8"]
+)
+def test_a_precompiled_engine_makes_a_plan(name):
+    (graph,), _ = CASES[name]()
+    engines = graph.engines(described_h100().planning_target())
+    assert (
+        cudnn.Plan(next(each for each in engines if "runtime_compilation" not in each.notes)).tensors == graph.tensors
+    )
+
+
+def test_eps_and_momentum_need_no_address_and_are_numbered_after_the_tensors():
+    (graph,), _ = CASES["batch_norm_running"]()
+    with mock.patch.object(Descriptor, "set", autospec=True, side_effect=Descriptor.set) as spy:
+        scalars = graph._described(described_h100().planning_target()).scalars
+    by_value = [call.args[0] for call in spy.mock_calls if call.args[1] == cudnn.raw.CUDNN_ATTR_TENSOR_IS_BY_VALUE]
+    assert len(graph.tensors) == 10
+    assert [each.get_one(cudnn.raw.CUDNN_ATTR_TENSOR_UNIQUE_ID) for each in by_value] == [11, 12]
+    assert [each.value.value for each in scalars] == [EPS, MOMENTUM]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "member"),
+    [(np.int8, "INT8"), (np.dtype("int32"), "INT32"), ("bool", "BOOLEAN"), ("torch.float8_e4m3fn", "FP8_E4M3"),
+     ("float8_e5m2", "FP8_E5M2")],
+)  # fmt: skip
+def test_a_dtype_is_read_back_from_cudnn(dtype, member):
+    raw, descriptor = cudnn.raw, tensor(IMAGES, dtype)._describe(1)
+    found = descriptor.get_one(raw.CUDNN_ATTR_TENSOR_DATA_TYPE, raw.CUDNN_TYPE_DATA_TYPE)
+    assert raw.cudnnDataType_t(found).name == f"CUDNN_DATA_{member}"
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: tensor(IMAGES, np.bool_), "cuDNN's 'bool' has a bit"),
+        (lambda: Tensor((2, 2, 2), (4, 2, 1), "int32", alignment=2), "alignment=2"),
+        (lambda: Normalization("forward", "group", **NORM), "mode='group'"),
+        (lambda: Normalization("forward", "batch", **NORM | {"mean": None}), "needs mean"),
+        (lambda: Normalization("forward", "batch", **NORM, scale=X), "takes no scale"),
+        (lambda: Normalization("forward", "rms", **NORM), "takes no mean"),
+        (lambda: Normalization("forward", "batch", **NORM, running_mean=tensor(CHANNELS)), "or none"),
+        (lambda: Normalization("forward", "batch", **NORM | {"bias": X}), "bias.shape=(4, 32, 10, 12) must be (1, 32"),
+        (lambda: Normalization("forward", "instance", **NORM), "mean.shape=(1, 32, 1, 1) must be (4, 32, 1, 1)"),
+        (lambda: Normalization("forward", "layer", **NORM), "must be (4, 1, 10, 12)"),
+        (lambda: Normalization("forward", "layer", **NORM | {"weight": MATRIX}), "weight.shape=(2, 4, 8)"),
+        (lambda: Normalization("forward", "batch", **NORM, eps=-1), "eps=-1.0"),
+        (lambda: Normalization("inference", "batch", **NORM), "no batch norm for inference"),
+        (lambda: Graph([Normalization("forward", "batch", **NORM | {"mean": NORM["inv_std"]})]), "use a new Tensor"),
+        (lambda: Resample("forward", "max", x=X, y=Y, window=2), "must be (4, 32, 5, 6)"),
+        (lambda: Resample("forward", "max", x=X, y=POOLED, window=(2, 2, 2)), "window=(2, 2, 2)"),
+        (lambda: Resample("forward", "max", x=X, y=POOLED, window=11), "with window=11"),
+        (lambda: Resample("forward", "max", x=X, y=POOLED, window=2, padding=2), "less than window=2"),
+        (lambda: Resample("forward", "max", x=X, y=5, window=2), "y=5 must be a cudnn.Tensor"),
+        (lambda: Resample("forward", "average", x=X, y=POOLED, index=INDEX, window=2), "takes an index"),
+        (lambda: Resample("forward", "max", **PLANAR, index=INDEX, window=2), "takes an index"),
+        (lambda: Resample("backward", "max", dx=Y, dy=POOLED, x=X, y=POOLED, window=2), "needs index"),
+        (lambda: Resample("backward", "max", dx=PLANAR["x"], dy=PLANAR["y"], window=2), "needs x and y"),
+        (lambda: Reduction("median", X, Y), "mode='median'"),
+        (lambda: Reduction("add", X, POOLED), "1 on the reduced axes"),
+        (lambda: Statistics(X, NORM["mean"], POOLED), "square_sum.shape"),
+        (lambda: Matmul(MATRIX, MATRIX, MATRIX), "do not give"),
+        (lambda: Matmul(MATRIX, tensor((3, 8, 8)), MATRIX), "do not give"),
+    ],
+)
+def test_a_mistake_is_named(make, message):
+    with pytest.raises(pycudnn.Error, match=re.escape(message)):
+        make()
