@@ -181,7 +181,7 @@ def _checked_sizes(shape: Sequence[int]) -> Shape:
     return sizes
 
 
-def _data_type(dtype: str) -> int:
+def _data_type(dtype: str) -> Any:
     if dtype == "bfloat16" and library().version < (8, 1):
         raise NotSupportedError(f"dtype='bfloat16' needs cuDNN 8.1; this is {library()}")
     return DATA_TYPES[dtype]

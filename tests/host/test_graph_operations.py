@@ -86,6 +86,7 @@ def test_a_dtype_is_read_back_from_cudnn(dtype, member):
         (lambda: Resample("forward", "max", x=X, y=5, window=2), "y=5 must be a cudnn.Tensor"),
         (lambda: Resample("forward", "average", x=X, y=POOLED, index=INDEX, window=2), "takes an index"),
         (lambda: Resample("forward", "max", **PLANAR, index=INDEX, window=2), "takes an index"),
+        (lambda: Resample("forward", "max", x=X, y=POOLED, index=INDEX, window=12, padding=1), "the 128 places"),
         (lambda: Resample("backward", "max", dx=Y, dy=POOLED, x=X, y=POOLED, window=2), "needs index"),
         (lambda: Resample("backward", "max", dx=PLANAR["x"], dy=PLANAR["y"], window=2), "needs x and y"),
         (lambda: Reduction("median", X, Y), "mode='median'"),

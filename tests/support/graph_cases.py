@@ -61,9 +61,9 @@ def normalization(direction, mode, dtype="float16", channels_last=True, shape=IM
     return [Graph([operation, Pointwise("relu", [operation.result], y)] if relu else [operation])], reference
 
 
-def pooling(direction, mode, dtype="float16", channels_last=True, shape=IMAGES, padding=1):
+def pooling(direction, mode, dtype="float16", channels_last=True, shape=IMAGES, padding=1, window=None):
     rank = len(shape) - 2
-    window, stride = (2, 3, 2)[-rank:], (1, 2, 2)[-rank:]
+    window, stride = window or (2, 3, 2)[-rank:], (1, 2, 2)[-rank:]
     pairs = [(padding, padding)] * rank if isinstance(padding, int) else padding
     sizes = [(size + sum(pair) - w) // s + 1 for size, pair, w, s in zip(shape[2:], pairs, window, stride, strict=True)]
     x, dx = (tensor(shape, dtype, channels_last) for _ in range(2))
@@ -104,16 +104,16 @@ REDUCTIONS = {
 }
 
 
-def reduction(mode, after_relu=False):
-    x, y = tensor((2, 32, 3, 4)), tensor(CHANNELS, "float32")
+def reduction(mode, after_relu=False, shape=CHANNELS):
+    x, y = tensor((2, 32, 3, 4)), tensor(shape, "float32")
     operations = [Pointwise("relu", [x], hidden(x))] if after_relu else []
     operations.append(Reduction(mode, operations[0].result if after_relu else x, y))
 
     def reference(torch, of):
         # Some channels are all negative and some all positive, which shows a wrong starting value.
         of[x] = of[x] + torch.arange(32).reshape(CHANNELS) % 3 * 2.25 - 2.25
-        values = (of[x].relu() if after_relu else of[x]).transpose(0, 1).flatten(1)
-        of[y] = REDUCTIONS[mode](values).reshape(CHANNELS)
+        values = (of[x].relu() if after_relu else of[x]).transpose(0, 1).reshape(shape[1], -1)
+        of[y] = REDUCTIONS[mode](values).reshape(shape)
 
     return [Graph(operations)], reference
 
@@ -209,6 +209,7 @@ CASES = {
         for direction in ("forward", "backward")
         for suffix, form in {"": (), "_contiguous": ("float32", False)}.items()
     },
+    "max_of_the_largest_window": partial(pooling, "backward", "max", shape=(4, 32, 8, 16), padding=0, window=(8, 16)),
     "max_float64": partial(pooling, "backward", "max", "float64", False),
     "max_int8": partial(pooling, "forward", "max", "int8"),
     "max_of_volumes": partial(pooling, "forward", "max", "bfloat16", shape=VOLUMES),
@@ -218,6 +219,7 @@ CASES = {
         for suffix, form in {"": (), "_contiguous": ("float32", False)}.items()
     },
     **{f"reduce_{mode}": partial(reduction, mode) for mode in REDUCTIONS},
+    "reduce_to_one_element": partial(reduction, "amax", shape=(1, 1, 1, 1)),
     "reduce_after_relu": partial(reduction, "add", after_relu=True),
     "reduce_mul_after_matmul": product_of_rows,
     **{f"matmul_{dtype}": partial(matmul, dtype) for dtype in ("float16", "bfloat16", "float32")},

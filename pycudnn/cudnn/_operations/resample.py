@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from ctypes import c_double
+from math import prod
 from typing import Any
 
 from pycudnn._core import checks
@@ -65,6 +66,8 @@ class Resample(Operation):
         has_index = self._mode == "max" and is_channels_last
         if "index" in self._named and not (has_index and self._named["index"].dtype == "int8"):
             raise ArgumentTypeError("only mode='max' on channels-last tensors takes an index, and it must be int8")
+        if "index" in self._named and prod(self._window) > 128:
+            raise ArgumentError(f"window={self._window} has more than the 128 places that an int8 index can tell apart")
         needed = ("index",) if has_index else ("x", "y")
         if (self._direction, self._mode) == ("backward", "max") and not self._named.keys() >= {*needed}:
             raise ArgumentTypeError(f"in this layout, the gradient of mode='max' needs {' and '.join(needed)}")
