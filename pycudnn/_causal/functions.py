@@ -66,10 +66,10 @@ def causal_conv1d(
         options: only `verify` and `allocator` count.
     """
     with_states = checks.flag("return_final_states", return_final_states)
-    keywords = CausalForward, is_silu(activation), checked_dilation(dilation), with_states
+    fields = is_silu(activation), checked_dilation(dilation), with_states
     states = final_states_out if return_final_states else None
     arrays = [x, weight, bias, seq_idx, cu_seqlens, initial_states, out, states]
-    _FORWARD.invoke(arrays, keywords, 1.0, 0.0, stream, _usable(options))
+    run(CausalForward, arrays, fields, options, stream)
     return (arrays[-2], arrays[-1]) if return_final_states else arrays[-2]
 
 
@@ -99,8 +99,7 @@ def causal_conv1d_backward(
     for name, source, target in (("bias", bias, arrays[-2]), ("initial_states", initial_states, arrays[-1])):
         if source is None and target is not None:
             raise ArgumentError(f"out has an array for d{name}, but {name} is None")
-    keywords = CausalBackward, is_silu(activation), checked_dilation(dilation)
-    _BACKWARD.invoke(arrays, keywords, 1.0, 0.0, stream, _usable(options))
+    run(CausalBackward, arrays, (is_silu(activation), checked_dilation(dilation)), options, stream)
     return CausalGradients(*arrays[-4:])
 
 
@@ -127,15 +126,19 @@ def causal_conv1d_update(
         conv_state_indices: (batch,) distinct slots. A row whose slot does not exist gives zeros and changes nothing.
     """
     arrays = [x, conv_state, weight, bias, cache_seqlens, conv_state_indices, out]
-    _UPDATE.invoke(arrays, (CausalUpdate, is_silu(activation)), 1.0, 0.0, stream, _usable(options))
+    run(CausalUpdate, arrays, (is_silu(activation),), options, stream)
     return arrays[-1]
 
 
 def last_tokens(x: Any, cu_seqlens: Any, length: int, out: Any = None, options: Options | None = None) -> Any:
     """Of each sequence in a batch of 1, as states: zeros stand before a sequence that is shorter."""
-    keywords = CausalStates, False, 1, length
-    _STATES.invoke(arrays := [x, cu_seqlens, out], keywords, 1.0, 0.0, None, _usable(options))
+    run(CausalStates, arrays := [x, cu_seqlens, out], (False, 1, length), options)
     return arrays[-1]
+
+
+def run(operation_of: type, arrays: list[Any], fields: tuple[Any, ...], options: Any, stream: Any = None) -> Call:
+    """Runs an operation, given its fields after the first two. The outputs that it allocates are put in `arrays`."""
+    return _FUNCTIONS[operation_of].invoke(arrays, (operation_of, *fields), 1.0, 0.0, stream, _usable(options))
 
 
 def is_silu(activation: Any) -> bool:
@@ -173,9 +176,11 @@ def _function(required: str, optional: str) -> Function:
     return Function(required.split(), (), _bind, optional.split(), keyed=True, indices=INDICES)
 
 
-_FORWARD = _function("x weight", "bias seq_idx cu_seqlens initial_states out final_states_out")
-_BACKWARD = _function(
-    "x weight dy", "bias seq_idx cu_seqlens initial_states dfinal_states dx dweight dbias dinitial_states"
-)
-_UPDATE = _function("x conv_state weight", "bias cache_seqlens conv_state_indices out")
-_STATES = _function("x cu_seqlens", "final_states_out")
+_FUNCTIONS: dict[type, Function] = {
+    CausalForward: _function("x weight", "bias seq_idx cu_seqlens initial_states out final_states_out"),
+    CausalBackward: _function(
+        "x weight dy", "bias seq_idx cu_seqlens initial_states dfinal_states dx dweight dbias dinitial_states"
+    ),
+    CausalUpdate: _function("x conv_state weight", "bias cache_seqlens conv_state_indices out"),
+    CausalStates: _function("x cu_seqlens", "final_states_out"),
+}

@@ -59,8 +59,9 @@ select_conv_backend = _find("_C._select_conv_backend")
 memory_format_of_backend = _find("_C._conv_determine_backend_memory_format")
 are_functorch_transforms_active = _find("_C._are_functorch_transforms_active")
 active_dispatch_modes = _find("_C._len_torch_dispatch_stack")
+any_requires_grad = _find("_C._any_requires_grad")
+below_autograd = _find("_C._AutoDispatchBelowADInplaceOrView")
 has_storage = _find("_C._has_storage")
-is_zero_tensor = _find("Tensor._is_zerotensor")
 make_wrapper_subclass = _find("Tensor._make_wrapper_subclass")
 FakeTensor = _find("_subclasses.fake_tensor.FakeTensor")
 destroy_library = _find("library.Library._destroy")
@@ -113,8 +114,9 @@ def uncompiled(function: Function) -> Function:
 
 
 def never_compiled(function: Function) -> Function:
-    """The same for a kernel that the dispatcher calls, at no cost to a call."""
-    _set_strategy(function.__code__, _strategy(_action.SKIP, _action.SKIP))
+    """Keeps the compiler out of a function that it never inlines, such as a kernel, at no cost to a call."""
+    if IS_COMPLETE:
+        _set_strategy(function.__code__, _strategy(_action.SKIP, _action.SKIP))
     return function
 
 
@@ -129,6 +131,10 @@ FLAG_READERS = (
 FLOAT32_PRECISION = "_ZNK2at7Context16float32PrecisionENS_14Float32BackendENS_9Float32OpE"
 # What that returns, by number.
 PRECISIONS = ("none", "ieee", "tf32", "bf16")
+VERSIONING = (
+    "_ZN5torch8autograd4impl15version_counterERKN2at6TensorE",
+    "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
+)
 DIM_FROM_PYTHON = "_ZNK3c1010TensorImpl10dim_customEv"
 OPERATOR_DELETE = "_ZdlPv"
 CATCHING = ("__cxa_begin_catch", "__cxa_end_catch")

@@ -47,7 +47,11 @@ def enable(
         if (known := next((each for each in _recent if each.is_like(settings)), None)) is None:
             _recent.append(settings)
         _override.register(DOUBLE_BACKWARD, "Autograd")
-        for operator in (*kernels.OPERATORS, *(_norm.aten_operators() if takes_norms else ())):
+        for operator in (
+            kernels.CONVOLUTION,
+            kernels.CONVOLUTION_BACKWARD,
+            *(_norm.aten_operators() if takes_norms else ()),
+        ):
             if obstacle := _override.register(operator):
                 _warn_once(obstacle)
         restoring = ExitStack()

@@ -25,25 +25,25 @@ def is_observed() -> bool:
 
 def are_plain(*tensors: Any) -> bool:
     """Returns whether pycudnn's operators mean for these what aten's do."""
-    return (
-        private.IS_COMPLETE
-        and not is_transformed()
-        and all(
-            type(tensor) in _PLAIN_OR_EXPORTED_TYPES
-            and tensor.device.type == STATE.device_type
-            and tensor.layout == torch.strided
-            and not tensor.is_nested
-            and tensor.is_floating_point()
-            for tensor in tensors
-        )
-    )
+    if not private.IS_COMPLETE or is_transformed():
+        return False
+    is_gpu = STATE.device_type == "cuda"
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_OR_EXPORTED_TYPES or not (tensor.is_cuda if is_gpu else tensor.is_cpu):
+            return False
+        if tensor.layout != torch.strided or tensor.is_nested or not tensor.is_floating_point():
+            return False
+    return True
 
 
 def are_dispatched(*tensors: Tensor | None) -> bool:
-    """Returns whether a compiler, a tracer or a dispatch mode must see an operator on these."""
-    if torch.compiler.is_compiling() or is_observed():
+    """Returns whether a compiler, a tracer, a dispatch mode or a wrapper of a tensor must see an operator on these."""
+    if not private.IS_COMPLETE or torch.compiler.is_compiling() or is_observed():
         return True
-    return not all(tensor is None or _holds_its_values(tensor) for tensor in tensors)
+    for tensor in tensors:
+        if tensor is not None and not (type(tensor) in _PLAIN_TYPES and private.has_storage(tensor)):
+            return True
+    return False
 
 
 def need_gradient(*tensors: Any) -> bool:
@@ -51,14 +51,12 @@ def need_gradient(*tensors: Any) -> bool:
     return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors)
 
 
-def are_unobserved(*tensors: Tensor | None) -> bool:
-    """Returns whether neither autograd nor a compiler needs to see an operator on these."""
-    return not are_dispatched(*tensors) and not need_gradient(*tensors)
-
-
-def _holds_its_values(tensor: Tensor) -> bool:
-    return bool(
-        type(tensor) in _PLAIN_TYPES
-        and private.has_storage(tensor)
-        and not (tensor.is_neg() or private.is_zero_tensor(tensor))
-    )
+def are_unobserved(*tensors: Any) -> bool:
+    """Returns whether these are on the GPU or None, and neither autograd nor a compiler needs to see their operator."""
+    if are_dispatched(*tensors):
+        return False
+    is_gpu = STATE.device_type == "cuda"
+    for tensor in tensors:
+        if tensor is not None and not (tensor.is_cuda if is_gpu else tensor.is_cpu):
+            return False
+    return not (torch.is_grad_enabled() and private.any_requires_grad(*tensors))

@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any
 
 from pycudnn.problem import PerAxis
-from pycudnn.torch._conv.operators import count_for_torch, is_integer, operators_for
+from pycudnn.torch._conv.operators import OURS, count_for_torch, is_integer
 from pycudnn.torch._conv.second_derivative import ATEN
 from pycudnn.torch._override import Tensor
 from pycudnn.torch._routing import are_plain
@@ -99,7 +99,7 @@ def _shaped(like: Tensor, shape: Sequence[int]) -> Tensor:
 def _gradient(which: int, dy: Tensor, x: Tensor, w: Tensor, per_axis: Sequence[Any], groups: int) -> Tensor:
     lists = [list(each) if isinstance(each, Iterable) else [each] for each in per_axis]
     if are_plain(dy, x, w) and all(map(is_integer, chain(*lists, [groups]))):
-        backward = operators_for(dy, x, w).backward
+        backward = OURS.backward
     else:
         backward = ATEN.backward
         count_for_torch(dy)

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 import pycudnn.torch
-from pycudnn._causal import functions as _causal
+from pycudnn.torch._causal import operators
 from tests.support.frontend.common import serving
 from tools.causal import language_model
 
@@ -41,8 +41,8 @@ def own_convolution(model):
 
 def check(model, tokens, expected, uses_kernels):
     with (
-        mock.patch.object(_causal, "causal_conv1d_update", wraps=_causal.causal_conv1d_update) as step,
-        mock.patch.object(_causal, "causal_conv1d_backward", wraps=_causal.causal_conv1d_backward) as backward,
+        mock.patch.object(operators.update, "unrecorded", wraps=operators.update.unrecorded) as step,
+        mock.patch.object(operators.backward, "unrecorded", wraps=operators.backward.unrecorded) as backward,
     ):
         torch.testing.assert_close(results(model, tokens), expected, rtol=1e-3, atol=1e-4)
     assert step.called == backward.called == uses_kernels

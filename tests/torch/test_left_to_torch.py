@@ -174,6 +174,12 @@ def test_a_bias_gets_its_gradient_from_an_empty_batch(device, override):
     assert layer.bias.grad.tolist() == [0, 0, 0]
 
 
+def test_one_tensor_may_be_both_running_statistics(device):
+    x, unused = torch.randn(4, 3, 2, device=device), torch.ones(3, device=device)
+    normalize = partial(torch.nn.functional.batch_norm, x, unused, unused, training=True, momentum=0.0)
+    check([normalize], ({}, True))
+
+
 def run(program, device):
     preamble = f"import torch, pycudnn.torch; pycudnn.torch._state.STATE.device_type = device = {device!r}\n"
     return subprocess.run([sys.executable, "-c", f"{preamble}if True:{program}"], capture_output=True, text=True)
@@ -213,3 +219,25 @@ def test_a_result_that_does_not_fit_gives_torchs_error_and_nothing_else():
     """
     done = run(program, "cuda")
     assert (done.stdout, done.stderr) == ("out of memory\n", "")
+
+
+def test_ctrl_c_at_any_moment_of_a_call_that_needs_python_arrives_as_itself(device):
+    program = """
+        import signal
+        from pycudnn.torch._override import Outcome
+        pycudnn.torch._conv.kernels._run = lambda *_: Outcome(repeats=False)
+        x, w = torch.ones(0, 2, 5, device=device), torch.ones(2, 2, 3, device=device)
+        pycudnn.torch.enable()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        torch.conv1d(x, w)
+        for microseconds in range(100, 400):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, microseconds / 1e6)
+                for _ in range(100_000):
+                    torch.conv1d(x, w)
+                print("it was lost")
+            except KeyboardInterrupt:
+                pass
+    """
+    done = run(program, device)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")

@@ -13,6 +13,22 @@ static Entry *buckets[BUCKETS];
 static Word table_clock;
 static pthread_mutex_t table_lock = PTHREAD_MUTEX_INITIALIZER;
 
+static void lock_table(void) { pthread_mutex_lock(&table_lock); }
+
+static void unlock_table(void) { pthread_mutex_unlock(&table_lock); }
+
+// The threads that were using entries do not come along in a fork.
+static void unlock_table_in_child(void) {
+    for (int i = 0; i < BUCKETS; ++i)
+        for (Entry *entry = buckets[i]; entry; entry = entry->next)
+            if (entry->users) entry->users = 0;
+    unlock_table();
+}
+
+__attribute__((constructor)) static void prepare_for_forks(void) {
+    pthread_atfork(lock_table, unlock_table, unlock_table_in_child);
+}
+
 static Word hash_of(const Key *key) {
     Word hash = 0;
     for (Word i = 0; i < key->length; ++i) hash = (hash ^ key->words[i] ^ hash >> 32) * 0x9e3779b97f4a7c15u;
@@ -46,14 +62,14 @@ static bool is_due(const Entry *entry) {
 
 Entry *acquire(const Key *key, const Sizes *sizes) {
     const Word hash = hash_of(key);
-    pthread_mutex_lock(&table_lock);
+    lock_table();
     Entry *entry = buckets[hash % BUCKETS];
     while (entry && (entry->hash != hash || !serves(entry, key, sizes) || is_due(entry))) entry = entry->next;
     if (entry) {
         ++entry->users;
         entry->last_use = ++table_clock;
     }
-    pthread_mutex_unlock(&table_lock);
+    unlock_table();
     return entry;
 }
 
@@ -61,19 +77,19 @@ void release(Entry *entry) { --entry->users; }
 
 EXPORT void pycudnn_keep(Entry *entry) {
     entry->hash = hash_of(&entry->key);
-    pthread_mutex_lock(&table_lock);
+    lock_table();
     entry->last_use = ++table_clock;
     entry->next = buckets[entry->hash % BUCKETS];
     buckets[entry->hash % BUCKETS] = entry;
-    pthread_mutex_unlock(&table_lock);
+    unlock_table();
 }
 
 // Returns once no thread uses the entry, so that Python can free it and its program.
 EXPORT void pycudnn_forget(Entry *entry) {
-    pthread_mutex_lock(&table_lock);
+    lock_table();
     Entry **link = &buckets[entry->hash % BUCKETS];
     while (*link && *link != entry) link = &(*link)->next;
     if (*link) *link = entry->next;
-    pthread_mutex_unlock(&table_lock);
+    unlock_table();
     while (entry->users) sched_yield();
 }

@@ -52,6 +52,10 @@ typedef struct {
     // Which of the program's values each argument and each result gives, or ZERO if it gives none.
     uint8_t argument_slots[MOST_ARGUMENTS], result_slots[MOST_RESULTS];
     Form results[MOST_RESULTS], workspace;
+    // A bit for each argument that the program writes, and for each of those whose version a call advances.
+    Word written, versioned;
+    // If any argument is written, this has the bytes that each of the program's tensors spans.
+    Word extents[MOST_ARGUMENTS];
 } Work;
 
 typedef struct Entry {

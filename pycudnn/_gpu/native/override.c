@@ -10,10 +10,8 @@ enum { MOST_OPERATORS = 32 };
 Torch pycudnn_torch;
 EXPORT Operator pycudnn_operators[MOST_OPERATORS];
 
-// What Python is told about a call that has no entry, and what it answers.
+// What Python is told about a call that has no entry.
 typedef struct {
-    // If the call raised an exception, this is a tensor whose dim() raises it again.
-    Object raising;
     // Its length is 0 if the call is too odd to have an entry.
     Key key;
     // The key without the batch and the lengths. Its length is 0 unless x and dy are packed, contiguous sequences.
@@ -29,6 +27,7 @@ typedef struct {
     Word in_key[MOST_ARGUMENTS], values[MOST_ARGUMENTS];
     // What is still to be freed when the kernel ends, by a return or by an exception.
     bool owns_arguments;
+    Entry *entry;
     Tensor results[MOST_RESULTS];
 } Call;
 
@@ -128,6 +127,30 @@ static Entry *entry_for(Call *call, long settings) {
 
 // ---- Repeating a call ----
 
+static Tensor tensor_at(const Call *call, int argument) {
+    return call->op->arguments[argument] == 'T' ? (Tensor)call->stack[argument] : unboxed(call->stack[argument]);
+}
+
+// Python sees to a tensor that is copied on its first write, and to one that may overlap another.
+static bool may_write(const Call *call, const Work *work) {
+    const Word *starts = call->values, *extents = work->extents;
+    for (int i = 0; work->written >> i; ++i) {
+        void *data;
+        if (!(work->written >> i & 1) || !extents[i]) continue;
+        if (torch.get_mutable_data_ptr(tensor_at(call, i), &data) || (Word)data != starts[i]) return false;
+        for (int j = 0; j < MOST_ARGUMENTS; ++j)
+            if (j != i && extents[j] && starts[i] < starts[j] + extents[j] && starts[j] < starts[i] + extents[i])
+                return false;
+    }
+    return true;
+}
+
+// Autograd must learn of a write, in case it has saved the tensor.
+static void advance_versions(const Call *call, const Work *work) {
+    for (int i = 0; work->versioned >> i; ++i)
+        if (work->versioned >> i & 1 && *torch.version_counter(tensor_at(call, i))) torch.bump_version(tensor_at(call, i));
+}
+
 static bool allocate_at(const Work *work, const Form *form, Tensor *tensor, Word *address) {
     return allocate(form, work->device, tensor) && !torch.get_const_data_ptr(*tensor, (void **)address);
 }
@@ -148,6 +171,8 @@ static bool run(Call *call, const Work *work) {
     // A capture needs a handle of its own and keeps the program alive, which Python sees to.
     if (stream && (work->cuda->is_capturing(stream, &capture) || capture)) return false;
 
+    if (!may_write(call, work)) return false;
+
     const double one = 1;
     Word values[OPERANDS + MOST_OPERANDS] = {[STREAM] = (Word)stream, [CUDNN] = (Word)work->cudnn};
     memcpy(&values[ALPHA], &one, sizeof one);
@@ -164,6 +189,7 @@ static bool run(Call *call, const Work *work) {
     const bool has_memory = !work->workspace.axes || allocate_at(work, &work->workspace, &workspace, &values[WORKSPACE]);
     const bool done = has_memory && run_in_context(work, values);
     if (workspace) torch.delete_tensor(workspace);
+    if (done) advance_versions(call, work);
     return done;
 }
 
@@ -186,14 +212,19 @@ static bool run_resized(Call *call, const Entry *entry) {
     return run(call, &work);
 }
 
+static void release_entry(Call *call) {
+    if (call->entry) release(call->entry);
+    call->entry = NULL;
+}
+
 static bool repeat(Call *call, long settings) {
-    Entry *entry = entry_for(call, settings);
+    const Entry *entry = call->entry = entry_for(call, settings);
     if (!entry) return false;
     const bool is_ours = entry->work.program;
     atomic_long *counter = entry->counter;
     bool done = is_ours && (entry->span.words ? run_resized(call, entry) : run(call, &entry->work));
     // torch's kernel may throw, or call Python, which may forget the entry.
-    release(entry);
+    release_entry(call);
     if (!is_ours) done = pass_on(call->op, call->stack, call->results);
     if (done && counter) ++*counter;
     return done;
@@ -221,7 +252,7 @@ static void free_arguments(Call *call) {
     call->owns_arguments = false;
 }
 
-static void free_call(Call *call) { free_results(call), free_arguments(call); }
+static void free_call(Call *call) { release_entry(call), free_results(call), free_arguments(call); }
 
 static void ask_python(Call *call) {
     Word longer[MOST_ARGUMENTS + 1];
@@ -233,14 +264,13 @@ static void ask_python(Call *call) {
     const bool failed = torch.call_dispatcher(call->op->in_python, "", longer, TORCH_2_11);
     torch.check(!failed, __func__, __FILE__, __LINE__, "pycudnn's kernel failed in its call to Python");
     memcpy(call->results, longer, (size_t)call->op->results * sizeof(Word));
-    if (call->miss.raising) torch.ask_python_for_dim(call->miss.raising);
+    throw_saved_error();
 }
 
 // Whatever fails here is tried again by Python, which recovers or raises the proper exception.
 static void kernel(const Operator *op, Word *stack) {
     __attribute__((cleanup(free_call))) Call call;
-    call.op = op, call.stack = stack, call.owns_arguments = true;
-    call.miss.raising = NULL;
+    call.op = op, call.stack = stack, call.owns_arguments = true, call.entry = NULL;
     call.miss.key.length = call.miss.unsized.length = 0;
     memset(call.results, 0, sizeof call.results);
 

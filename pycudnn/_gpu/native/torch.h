@@ -28,21 +28,28 @@ typedef struct {
     int (*get_dim)(Tensor, int64_t *);
     int (*get_sizes)(Tensor, int64_t **), (*get_strides)(Tensor, int64_t **);
     int (*get_dtype)(Tensor, int32_t *), (*get_device_index)(Tensor, int32_t *);
-    int (*get_const_data_ptr)(Tensor, void **);
+    int (*get_const_data_ptr)(Tensor, void **), (*get_mutable_data_ptr)(Tensor, void **);
     int (*new_undefined)(Tensor *), (*delete_tensor)(Tensor);
     int (*list_size)(List, size_t *), (*list_get_item)(List, size_t, Word *), (*delete_list)(List);
     void (*check)(bool, const char *function, const char *file, uint32_t line, const char *message);
 
-    // The stable ABI cannot free a box or read torch's flags, and it prints every exception rather than pass it on.
+    // The stable ABI cannot free a box, read torch's flags or advance a version, and it prints every exception rather
+    // than pass it on.
     void (*delete_box)(void *);
-    Object flag_owner;
     bool (*flags[4])(Object owner);
     int (*float32_precision)(Object owner, int backend, int operation);
+    // The counter of an inference tensor is NULL.
+    const Object *(*version_counter)(Tensor);
+    void (*bump_version)(Tensor);
     int64_t (*ask_python_for_dim)(Object implementation);
     // The last parameter is an optional device for CUDA, and 0 for the host.
     Returned (*empty_strided)(Integers sizes, Integers strides, int8_t dtype, uint32_t device);
     void *(*begin_catch)(void *exception);
     void (*end_catch)(void);
+
+    Object flag_owner;
+    // The implementation of a tensor whose dim() raises the exception that python_errors.c has saved.
+    Object raising_tensor;
 } Torch;
 
 EXPORT extern Torch pycudnn_torch;
@@ -83,3 +90,6 @@ bool pass_on(const Operator *op, const Word *stack, Tensor *results);
 
 // Returns false, and prints nothing, if torch cannot allocate the tensor.
 bool allocate(const Form *form, int64_t device, Tensor *tensor);
+
+// Throws the exception that this thread's last call to Python raised, if it raised one.
+void throw_saved_error(void);

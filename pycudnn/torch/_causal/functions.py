@@ -8,12 +8,10 @@ import torch
 from pycudnn._causal import functions as _causal
 from pycudnn._causal.operation import CausalForward, CausalStates, CausalUpdate
 from pycudnn._core import checks
-from pycudnn._core import torch_private as private
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.torch._causal import operators, plain
 from pycudnn.torch._override import Tensor
-from pycudnn.torch._routing import are_plain, need_gradient
-from pycudnn.torch._state import STATE
+from pycudnn.torch._routing import are_plain, are_unobserved, need_gradient
 
 
 def causal_conv1d_fn(
@@ -118,19 +116,14 @@ def decode(
     use_kernels: bool = True,
 ) -> Tensor:
     """`causal_conv1d_update` without autocast. `use_kernels` is as for `convolve`."""
-    is_ours = use_kernels and not need_gradient(x, conv_state, weight, bias)
-    # The dispatcher would cost more than the whole step.
-    is_eager = not torch.compiler.is_compiling() and type(x) is type(conv_state) is torch.Tensor
-    if is_ours and is_eager and x.is_cuda and not private.active_dispatch_modes() and _are_ours(weight):
-        # Autograd must learn of the write, in case it has saved the state.
-        torch.autograd.graph.increment_version(conv_state)
-        inputs = x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices
-        return _causal.causal_conv1d_update(*inputs, options=STATE.settings.options)
+    arguments = x, conv_state, weight, bias, _causal.is_silu(activation), cache_seqlens, conv_state_indices
+    # The checks below would cost more than the whole step. The operation makes its own, on the first call of a kind.
+    if use_kernels and are_unobserved(x, conv_state, weight, bias, cache_seqlens, conv_state_indices):
+        return operators.update.unrecorded(*arguments)
     tensors = {"x": x, "conv_state": conv_state, "weight": weight, "bias": bias}
     tensors |= {"cache_seqlens": cache_seqlens, "conv_state_indices": conv_state_indices}
     _check_devices(tensors, required=3)
-    arguments = x, conv_state, weight, bias, _causal.is_silu(activation), cache_seqlens, conv_state_indices
-    if is_ours and _are_ours(x, conv_state, weight, bias):
+    if use_kernels and not need_gradient(x, conv_state, weight, bias) and _are_ours(x, conv_state, weight, bias):
         return operators.update(*arguments)
     _check_forms(CausalUpdate, tensors, has_limits=use_kernels)
     return plain.update(*arguments)

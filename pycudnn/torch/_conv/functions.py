@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from pycudnn.problem import PerAxis
-from pycudnn.torch._conv.operators import count_for_torch, is_integer, operators_for
+from pycudnn.torch._conv.operators import OURS, count_for_torch, is_integer
 from pycudnn.torch._override import Tensor
 from pycudnn.torch._routing import are_plain
 
@@ -121,16 +121,18 @@ def conv_transpose(
 
 
 def _convolve(rank: int, x: Tensor, *rest: Any) -> Tensor:
-    forward = operators_for(x, *rest[:2]).forward
     if x.dim() == rank + 2:
-        return forward(x, *rest)
-    return forward(x.unsqueeze(0), *rest).squeeze(0)
+        return OURS.forward(x, *rest)
+    return OURS.forward(x.unsqueeze(0), *rest).squeeze(0)
 
 
 def per_axis(rank: int, *arguments: Any) -> list[list[int]] | None:
     """Each with one integer per axis, or None if any is something else."""
     expanded = []
     for argument in arguments:
+        if type(argument) is int:
+            expanded.append([argument] * rank)
+            continue
         values = list(argument) if isinstance(argument, (tuple, list)) else [argument]
         if len(values) not in (1, rank) or not all(map(is_integer, values)):
             return None

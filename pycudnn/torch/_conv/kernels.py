@@ -5,6 +5,7 @@ left to torch too, so that the error is the one that the program expects.
 """
 
 from collections.abc import Hashable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -42,14 +43,14 @@ class Geometry(NamedTuple):
 
 def convolution(settings: Settings, flags: Flags, x: Tensor, w: Tensor, bias: Tensor | None, *geometry: Any) -> Outcome:
     """`geometry` is stride, padding, dilation, transposed, output_padding and groups."""
-    return _counted(_run(_FORWARD, settings, flags, w, [x, w, bias, None], *geometry))
+    return _run(_FORWARD, settings, flags, w, [x, w, bias, None], *geometry)
 
 
 def convolution_backward(
     settings: Settings, flags: Flags, dy: Tensor, x: Tensor, w: Tensor, _bias_sizes: Any, *rest: Any
 ) -> Outcome:
     """`rest` is the geometry, and then which of (dx, dw, db) are needed."""
-    return _counted(_run(_BACKWARD, settings, flags, w, [dy, x, w, None, None, None], *rest))
+    return _run(_BACKWARD, settings, flags, w, [dy, x, w, None, None, None], *rest)
 
 
 class Fused(NamedTuple):
@@ -84,11 +85,6 @@ def layer_key(
 ) -> Hashable:
     per_axis = (*stride,), (*padding,), (*dilation,), (*output_padding,)
     return *per_axis, transposed, groups, (*need,), activation, negative_slope
-
-
-def _counted(outcome: Outcome) -> Outcome:
-    STATE.counts["torch" if outcome.call is None else "pycudnn"] += 1
-    return outcome
 
 
 def _run(function: Function, settings: Settings, flags: Flags, w: Tensor, arrays: list[Any], *layer: Any) -> Outcome:
@@ -155,21 +151,21 @@ _FORWARD = Function(("x", "w"), ("y",), _bind, optional=("bias",), keyed=True, r
 _FUSED = Function(("x", "w"), ("y",), _bind, optional=("bias", "residual"), keyed=True, resizes=True)
 _BACKWARD = Function(("dy", "x", "w"), ("dx", "dw", "db"), _bind, keyed=True, resizes=True)
 
-OPERATORS = (
-    Operator(
-        "aten::convolution",
-        convolution,
-        {"input": "x", "weight": "w", "bias": "bias"},
-        ("y",),
-        is_counted=True,
-        resizes=True,
-    ),
-    Operator(
-        "aten::convolution_backward",
-        convolution_backward,
-        {"grad_output": "dy", "input": "x", "weight": "w"},
-        ("dx", "dw", "db"),
-        is_counted=True,
-        resizes=True,
-    ),
+CONVOLUTION = Operator(
+    "aten::convolution",
+    convolution,
+    {"input": "x", "weight": "w", "bias": "bias"},
+    ("y",),
+    attrgetter("is_enabled"),
+    is_counted=True,
+    resizes=True,
+)
+CONVOLUTION_BACKWARD = Operator(
+    "aten::convolution_backward",
+    convolution_backward,
+    {"grad_output": "dy", "input": "x", "weight": "w"},
+    ("dx", "dw", "db"),
+    attrgetter("is_enabled"),
+    is_counted=True,
+    resizes=True,
 )

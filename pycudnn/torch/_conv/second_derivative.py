@@ -1,6 +1,7 @@
 """The derivative of `convolution_backward`, from three differentiable calls whatever the number of groups."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -51,4 +52,4 @@ def _double_backward(_settings: Settings, _flags: Flags, *arguments: Any) -> Out
 
 
 # Autograd calls this for the second derivative, and torch's own kernel loops over the groups.
-DOUBLE_BACKWARD = Operator("aten::_convolution_double_backward", _double_backward)
+DOUBLE_BACKWARD = Operator("aten::_convolution_double_backward", _double_backward, is_on=attrgetter("is_enabled"))

@@ -72,12 +72,14 @@ def _operator(name: str) -> Operator:
     results = _BACKWARD if is_backward else _FORWARD
     layer_of = _group_norm if "group" in name else _batch_norm
     kernel = partial(_kernel, f"aten::{name}", names, operands, results, layer_of)
-    return Operator(f"aten::{name}", kernel, operands, results, attrgetter("norms"))
+    return Operator(f"aten::{name}", kernel, operands, results, attrgetter("norms"), advances_versions=False)
 
 
 def aten_operators() -> list[Operator]:
     """An instance norm reaches those of a batch norm. bfloat16 data never goes to cuDNN's."""
-    libraries = ("native", "cudnn") if STATE.device_type == "cuda" and torch.version.cuda else ("native",)
+    if STATE.device_type == "cuda" and not torch.version.cuda:
+        return []  # A build without CUDA has no kernels to replace.
+    libraries = ("native", "cudnn") if STATE.device_type == "cuda" else ("native",)
     forwards = (*(f"{library}_batch_norm" for library in libraries), "native_group_norm")
     return [_operator(name + ending) for name in forwards for ending in ("", "_backward")]
 
@@ -111,7 +113,10 @@ def _kernel(
         return Outcome()
     given |= {slot: each for slot, each, is_wanted in zip(result_slots, results, has_data, strict=False) if is_wanted}
     arrays = [given["x"], *map(given.get, _SLOTS)]
-    call = attempt(_NORM, settings, settings.options or flags.options(), arrays, layer, momentum)
+    try:
+        call = attempt(_NORM, settings, settings.options or flags.options(), arrays, layer, momentum)
+    except ArgumentError:
+        return Outcome(repeats=False)  # The running statistics overlap another argument, which torch allows.
     return call if isinstance(call, Outcome) else Outcome(tuple(results), call)
 
 

@@ -18,7 +18,7 @@ from pycudnn._norm.binding import Layer, bound, problem_of
 from pycudnn._norm.problem import GRADIENTS, NEW_RUNNING, STATISTICS
 from pycudnn.torch import _override
 from pycudnn.torch._override import Operator, Outcome, Tensor
-from pycudnn.torch._state import STATE, Flags, Settings
+from pycudnn.torch._state import Flags, Settings
 
 # An operator takes an activation's place in this list. Exported programs hold those numbers.
 ACTIVATION_CODES = (None, *ACTIVATIONS)
@@ -125,15 +125,8 @@ def _define(
 ) -> Any:
     _library.define(f"{name}({schema}) -> ({', '.join(['Tensor'] * len(results))})", tags=torch.Tag.pt2_compliant_tag)
     slots = {each: each for each in (*Inputs._fields[:6], *BackwardInputs._fields[:9])} | {"momentum": "alpha"}
-    operator = Operator(f"pycudnn::{name}", kernel, slots, results, is_on=lambda _: True)
-
-    def on_any_device(x: Tensor, *others: Any) -> Any:
-        # From the first call on a GPU, the override serves that device.
-        if x.device.type == STATE.device_type and not _override.is_registered(operator):
-            _override.register(operator)
-        return kernel(STATE.settings, Flags.now(), x, *others).result
-
-    _library.impl(name, private.uncompiled(on_any_device), "CompositeExplicitAutograd")
+    operator = Operator(f"pycudnn::{name}", kernel, slots, results, advances_versions=False)
+    _library.impl(name, private.uncompiled(_override.default_kernel(operator)), "CompositeExplicitAutograd")
     torch.library.register_fake(operator.overload, fake, lib=_library)
     return operator.overload
 

@@ -1,11 +1,10 @@
 """Writes the entries by which C repeats a call without Python, and owns their memory."""
 
 import ctypes
-import os
-import weakref
 from collections.abc import Sequence
 from ctypes import Structure, c_int64, c_long, c_uint8, c_uint64, c_void_p
-from functools import cache
+from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -48,6 +47,7 @@ class _Work(Structure):
         *((name, c_void_p) for name in ("program", "cudnn", "context", "cuda")),
         *(("device", c_int64), ("argument_slots", c_uint8 * MOST_ARGUMENTS), ("result_slots", c_uint8 * MOST_RESULTS)),
         *(("results", _Form * MOST_RESULTS), ("workspace", _Form)),
+        *(("written", c_uint64), ("versioned", c_uint64), ("extents", c_uint64 * MOST_ARGUMENTS)),
     )
 
 
@@ -59,9 +59,9 @@ class _Entry(Structure):
 
 
 class Miss(Structure):
-    """What override.c says of a call that has no entry."""
+    """override.c passes this with a call that has no entry."""
 
-    _fields_ = (("raising", c_void_p), ("key", _Key), ("unsized", _Key))
+    _fields_ = (("key", _Key), ("unsized", _Key))
 
     def is_under(self, settings: Settings, flags: Flags) -> bool:
         """Returns whether the key is for these. Another thread may have changed either since C read them."""
@@ -74,15 +74,12 @@ class _Kept:
     """Owns an entry of the table, and keeps what the entry points into alive until no thread is using it."""
 
     def __init__(self, entry: _Entry, call: GpuCall | None, span: Span | None) -> None:
-        self.entry, self.call, loaded = entry, call, native.require()
-        weakref.finalize(self, _forget, loaded, entry, (call, call and call.demand, span), os.getpid()).atexit = False
-        loaded.pycudnn_keep(ctypes.byref(entry))
+        self.entry, self.call, self._pointed_into = entry, call, (call and call.demand, span)
+        self._forget = partial(native.require().pycudnn_forget, ctypes.byref(entry))
+        native.require().pycudnn_keep(ctypes.byref(entry))
 
-
-def _forget(loaded: ctypes.CDLL, entry: _Entry, _pointed_into: object, process: int) -> None:
-    if os.getpid() != process:
-        entry.users = 0  # The threads that were using it did not come along in the fork.
-    loaded.pycudnn_forget(ctypes.byref(entry))
+    # This runs no Python code, so Ctrl-C cannot leave the entry in the table while its memory is freed.
+    __del__ = property(attrgetter("_forget"))
 
 
 _entries = Cache[_Kept](4096, "torch's calls", last_use=lambda kept: kept.entry.last_use)
@@ -96,6 +93,7 @@ def keep(operator: Operator, miss: Miss, arguments: Sequence[Any], outcome: Outc
             return
         slots = [operator.operands.get(each.name, "") for each in private.schema_of(operator.overload).arguments]
         entry.work = _work(call, slots, operator.results, outcome.result)
+        _describe_writes(entry.work, call, slots, arguments, operator.advances_versions)
         entry.due_ns = ctypes.addressof(demand.due_ns) if (demand := call.demand) else None
         if call.resizer and miss.unsized.length:
             batch, _, length = arguments[slots.index("x")].shape
@@ -106,8 +104,8 @@ def keep(operator: Operator, miss: Miss, arguments: Sequence[Any], outcome: Outc
             ranges = ((each[0], each[-1], each.step) for each in span[:3])
             entry.span = _Span(*ranges, *others, len(call.replay.code))
     assert call is None or isinstance(call, GpuCall)
-    if operator.is_counted:
-        entry.counter = ctypes.addressof(STATE.native_counts["pycudnn" if call else "torch"])
+    if counter := operator.counter_for(outcome):
+        entry.counter = ctypes.addressof(STATE.native_counts[counter])
     key = *entry.key.words[: entry.key.length], span and span[:3]
     # A call that has an entry comes here under capture, for a review of its demand, or when memory ran out.
     if (kept := _entries.get(key)) is None or kept.call is not call or kept.entry.due_ns != entry.due_ns:
@@ -126,6 +124,19 @@ def _work(call: GpuCall, argument_slots: Sequence[str], result_slots: Sequence[s
     if replay.workspace_bytes:
         work.workspace = _Form(1, _dtype_number(torch.uint8), (replay.workspace_bytes,), (1,))
     return work
+
+
+def _describe_writes(
+    work: _Work, call: GpuCall, slots: Sequence[str], arguments: Sequence[Any], advances_versions: bool
+) -> None:
+    """Tells C which arguments the program writes, so that it can guard them as the call itself does."""
+    tensors = {at: each for at, each in enumerate(arguments) if slots[at] and isinstance(each, torch.Tensor)}
+    work.written = sum(1 << at for at in tensors if slots[at] in call.results)
+    work.versioned = work.written if advances_versions else 0
+    for at, tensor in tensors.items():
+        if work.written and tensor.numel():
+            last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            work.extents[at] = (last + 1) * tensor.element_size()
 
 
 @cache

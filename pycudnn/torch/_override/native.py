@@ -1,10 +1,9 @@
-"""override.c as an operator's kernel: its row in the table, and the way back to Python for a call that has no entry."""
+"""Makes override.c an operator's kernel: writes its row in the table, and the way back to Python for a new call."""
 
 import ctypes
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from ctypes import Structure, c_char_p, c_int64, c_long, c_void_p
+from ctypes import PYFUNCTYPE, Structure, c_char_p, c_int64, c_long, c_void_p, py_object
 from functools import cache
 from typing import Any
 
@@ -14,7 +13,7 @@ from pycudnn._core import torch_private as private
 from pycudnn._gpu import native
 from pycudnn.errors import UnavailableError
 from pycudnn.torch._override import entries
-from pycudnn.torch._override.operator import Operator, Outcome
+from pycudnn.torch._override.operator import Operator
 from pycudnn.torch._state import STATE, Flags, Settings
 
 
@@ -27,13 +26,14 @@ class _Row(Structure):
 
 
 _MOST_OPERATORS, _OFF = 32, -1
-_SCALARS, _CONVENTIONS = 1, {"convolution": 2, "convolution_backward": 3}
+_NO_FUNCTION, _SCALARS, _CONVENTIONS = 0, 1, {"convolution": 2, "convolution_backward": 3}
 _LETTERS = {"Tensor": "T", "Tensor?": "t", "int[]": "L", "int[]?": "l", "bool[]": "M", "bool": "B", "int": "I"}
 _LETTERS |= {"float": "D"}
 _STABLE_FUNCTIONS = (
     *("aoti_torch_library_init_impl", "torch_library_impl", "torch_call_dispatcher", "aoti_torch_is_defined"),
     *(f"aoti_torch_get_{name}" for name in ("dim", "sizes", "strides", "dtype", "device_index")),
-    *("torch_get_const_data_ptr", "aoti_torch_new_uninitialized_tensor", "aoti_torch_delete_tensor_object"),
+    *("torch_get_const_data_ptr", "torch_get_mutable_data_ptr"),
+    *("aoti_torch_new_uninitialized_tensor", "aoti_torch_delete_tensor_object"),
     *("torch_list_size", "torch_list_get_item", "torch_delete_list", "aoti_torch_check"),
 )
 
@@ -41,27 +41,28 @@ _STABLE_FUNCTIONS = (
 _rows: dict[Operator, _Row] = {}
 
 
-def register(operator: Operator, theirs: Callable[..., Any], undo: ExitStack) -> None:
+def register(operator: Operator, fallback: Callable[..., Any], undo: ExitStack) -> None:
     """Raises UnavailableError, with nothing registered, if C cannot serve."""
-    loaded, functions = native.require(), _functions(STATE.device_type)
-    (c_void_p * len(functions)).in_dll(loaded, "pycudnn_torch")[:] = functions
+    loaded, addresses = native.require(), _torch_addresses(STATE.device_type)
+    (c_void_p * len(addresses)).in_dll(loaded, "pycudnn_torch")[:] = addresses
     delete_library = private.c_function("aoti_torch_delete_library_object")
-    _raising_tensor()
 
     schema, helper = private.schema_of(operator.overload), f"_first_{operator.space}_{operator.short_name}"
-    types = {argument.name: _spelled(argument.type) for argument in schema.arguments}
+    types, results = {each.name: _type_name(each.type) for each in schema.arguments}, len(schema.returns)
     if operator not in _rows:
         _rows[operator] = (_Row * _MOST_OPERATORS).in_dll(loaded, "pycudnn_operators")[len(_rows)]
-    _describe(operator, _rows[operator], types, len(schema.returns), f"pycudnn::{helper}")
+    _describe(operator, _rows[operator], types, results, f"pycudnn::{helper}")
 
     helpers = torch.library.Library("pycudnn", "FRAGMENT")
     undo.callback(private.destroy_library, helpers)
     parameters = "".join(f"{kind} {name}, " for name, kind in types.items())
-    helpers.define(f"{helper}({parameters}int miss) -> ({', '.join(['Tensor'] * len(schema.returns))})")
+    helpers.define(f"{helper}({parameters}int miss) -> ({', '.join(['Tensor'] * results)})")
     helpers.impl(helper, torch.library.fallthrough_kernel, "Autograd")
-    # torch warns of one override in a process. Here Python can filter that; from C it would go to stderr.
-    for _ in range(2):
-        helpers.impl(helper, _first_call(operator, theirs), "CompositeExplicitAutograd", allow_override=True)
+    kernel = _kernel_for_misses(operator, fallback, results)
+    helpers.impl(helper, kernel, "CompositeExplicitAutograd")
+    if operator.space == "aten":
+        # torch warns of one override in a process. Here Python can filter that; from C it would go to stderr.
+        helpers.impl(helper, kernel, "CompositeExplicitAutograd", allow_override=True)
 
     library = c_void_p()
     undo.callback(delete_library, library)
@@ -75,10 +76,10 @@ def announce(settings: Settings) -> None:
         row.settings = settings.number if operator.is_on(settings) else _OFF
 
 
-def _spelled(kind: Any) -> str:
+def _type_name(kind: Any) -> str:
     """Returns an argument's type as a schema writes it, with plain integers for symbolic ones."""
     if isinstance(kind, (torch.OptionalType, torch.ListType)):
-        return _spelled(kind.getElementType()) + ("?" if isinstance(kind, torch.OptionalType) else "[]")
+        return _type_name(kind.getElementType()) + ("?" if isinstance(kind, torch.OptionalType) else "[]")
     return str(kind)
 
 
@@ -91,61 +92,48 @@ def _describe(operator: Operator, row: _Row, types: dict[str, str], results: int
     )
     row.arguments, row.results, row.in_python = "".join(letters).encode(), results, in_python.encode()
     row.x, row.dy = (slots.index(name) if operator.resizes and name in slots else -1 for name in ("x", "dy"))
-    row.convention = 0
     # Without torch's C++ function, the calls that are left to it go through Python.
-    with suppress(UnavailableError):
-        row.torchs_kernel = private.kernel_address(operator.short_name, STATE.device_type)
-        row.convention = _CONVENTIONS.get(operator.short_name, _SCALARS)
+    row.convention = _NO_FUNCTION
+    if operator.aten_name:
+        with suppress(UnavailableError):
+            name = operator.aten_name.removeprefix("aten::")
+            row.torchs_kernel = private.kernel_address(name, STATE.device_type)
+            row.convention = _CONVENTIONS.get(name, _SCALARS)
     announce(STATE.settings)
 
 
 @cache
-def _functions(device_type: str) -> list[int | None]:
+def _torch_addresses(device_type: str) -> list[int | None]:
+    """Returns the fields of the struct that torch.h calls Torch."""
     (context := private.c_function(private.GLOBAL_CONTEXT)).restype = c_void_p
     # No CUDA tensor will ever come to a build without CUDA.
     empty = private.EMPTY_STRIDED[device_type if torch.version.cuda else "cpu"]
-    others = *private.FLAG_READERS, private.FLOAT32_PRECISION, private.DIM_FROM_PYTHON, empty, *private.CATCHING
-    return [
-        *map(private.c_address, (*_STABLE_FUNCTIONS, private.OPERATOR_DELETE)),
-        context(),
-        *map(private.c_address, others),
-    ]
+    names = (
+        *(*_STABLE_FUNCTIONS, private.OPERATOR_DELETE, *private.FLAG_READERS, private.FLOAT32_PRECISION),
+        *(*private.VERSIONING, private.DIM_FROM_PYTHON, empty, *private.CATCHING),
+    )
+    return [*map(private.c_address, names), context(), private.impl_address_of(_raising_tensor())]
 
 
-def _first_call(operator: Operator, theirs: Callable[..., Any]) -> Callable[..., Any]:
-    results = len(private.schema_of(operator.overload).returns)
+def _kernel_for_misses(operator: Operator, fallback: Callable[..., Any], results: int) -> Any:
+    """Returns the function that computes a call which has no entry, and adds one. C throws its exceptions."""
 
     @private.never_compiled
     def kernel(*given: Any) -> Any:
         arguments, miss = given[:-1], entries.Miss.from_address(given[-1])
-        try:
-            settings, flags = STATE.settings, Flags.now()
-            outcome = operator.kernel(settings, flags, *arguments) if operator.is_on(settings) else Outcome()
-            result = theirs(*arguments) if outcome.result is None else outcome.result
-            if outcome.repeats and miss.is_under(settings, flags):
-                entries.keep(operator, miss, arguments, outcome, settings)
-        except BaseException as error:
-            _errors[threading.get_ident()] = error
-            miss.raising = private.impl_address_of(_raising_tensor())
-            return None if results == 1 else (None,) * results
+        settings, flags = STATE.settings, Flags.now()
+        result, outcome = operator.run(settings, flags, fallback, arguments)
+        if outcome.repeats and miss.is_under(settings, flags):
+            entries.keep(operator, miss, arguments, outcome, settings)
         return result
 
-    return kernel
-
-
-# The exception that is on its way through C, by thread.
-_errors: dict[int, BaseException] = {}
+    saving_errors = PYFUNCTYPE(py_object, py_object)(("pycudnn_saving_errors", native.require()))
+    return saving_errors((kernel, (None,) * results if results > 1 else None))
 
 
 @cache
 def _raising_tensor() -> Any:
-    """torch's stable ABI turns every exception into a status. So Python holds its exception back, and C then asks
-    this tensor for its dim() by a C++ function, which lets the exception through to the caller unchanged.
-    """
-
-    @private.never_compiled
-    def raise_held_back(*_: Any, **__: Any) -> None:
-        raise _errors.pop(threading.get_ident())
-
-    raising = type("Raising", (torch.Tensor,), {"__torch_dispatch__": classmethod(raise_held_back)})
+    """Returns a tensor whose dim() raises the exception that python_errors.c has saved."""
+    raise_saved = PYFUNCTYPE(py_object)(("pycudnn_error_raiser", native.require()))()
+    raising = type("Raising", (torch.Tensor,), {"__torch_dispatch__": classmethod(raise_saved)})
     return private.make_wrapper_subclass(raising, (0,), device="cpu", dispatch_sizes_strides_policy="sizes")

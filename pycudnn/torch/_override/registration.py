@@ -16,45 +16,62 @@ import torch
 from pycudnn._core import torch_private as private
 from pycudnn.errors import UnavailableError
 from pycudnn.torch._override import native
-from pycudnn.torch._override.operator import Operator
+from pycudnn.torch._override.operator import Operator, overload_of
 from pycudnn.torch._state import STATE, Flags
 
 _lock = threading.RLock()
-# For each operator that is registered, what would take its kernel out again.
+# For each operator that is registered, this has what would take its kernel out again.
 _registered: dict[Operator, ExitStack] = {}
 _originals: dict[str, Callable[..., Any]] = {}
 
 
 def register(operator: Operator, key_prefix: str = "") -> UnavailableError | None:
     """Returns why C cannot be the kernel, if it cannot. With a prefix to its dispatch key, Python always is."""
+    if operator in _registered:
+        return None
     with _lock, ExitStack() as undo, warnings.catch_warnings():
         if operator in _registered:
             return None
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         device_key, obstacle = STATE.device_type.upper(), None
         key = key_prefix + device_key
-        theirs = partial(torch.library.get_kernel(operator.name, key).call_boxed, private.key_set(device_key, key))
+        replaced = partial(torch.library.get_kernel(operator.name, key).call_boxed, private.key_set(device_key, key))
+        fallback = partial(_run_original, operator.same_as) if operator.same_as else replaced
         try:
             if not key_prefix:
-                _originals[operator.name] = theirs
-                native.register(operator, theirs, undo)
+                _originals[operator.name] = replaced
+                undo.callback(_originals.pop, operator.name)
+                native.register(operator, fallback, undo)
         except UnavailableError as error:
             obstacle = error
         if key_prefix or obstacle:
             library = torch.library.Library(operator.space, "IMPL")
             undo.callback(private.destroy_library, library)
-            library.impl(operator.short_name, _in_python(operator, theirs), key)
+            library.impl(operator.short_name, _python_kernel(operator, fallback), key)
         _registered[operator] = undo.pop_all()
         return obstacle
 
 
-def is_registered(operator: Operator) -> bool:
-    return operator in _registered
+def default_kernel(operator: Operator) -> Callable[..., Any]:
+    """Returns the kernel that one of pycudnn's own operators is defined with, for every device.
+
+    Its first call on a GPU registers the override, which serves that device from then on.
+    """
+
+    def kernel(*arguments: Any) -> Any:
+        if any(isinstance(each, torch.Tensor) and each.device.type == STATE.device_type for each in arguments):
+            register(operator)
+        elif operator.same_as:
+            STATE.counts["torch"] += operator.is_counted
+            return overload_of(operator.same_as)(*arguments)
+        return operator.run(STATE.settings, Flags.now(), partial(_run_original, operator.same_as), arguments)[0]
+
+    return kernel
 
 
 def original(name: str) -> Callable[..., Any]:
-    """Returns the kernel whose place that of a registered operator has taken."""
-    return _originals[name]
+    """Returns the kernel that an operator has without pycudnn."""
+    return _originals.get(name) or overload_of(name)
 
 
 def announce() -> None:
@@ -70,11 +87,13 @@ def unregister() -> None:
             _registered.popitem()[1].close()
 
 
-def _in_python(operator: Operator, theirs: Callable[..., Any]) -> Callable[..., Any]:
+def _run_original(name: Any, *arguments: Any) -> Any:
+    return original(name)(*arguments)
+
+
+def _python_kernel(operator: Operator, fallback: Callable[..., Any]) -> Callable[..., Any]:
     @private.never_compiled
     def kernel(*arguments: Any) -> Any:
-        settings = STATE.settings
-        result = operator.kernel(settings, Flags.now(), *arguments).result if operator.is_on(settings) else None
-        return theirs(*arguments) if result is None else result
+        return operator.run(STATE.settings, Flags.now(), fallback, arguments)[0]
 
     return kernel

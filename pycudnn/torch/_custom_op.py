@@ -1,0 +1,67 @@
+"""A `CustomOp` is an operator of pycudnn's own, which compilers can take and which the override serves."""
+
+from collections.abc import Callable
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+
+from pycudnn._core import torch_private as private
+from pycudnn.torch import _override
+from pycudnn.torch._override import Operator
+from pycudnn.torch._routing import are_dispatched
+
+
+class Derivative(NamedTuple):
+    """These are the two functions that `torch.library.register_autograd` takes."""
+
+    setup_context: Callable[..., None]
+    backward: Callable[..., Any]
+
+
+class CustomOp:
+    """Defines an operator. Calling it with the schema's arguments takes the cheapest way that is right.
+
+    `fake` gives results of the right forms for a compiler. Without a derivative, a backward pass raises an error.
+    """
+
+    def __init__(
+        self, operator: Operator, schema: str, fake: Callable[..., Any], derivative: Derivative | None = None
+    ) -> None:
+        parameters = torch.parse_schema(operator.name + schema).arguments
+        mutated = [each.name for each in parameters if each.is_write]
+        kernel = _override.default_kernel(operator)
+        definition = torch.library.custom_op(operator.name, kernel, mutates_args=mutated, schema=schema)
+        definition.register_fake(fake)
+        self._operator, self._overload = operator, operator.overload
+        self._are_tensors = [str(each.type) in ("Tensor", "Optional[Tensor]") for each in parameters]
+        self._bare, self._recorded = self._overload.op, self._overload
+        if derivative:
+            definition.register_autograd(derivative.backward, setup_context=derivative.setup_context)
+            self._recorded = self._autograd_function(derivative)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if torch.compiler.is_compiling() or are_dispatched(*compress(arguments, self._are_tensors)):
+            return self._overload(*arguments)
+        if torch.is_grad_enabled() and private.any_requires_grad(*arguments):
+            return self._recorded(*arguments)
+        return self.unrecorded(*arguments)
+
+    @private.never_compiled
+    def unrecorded(self, *arguments: Any) -> Any:
+        """Skips the operator's kernels for autograd, which are in Python and cost several times a launch."""
+        _override.register(self._operator)
+        with private.below_autograd():
+            return self._bare(*arguments)
+
+    def _autograd_function(self, derivative: Derivative) -> Any:
+        @private.never_compiled
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            derivative.setup_context(ctx, arguments, result := self.unrecorded(*arguments))
+            return result
+
+        name = "Pycudnn" + self._operator.short_name.title().replace("_", "")
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(derivative.backward)}
+        function: Any = type(name, (torch.autograd.Function,), methods)
+        # `Function.apply` only adds care for the wrappers of `torch.func`, which never come this way.
+        return super(torch.autograd.Function, function).apply
