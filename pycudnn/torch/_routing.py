@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from pycudnn._core import torch_private as private
 from pycudnn.torch._override import Tensor
@@ -38,7 +39,7 @@ def are_plain(*tensors: Any) -> bool:
 
 def are_dispatched(*tensors: Tensor | None) -> bool:
     """Returns whether a compiler, a tracer, a dispatch mode or a wrapper of a tensor must see an operator on these."""
-    if not private.IS_COMPLETE or torch.compiler.is_compiling() or is_observed():
+    if not private.IS_COMPLETE or is_compiling() or is_observed():
         return True
     for tensor in tensors:
         if tensor is not None and not (type(tensor) in _PLAIN_TYPES and private.has_storage(tensor)):
@@ -53,10 +54,14 @@ def need_gradient(*tensors: Any) -> bool:
 
 def are_unobserved(*tensors: Any) -> bool:
     """Returns whether these are on the GPU or None, and neither autograd nor a compiler needs to see their operator."""
-    if are_dispatched(*tensors):
+    if not private.IS_COMPLETE or is_compiling() or is_observed():
         return False
-    is_gpu = STATE.device_type == "cuda"
+    is_gpu, records = STATE.device_type == "cuda", torch.is_grad_enabled()
     for tensor in tensors:
-        if tensor is not None and not (tensor.is_cuda if is_gpu else tensor.is_cpu):
+        if tensor is None:
+            continue
+        if type(tensor) not in _PLAIN_TYPES or not (tensor.is_cuda if is_gpu else tensor.is_cpu):
             return False
-    return not (torch.is_grad_enabled() and private.any_requires_grad(*tensors))
+        if records and tensor.requires_grad:
+            return False
+    return True
