@@ -1,4 +1,4 @@
-"""pycudnn's activations as torch computes them."""
+"""Computes pycudnn's activations with torch's functions."""
 
 from torch.nn import functional
 

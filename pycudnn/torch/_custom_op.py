@@ -51,7 +51,7 @@ class CustomOp:
     def unrecorded(self, *arguments: Any) -> Any:
         """Skips the operator's kernels for autograd, which are in Python and cost several times a launch."""
         _override.register(self._operator)
-        with private.below_autograd():
+        with private.below_inplace_or_view():
             return self._bare(*arguments)
 
     def _autograd_function(self, derivative: Derivative) -> Any:
@@ -64,4 +64,5 @@ class CustomOp:
         methods = {"forward": staticmethod(forward), "backward": staticmethod(derivative.backward)}
         function: Any = type(name, (torch.autograd.Function,), methods)
         # `Function.apply` only adds care for the wrappers of `torch.func`, which never come this way.
-        return super(torch.autograd.Function, function).apply
+        base: Any = super(torch.autograd.Function, function)
+        return base.apply

@@ -1,4 +1,4 @@
-"""`enable` and `disable`: pycudnn's kernels in the place of torch's, in its dispatcher.
+"""`enable` puts pycudnn's kernels in the place of torch's, in its dispatcher, and `disable` turns them off.
 
 Everything above the device's kernel stays torch's: autocast, autograd, functorch and the compiler.
 """

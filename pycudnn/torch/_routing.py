@@ -1,4 +1,4 @@
-"""Which way a call must take: to torch's own function, through the dispatcher, or straight to the kernel."""
+"""Tells which way a call must take: to torch's own function, through autograd, or straight to the kernel."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The settings and counts of the process. None is per thread, since backward runs on threads of autograd's."""
+"""Holds the process's settings and counts. None is per thread, since backward passes run on autograd's threads."""
 
 import ctypes
 import itertools
@@ -19,7 +19,7 @@ Only = Callable[[Problem], bool]
 
 @dataclass(frozen=True, eq=False)
 class Settings:
-    """What `enable` or `disable` was given."""
+    """Holds what `enable` or `disable` was given."""
 
     is_enabled: bool = False
     # None follows torch's flags.
@@ -27,7 +27,7 @@ class Settings:
     only: Only | None = None
     # Whether the norms are enabled too.
     norms: bool = False
-    # Stands for these settings in the keys of calls.
+    # This stands for the settings in the keys of calls.
     number: int = field(default_factory=itertools.count().__next__)
     _answers: Cache[bool] = field(default_factory=lambda: Cache(1 << 16))
 
@@ -40,7 +40,7 @@ class Settings:
 
 
 class Flags(NamedTuple):
-    """Those of torch's that bear on a convolution."""
+    """Holds the flags of torch's that bear on a convolution."""
 
     is_cudnn_enabled: bool
     is_benchmarking: bool
@@ -79,7 +79,7 @@ def _options(flags: Flags, has_store: bool) -> Options:
 
 @dataclass(slots=True)
 class State:
-    # Whose tensors pycudnn takes. Tests without a GPU make it "cpu".
+    # pycudnn takes the tensors of this type of device. Tests without a GPU make it "cpu".
     device_type: str = "cuda"
     settings: Settings = field(default_factory=Settings)
     counts: dict[str, int] = field(default_factory=lambda: {"pycudnn": 0, "torch": 0})
@@ -93,5 +93,5 @@ STATE = State()
 
 
 def stats() -> dict[str, int]:
-    """How many forward and backward calls "pycudnn" has computed so far, and how many it has left to "torch"."""
+    """Returns how many forward and backward convolutions "pycudnn" has computed, and has left to "torch"."""
     return {name: count + STATE.native_counts[name].value for name, count in STATE.counts.items()}

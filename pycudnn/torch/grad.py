@@ -1,4 +1,4 @@
-"""The functions of `torch.nn.grad`, computed by pycudnn. Operands may have any strides."""
+"""These are the functions of `torch.nn.grad`, computed by pycudnn. Operands may have any strides."""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -22,7 +22,7 @@ def conv1d_input(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The gradient of `conv1d` with respect to its input."""
+    """Returns the gradient of `conv1d` with respect to its input."""
     return _gradient(0, grad_output, _shaped(grad_output, input_size), weight, (stride, padding, dilation), groups)
 
 
@@ -35,7 +35,7 @@ def conv1d_weight(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The gradient of `conv1d` with respect to its weight."""
+    """Returns the gradient of `conv1d` with respect to its weight."""
     return _gradient(1, grad_output, input, _shaped(grad_output, weight_size), (stride, padding, dilation), groups)
 
 
@@ -48,7 +48,7 @@ def conv2d_input(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The gradient of `conv2d` with respect to its input."""
+    """Returns the gradient of `conv2d` with respect to its input."""
     return _gradient(0, grad_output, _shaped(grad_output, input_size), weight, (stride, padding, dilation), groups)
 
 
@@ -61,7 +61,7 @@ def conv2d_weight(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The gradient of `conv2d` with respect to its weight."""
+    """Returns the gradient of `conv2d` with respect to its weight."""
     return _gradient(1, grad_output, input, _shaped(grad_output, weight_size), (stride, padding, dilation), groups)
 
 
@@ -74,7 +74,7 @@ def conv3d_input(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The gradient of `conv3d` with respect to its input."""
+    """Returns the gradient of `conv3d` with respect to its input."""
     return _gradient(0, grad_output, _shaped(grad_output, input_size), weight, (stride, padding, dilation), groups)
 
 
@@ -87,12 +87,12 @@ def conv3d_weight(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The gradient of `conv3d` with respect to its weight."""
+    """Returns the gradient of `conv3d` with respect to its weight."""
     return _gradient(1, grad_output, input, _shaped(grad_output, weight_size), (stride, padding, dilation), groups)
 
 
 def _shaped(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """A stand-in for the tensor that a gradient is for, of which only the shape is read."""
+    """Returns a placeholder for the tensor that a gradient is for, of which only the shape is read."""
     return like.new_empty(()).expand(shape)
 
 

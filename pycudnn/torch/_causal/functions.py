@@ -1,4 +1,4 @@
-"""The functions of the causal-conv1d package, without its limits. docs/causal.md has the rules."""
+"""These are the functions of the causal-conv1d package, without its limits. docs/causal.md has the rules."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,7 +27,7 @@ def causal_conv1d_fn(
     cu_seqlens: Tensor | None = None,
     dilation: int = 1,
 ) -> Any:
-    """`pycudnn.causal_conv1d`, with derivatives. Under autocast, x and the initial states take its dtype."""
+    """Computes `pycudnn.causal_conv1d`, with derivatives. Under autocast, x and the initial states take its dtype."""
     states = _autocast(initial_states), return_final_states, _autocast(final_states_out)
     results = convolve(
         _autocast(x), weight, bias, seq_idx, *states, activation, cu_seqlens=cu_seqlens, dilation=dilation
@@ -46,16 +46,16 @@ def causal_conv1d_update(
     cache_seqlens: Tensor | None = None,
     conv_state_indices: Tensor | None = None,
 ) -> Tensor:
-    """`pycudnn.causal_conv1d_update`, with derivatives. Under autocast, x takes the dtype of the state."""
+    """Computes `pycudnn.causal_conv1d_update`, with derivatives. Under autocast, x takes the dtype of the state."""
     if isinstance(conv_state, torch.Tensor) and getattr(x, "dtype", None) != conv_state.dtype and _is_autocast(x):
         x = x.to(conv_state.dtype)
     return decode(x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices)
 
 
 def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:
-    """The last `state_len` tokens of each sequence in x (tokens, channels), as (sequences, channels, state_len).
+    """Returns the last `state_len` tokens of each sequence in x, with zeros before a sequence that is shorter.
 
-    Zeros stand before a sequence that is shorter.
+    x is (tokens, channels), and the result is (sequences, channels, state_len).
     """
     _check_devices({"x": x, "cu_seqlens": cu_seqlens}, required=2)
     if x.dim() != 2:
@@ -81,7 +81,7 @@ def convolve(
     dilation: int = 1,
     use_kernels: bool = True,
 ) -> Any:
-    """`causal_conv1d_fn` without autocast. Without the kernels it is plain PyTorch, which is free of their limits."""
+    """This is `causal_conv1d_fn` without autocast. Without the kernels it is plain PyTorch, free of their limits."""
     silu, dilation = _causal.is_silu(activation), _causal.checked_dilation(dilation)
     with_states = checks.flag("return_final_states", return_final_states)
     final_states_out = final_states_out if with_states else None
@@ -101,7 +101,7 @@ def convolve(
         y, states = plain.forward(x, weight, bias, seq_idx, cu_seqlens, initial_states, silu, dilation)
     if not with_states:
         return y
-    # By a copy, so that it may be the initial states themselves, and has a place in autograd's graph.
+    # It is filled by a copy, so that it may be the initial states themselves, and has a place in autograd's graph.
     return y, states if final_states_out is None else final_states_out.copy_(states)
 
 
@@ -115,7 +115,7 @@ def decode(
     conv_state_indices: Tensor | None,
     use_kernels: bool = True,
 ) -> Tensor:
-    """`causal_conv1d_update` without autocast. `use_kernels` is as for `convolve`."""
+    """This is `causal_conv1d_update` without autocast. `use_kernels` is as for `convolve`."""
     arguments = x, conv_state, weight, bias, _causal.is_silu(activation), cache_seqlens, conv_state_indices
     # The checks below would cost more than the whole step. The operation makes its own, on the first call of a kind.
     if use_kernels and are_unobserved(x, conv_state, weight, bias, cache_seqlens, conv_state_indices):
@@ -130,7 +130,7 @@ def decode(
 
 
 def _are_ours(*tensors: Tensor | None) -> bool:
-    """Whether the kernels take these. A trace is to hold only torch's operators, so that it runs anywhere."""
+    """Returns whether the kernels take these. A trace is to hold only torch's operators, so that it runs anywhere."""
     return not torch.jit.is_tracing() and are_plain(*(each for each in tensors if each is not None))
 
 
@@ -151,7 +151,7 @@ def _check_forms(operation_of: Callable[..., Any], tensors: dict[str, Any], **fi
 
 
 def _check_devices(tensors: dict[str, Any], required: int) -> None:
-    """So many of them, from the first, cannot be None."""
+    """Raises unless all are tensors on x's device. Those after the first `required` may be None."""
     for place, (name, tensor) in enumerate(tensors.items()):
         if tensor is None and place >= required:
             continue

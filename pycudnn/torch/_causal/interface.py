@@ -1,4 +1,4 @@
-"""The functions that `import causal_conv1d` gives. Like the package's, they leave dtypes alone under autocast.
+"""`import causal_conv1d` gives these functions. Like the package's, they leave dtypes alone under autocast.
 
 transformers calls the first two in the place of its own code, so they take whatever that code takes.
 """
@@ -31,7 +31,7 @@ def causal_conv1d_fn(
     activation: str | None = None,
     **extensions: Any,
 ) -> Any:
-    """Also takes `cu_seqlens` and `dilation`. They go unnamed, or a model's keywords of those names would arrive."""
+    """It also takes `cu_seqlens` and `dilation`. They go unnamed, or a model's keywords of those names would arrive."""
     afterwards = _activation_of_transformers(activation)
     if seq_idx is not None and _TRANSFORMERS in sys.modules:
         seq_idx = _with_cached_tokens(seq_idx, x)
@@ -76,7 +76,7 @@ def _with_cached_tokens(seq_idx: Any, x: Any) -> Any:
 
 
 def _fit_kernels(x: Any, weight: Any, *others: Any) -> bool:
-    """Whether the width and the dtypes, which have yet to be checked, are within the kernels' limits.
+    """Returns whether the width and the dtypes, which have yet to be checked, are within the kernels' limits.
 
     An export gets no kernels, so that it runs without pycudnn.
     """
@@ -85,7 +85,7 @@ def _fit_kernels(x: Any, weight: Any, *others: Any) -> bool:
     return len(are_double) == 1 and not is_wide and not private.is_exporting()
 
 
-# The package's references, which are plain PyTorch on every device.
+# The package's references are plain PyTorch on every device.
 
 
 def causal_conv1d_ref(
@@ -115,7 +115,7 @@ def causal_conv1d_update_ref(
     return decode(x, conv_state, weight, bias, activation, cache_seqlens, None, use_kernels=False)
 
 
-# The package's functions without autograd, which mamba_ssm's fused layers call.
+# These have no autograd. mamba_ssm's fused layers call them.
 
 
 def causal_conv1d_fwd_function(

@@ -1,4 +1,4 @@
-"""The causal convolution as operators, so that autograd and the compiler can take it.
+"""Defines the causal convolution as operators, so that autograd and the compiler can take it.
 
 An operator cannot return None, so an empty tensor stands for a result that is not wanted.
 """

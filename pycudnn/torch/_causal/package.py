@@ -1,4 +1,4 @@
-"""`install_causal_conv1d`: pycudnn in the place of the causal-conv1d package."""
+"""`install_causal_conv1d` puts pycudnn in the place of the causal-conv1d package."""
 
 import sys
 import warnings

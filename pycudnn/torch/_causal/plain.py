@@ -1,4 +1,4 @@
-"""The causal convolution in plain PyTorch, for calls that pycudnn's kernels do not take. Arguments come checked."""
+"""Computes the causal convolution in plain PyTorch, where the kernels cannot. Arguments come checked."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from pycudnn.torch._override import Tensor
 
 
 class _Line(NamedTuple):
-    """Each sequence behind its initial state, along one axis."""
+    """Holds each sequence behind its initial state, along one axis."""
 
     values: Tensor
     # (rows, 1, columns)
@@ -29,7 +29,7 @@ def forward(
     silu: bool,
     dilation: int,
 ) -> tuple[Tensor, Tensor]:
-    """y and the final states."""
+    """Returns y and the final states."""
     width, wide = weight.shape[1], torch.promote_types(x.dtype, torch.float32)
     line = _line(x, seq_idx, cu_seqlens, initial_states, (width - 1) * dilation)
     values, own = line.values.to(wide), line.ids[..., line.tokens]
@@ -92,7 +92,7 @@ def update(
     cache_seqlens: Tensor | None,
     conv_state_indices: Tensor | None,
 ) -> Tensor:
-    """The decode step. Gradients flow through the state, and the host reads no value, so it can be captured."""
+    """Runs a decode step. Gradients flow through the state, and the host reads no value, so it can be captured."""
     tokens = x[..., None] if x.dim() == 2 else x
     if conv_state_indices is None:
         y, advanced = _step(tokens, conv_state, weight, bias, silu, cache_seqlens)

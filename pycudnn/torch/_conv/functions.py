@@ -1,4 +1,4 @@
-"""The convolutions of `torch.nn.functional`, on pycudnn's operators.
+"""These are the convolutions of `torch.nn.functional`, on pycudnn's operators.
 
 Anything out of the ordinary goes to torch's function of the same name, which computes it or raises its own error.
 """
@@ -13,6 +13,7 @@ from pycudnn.problem import PerAxis
 from pycudnn.torch._conv.operators import OURS, count_for_torch, is_integer
 from pycudnn.torch._override import Tensor
 from pycudnn.torch._routing import are_plain
+from pycudnn.torch._state import STATE
 
 
 def conv1d(
@@ -24,7 +25,7 @@ def conv1d(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv1d`, computed by pycudnn."""
+    """Computes `torch.nn.functional.conv1d` with pycudnn."""
     return conv(1, input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -37,7 +38,7 @@ def conv2d(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv2d`, computed by pycudnn."""
+    """Computes `torch.nn.functional.conv2d` with pycudnn."""
     return conv(2, input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -50,7 +51,7 @@ def conv3d(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv3d`, computed by pycudnn."""
+    """Computes `torch.nn.functional.conv3d` with pycudnn."""
     return conv(3, input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -64,7 +65,7 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: PerAxis = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv_transpose1d`, computed by pycudnn."""
+    """Computes `torch.nn.functional.conv_transpose1d` with pycudnn."""
     return conv_transpose(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
@@ -78,7 +79,7 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: PerAxis = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv_transpose2d`, computed by pycudnn."""
+    """Computes `torch.nn.functional.conv_transpose2d` with pycudnn."""
     return conv_transpose(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
@@ -92,7 +93,7 @@ def conv_transpose3d(
     groups: int = 1,
     dilation: PerAxis = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv_transpose3d`, computed by pycudnn."""
+    """Computes `torch.nn.functional.conv_transpose3d` with pycudnn."""
     return conv_transpose(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
@@ -127,7 +128,7 @@ def _convolve(rank: int, x: Tensor, *rest: Any) -> Tensor:
 
 
 def per_axis(rank: int, *arguments: Any) -> list[list[int]] | None:
-    """Each with one integer per axis, or None if any is something else."""
+    """Returns each argument as a list with one integer per axis, or None if any is something else."""
     expanded = []
     for argument in arguments:
         if type(argument) is int:
@@ -141,16 +142,16 @@ def per_axis(rank: int, *arguments: Any) -> list[list[int]] | None:
 
 
 def ordinary_operands(rank: int, x: Any, w: Any, bias: Any, groups: Any) -> list[Tensor | None] | None:
-    """(x, w, bias) as autocast would pass them on, or None if they are not an ordinary call's."""
+    """Returns x, w and the bias as autocast would pass them on, or None if they are not an ordinary call's."""
     tensors = [x, w] if bias is None else [x, w, bias]
     if not (are_plain(*tensors) and is_integer(groups) and w.dim() == rank + 2 and x.dim() in (rank + 1, rank + 2)):
         return None
-    if torch.is_autocast_enabled(device_type := x.device.type):
-        dtype = torch.get_autocast_dtype(device_type)
+    if torch.is_autocast_enabled(STATE.device_type):
+        dtype = torch.get_autocast_dtype(STATE.device_type)
         tensors = [each if each.dtype == torch.float64 else each.to(dtype) for each in tensors]
-    if any(each.dtype != tensors[0].dtype for each in tensors):
+    if not tensors[0].dtype == tensors[1].dtype == tensors[-1].dtype:
         return None
-    return [*tensors, None][:3]
+    return [*tensors, None] if bias is None else tensors
 
 
 def _padded_to_keep_size(x: Tensor, taps: Sequence[int], dilations: Sequence[int]) -> tuple[Tensor, list[int]]:

@@ -1,4 +1,4 @@
-"""`aten::convolution` and `aten::convolution_backward`, computed by pycudnn or left to torch.
+"""These kernels compute `aten::convolution` and `aten::convolution_backward`, or leave a call to torch.
 
 They run below autograd and autocast, on arguments that nobody has checked yet. Whatever pycudnn finds invalid is
 left to torch too, so that the error is the one that the program expects.
@@ -31,7 +31,7 @@ _DTYPES = frozenset(getattr(torch, name) for name in FLOATS)
 
 
 class Geometry(NamedTuple):
-    """In the order of `aten::convolution`."""
+    """Holds a layer's geometry, in the order of `aten::convolution`."""
 
     stride: list[int]
     padding: list[int]

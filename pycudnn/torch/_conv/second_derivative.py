@@ -1,4 +1,4 @@
-"""The derivative of `convolution_backward`, from three differentiable calls whatever the number of groups."""
+"""Differentiates `convolution_backward` with three differentiable calls, whatever the number of groups."""
 
 from collections.abc import Sequence
 from operator import attrgetter
@@ -11,7 +11,7 @@ from pycudnn.torch._state import Flags, Settings
 
 
 class Operators(NamedTuple):
-    """A pair with the schemas of `aten::convolution` and `aten::convolution_backward`."""
+    """Holds two operators with the schemas of `aten::convolution` and `aten::convolution_backward`."""
 
     forward: Any
     backward: Any
@@ -27,7 +27,7 @@ def second_derivative(
     geometry: Sequence[Any],
     need: Sequence[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """`pycudnn.conv_double_backward` of (dy, x, w) and (ddx, ddw, ddb), in a form that autograd can go on with."""
+    """Computes `pycudnn.conv_double_backward` of (dy, x, w) and (ddx, ddw, ddb), so that autograd can go on."""
     (dy, x, w), (ddx, ddw, ddb) = primals, cotangents
     ddy = dx = dw = None
     if need[0]:
@@ -39,7 +39,7 @@ def second_derivative(
             ddy = ddb.reshape(-1, *[1] * (dy.dim() - 2)).expand_as(dy)
     mask = [need[1] and ddw is not None, need[2] and ddx is not None, False]
     if any(mask):
-        # Where one is missing, the call reads only the shape and layout of its stand-in.
+        # Where one is missing, the call reads only the shape and layout of the tensor in its place.
         dx, dw, _ = operators.backward(dy, x if ddx is None else ddx, w if ddw is None else ddw, None, *geometry, mask)
     return ddy, dx if mask[0] else None, dw if mask[1] else None
 

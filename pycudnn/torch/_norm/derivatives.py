@@ -19,7 +19,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor | None]) -> N
     y_tells = activation in ("relu", "relu6") or (activation == "leaky_relu" and given.negative_slope > 0)
     last = (None, None) if not has_residual else (None, y) if y_tells else (given.residual, None)
     ctx.save_for_backward(given.x, mean, inv_std, given.weight, given.bias, *last)
-    ctx.given = given._replace(**dict.fromkeys(Inputs._fields[:6]))
+    ctx.given = Inputs._make((*[None] * 6, *given[6:]))
     ctx.mark_non_differentiable(*(each for each in output[1:] if each is not None))
     ctx.set_materialize_grads(False)
 
@@ -39,7 +39,8 @@ def _with_graph(given: Inputs, needed: Sequence[bool], dy: Tensor, *saved: Tenso
     """Computes the forward pass again with torch's functions, and has autograd differentiate that."""
     x, mean, inv_std, weight, bias, residual, y = saved
     # With views, a gradient does not flow from one input on to another that it was made from.
-    inputs = x, weight, bias = [None if each is None else each.view_as(each) for each in (x, weight, bias)]
+    inputs: list[Tensor] = [None if each is None else each.view_as(each) for each in (x, weight, bias)]
+    x, weight, bias = inputs
     wide, per_channel = x.to(mean.dtype), (-1, *[1] * (x.dim() - 2))
     if given.groups:
         linear = torch.group_norm(wide, given.groups, eps=given.eps)

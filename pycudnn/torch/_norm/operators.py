@@ -110,7 +110,8 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor | None, ...]:
     x = (given := Inputs(*arguments)).x
     shape = (x.shape[0], given.groups) if given.groups else (x.shape[1],)
     statistics = (x.new_empty(shape, dtype=torch.promote_types(x.dtype, torch.float32)) for _ in STATISTICS)
-    return _like_x(given), *statistics, *(each.new_empty(each.shape) if given.updates else None for each in given[4:6])
+    running = (each.new_empty(each.shape) if given.updates else None for each in arguments[4:6])
+    return _like_x(given), *statistics, *running
 
 
 def _fake_backward(*arguments: Any) -> tuple[Tensor | None, ...]:

@@ -70,7 +70,7 @@ class Miss(Structure):
         return self.key.length > 0 and found == (settings.number, *flags[:4], (flags.float32_precision,))
 
 
-class _Kept:
+class _EntryOwner:
     """Owns an entry of the table, and keeps what the entry points into alive until no thread is using it."""
 
     def __init__(self, entry: _Entry, call: GpuCall | None, span: Span | None) -> None:
@@ -82,7 +82,7 @@ class _Kept:
     __del__ = property(attrgetter("_forget"))
 
 
-_entries = Cache[_Kept](4096, "torch's calls", last_use=lambda kept: kept.entry.last_use)
+_entries = Cache[_EntryOwner](4096, "torch's calls", last_use=lambda owner: owner.entry.last_use)
 
 
 def keep(operator: Operator, miss: Miss, arguments: Sequence[Any], outcome: Outcome, settings: Settings) -> None:
@@ -108,8 +108,8 @@ def keep(operator: Operator, miss: Miss, arguments: Sequence[Any], outcome: Outc
         entry.counter = ctypes.addressof(STATE.native_counts[counter])
     key = *entry.key.words[: entry.key.length], span and span[:3]
     # A call that has an entry comes here under capture, for a review of its demand, or when memory ran out.
-    if (kept := _entries.get(key)) is None or kept.call is not call or kept.entry.due_ns != entry.due_ns:
-        _entries.put(key, _Kept(entry, call, span))
+    if (owner := _entries.get(key)) is None or owner.call is not call or owner.entry.due_ns != entry.due_ns:
+        _entries.put(key, _EntryOwner(entry, call, span))
 
 
 def _work(call: GpuCall, argument_slots: Sequence[str], result_slots: Sequence[str], result: Any) -> _Work:

@@ -103,7 +103,7 @@ def _describe(operator: Operator, row: _Row, types: dict[str, str], results: int
 
 
 @cache
-def _torch_addresses(device_type: str) -> list[int | None]:
+def _torch_addresses(device_type: str) -> list[Any]:
     """Returns the fields of the struct that torch.h calls Torch."""
     (context := private.c_function(private.GLOBAL_CONTEXT)).restype = c_void_p
     # No CUDA tensor will ever come to a build without CUDA.
