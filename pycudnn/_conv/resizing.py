@@ -106,10 +106,12 @@ class Resizer(NamedTuple):
 
     def resized(self, forms: Mapping[str, Form | None], arguments: Arguments) -> Call | None:
         call = self.call
-        # The sizes share a kernel, so each counts as the shape coming again.
-        if not (sizes := self.sizes_of(forms)) or (call.demand and call.demand.review()):
+        if not (sizes := self.sizes_of(forms)):
             return None
-        if (replay := call.replay.resized(*sizes)) is None or call.is_captured(arguments.stream):
+        # The sizes share a kernel, so each counts as the shape coming again. A capture allows no new search.
+        if call.demand and call.demand.review() and not call.is_captured(arguments.stream):
+            return None
+        if (replay := call.replay.resized(*sizes)) is None:
             return None
         batch, x_length, y_length = sizes
         results = Operands(call.results)

@@ -82,6 +82,33 @@ def test_captures_on_many_streams_beside_a_thread_that_keeps_calling(torch, rout
         thread.result()
 
 
+@pytest.mark.quick_when(state="fallback")
+@pytest.mark.parametrize("state", ["fallback", "built", "specialize=now"])
+@pytest.mark.parametrize("module", ["torch", "pycudnn"])
+def test_a_length_that_only_c_has_run_can_be_captured(torch, module, state):
+    from tests.support.frontend.common import only_pycudnn, serving
+    from tests.support.specializing import cold, whole_numbers
+
+    conv1d = torch.conv1d if module == "torch" else pycudnn.torch.conv1d
+    w = whole_numbers("cuda", 24, 1, 4).requires_grad_()
+    first, x = (whole_numbers("cuda", 2, 24, length).requires_grad_() for length in (300, 304))
+
+    def step(x):
+        y = conv1d(x, w, groups=24)
+        return y.detach(), *torch.autograd.grad(y, (x, w), y.detach())
+
+    options = Options(specialize="now" if state == "specialize=now" else "auto")
+    with serving("cuda"), cold(), pycudnn.torch.enable(options), only_pycudnn():
+        step(first)
+        expected = step(x)
+        if state == "built":
+            pycudnn.wait_for_builds()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            captured = step(x)
+    graph.replay()
+    torch.testing.assert_close(captured, expected, rtol=0, atol=0)
+
+
 def test_a_thread_may_synchronise_the_device_while_another_searches(torch):
     problem = pycudnn.Problem((8, 32, 20, 20), (48, 32, 3, 3), dtype="bfloat16", layout="channels_last", padding=1)
     synchronisations = 0

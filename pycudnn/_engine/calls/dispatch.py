@@ -71,6 +71,9 @@ class Function:
                 named, self._labels, kind, keywords, alpha, beta, stream, options, self._indices, has_run
             )
             call = self._bound(frozen, arguments) if call is None else self._rebound(frozen, arguments, call)
+            # override.c may have run a resized call many times without Python seeing it.
+            if not has_run and call.resizer and call.demand and call.is_captured(stream):
+                call = self._rebound(frozen, replace(arguments, has_run=True), call)
         try:
             call.run(arrays, addresses, alpha, beta, stream, options, workspace)
             return call
