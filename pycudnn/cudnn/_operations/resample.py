@@ -48,8 +48,8 @@ class Resample(Operation):
         super().__init__(*_OPERANDS[direction].split(f"direction={direction!r}", tensors))
         image = self._named["x" if direction == "forward" else "dx"]
         shape = image.shape
-        self._check_index(is_channels_last=image.strides[1] == 1 and image.strides[-1] >= shape[1])
         self._window = checks.per_axis("window", window, len(shape) - 2, low=1)
+        self._check_index(is_channels_last=image.strides[1] == 1 and image.strides[-1] >= shape[1])
         # Its geometry is that of a depthwise convolution.
         geometry: dict[str, Any] = {"stride": self._window if stride is None else stride, "padding": padding}
         try:
