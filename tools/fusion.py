@@ -27,27 +27,26 @@ from tools.training import MOST_DIFFERENCE, busy_ms, difference, for_inference, 
 MODELS = ("mobilenetv2_100", "efficientnet_b0", "resnet50")
 
 
-def warmed_up(name: str, batch: int) -> tuple[Row, dict[str, Rival]]:
+def warmed_up(name: str, batch: int, form: str) -> tuple[Row, dict[str, Rival]]:
     import timm
 
     torch.manual_seed(0)
     images = torch.randn(batch, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
     model, images = for_inference(timm.create_model(name).to("cuda", memory_format=torch.channels_last), images)
-    forms = {"eager": model, "fused": pycudnn.torch.fuse(model, images), "compiled": torch.compile(model)}
-    rivals = {form: Rival(partial(torch.inference_mode()(each), images)) for form, each in forms.items()}
-    row: Row = {"model": name, "batch": batch, "difference": difference(rivals["fused"].once(), rivals["eager"].once())}
-    rivals["compiled"].once()
+    faster = pycudnn.torch.fuse(model, images) if form == "fused" else torch.compile(model)
+    eager, rival = (Rival(partial(torch.inference_mode()(each), images)) for each in (model, faster))
+    row: Row = {"model": name, "batch": batch, "form": form, "difference": difference(rival.once(), eager.once())}
     pycudnn.wait_for_builds()
     torch.cuda.empty_cache()
-    return row, rivals
+    return row, {"eager": eager, form: rival}
 
 
 def measure(ready: tuple[Row, dict[str, Rival]], with_profile: bool) -> Row:
     row, rivals = ready
+    eager, timing = race(rivals, 7, 0.04).values()
+    row |= {"eager_ms": 1000 * eager.seconds, "ms": 1000 * timing.seconds, "speed_up": timing.speed_up}
     title = f"{row['model']:18} batch {row['batch']:3}"
-    for form, timing in race(rivals, 11, 0.06).items():
-        row |= {f"{form}_ms": 1000 * timing.seconds, f"{form}_speed_up": timing.speed_up}
-        report(f"{title} {form:8} {1000 * timing.seconds:7.2f} ms {timing.speed_up:5.2f}x")
+    report(f"{title} eager {row['eager_ms']:6.2f} ms  {row['form']:8} {row['ms']:6.2f} ms {row['speed_up']:5.2f}x")
     for form, rival in rivals.items() if with_profile else ():
         busy_ms(f"{title}: {form}", rival)
     return row
@@ -81,7 +80,7 @@ def main() -> None:
         rows = [depthwise_layer(layer) for layer in distinct if layers.kind_of(layer) == "mainstream"]
         report(f"mean {statistics.geometric_mean(row['us'] / row['bare_us'] for row in rows):.3f}x")
     else:
-        cases = list(itertools.product(arguments.models, arguments.batch))
+        cases = list(itertools.product(arguments.models, arguments.batch, ("fused", "compiled")))
         rows = in_turns(cases, warmed_up, partial(measure, with_profile=arguments.profile))
         if wrong := sum(not row["difference"] <= MOST_DIFFERENCE for row in rows):
             sys.exit(f"{wrong} runs differ from PyTorch")

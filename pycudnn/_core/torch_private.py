@@ -4,9 +4,14 @@ A release of torch may drop any of them. Then its stand-in raises when it is cal
 """
 
 import ctypes
-from collections.abc import Callable
-from operator import attrgetter
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from operator import attrgetter, floordiv
 from pathlib import Path
+from types import CodeType
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -72,10 +77,7 @@ _set_strategy, _strategy, _action = (
 )
 for _path in ("Tensor._base", "Tensor._cdata", "autograd.forward_ad._current_level", "compiler._is_exporting_flag"):
     _find(_path)
-base_of, impl_address_of, buffers_of, schema_of = map(attrgetter, ("_base", "_cdata", "_buffers", "_schema"))
-
-# Only looked for in traces.
-traceable_assert = _look_up("_assert")
+base_of, impl_address_of, schema_of = map(attrgetter, ("_base", "_cdata", "_schema"))
 
 IS_COMPLETE = not _missing
 
@@ -87,11 +89,6 @@ def is_in_forward_mode() -> bool:
 def is_exporting() -> bool:
     """In torch 2.11, the public function is also true under `torch.compile`."""
     return IS_COMPLETE and bool(torch.compiler._is_exporting_flag)
-
-
-def has_forward_hooks(module: Any) -> bool:
-    """A module that does not say is taken to have some."""
-    return any(getattr(module, name, True) for name in ("_forward_hooks", "_forward_pre_hooks"))
 
 
 def compiled_cudnn_version() -> tuple[int, int, int] | None:
@@ -118,6 +115,150 @@ def never_compiled(function: Function) -> Function:
     if IS_COMPLETE:
         _set_strategy(function.__code__, _strategy(_action.SKIP, _action.SKIP))
     return function
+
+
+# What `fuse` needs of tensors and modules.
+lazy_clone = _find("_lazy_clone")
+is_copy_on_write = _find("_C._is_cow_tensor")
+# Unlike `data_ptr`, it does not count as a write.
+storage_address = _find("_C._data_address")
+leaves = _find("utils._pytree.tree_leaves")
+map_tensors = partial(_find("utils._pytree.tree_map_only"), torch.Tensor)
+has_global_hooks = _find("nn.modules.module._has_any_global_hook")
+forward_hooks_of = attrgetter("_forward_hooks", "_forward_pre_hooks")
+
+
+def members_of(module: Any) -> dict[str, Any]:
+    """Returns the attributes that hold a module's parameters, buffers and children."""
+    return {
+        name: getattr(module, name) for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+    }
+
+
+def dispatching_as_under_no_grad() -> AbstractContextManager[None]:
+    """In inference mode, gives every tensor the dispatch keys that it would have under `no_grad`.
+
+    Dynamo guards on the keys, and would trace for each of the two modes and each kind of tensor.
+    """
+    keys = key_set("ADInplaceOrView", "AutogradFunctionality")
+    included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    return torch._C._ForceDispatchKeyGuard(included | keys, excluded - keys)  # type: ignore[no-any-return]
+
+
+# What the nodes of Dynamo's graphs call. torch's C functions and aten's operators are in these modules.
+FUNCTION_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._autograd", "torch._ops.aten")
+DATA_GETTER = "_get_data_attr"
+
+
+def sets_grad_mode(node: Any) -> bool:
+    return node.target is torch._C._set_grad_enabled
+
+
+def begins_forward_mode(node: Any) -> bool:
+    return node.target is torch._C._enter_dual_level
+
+
+def autocasts_opened_by(node: Any) -> int:
+    return {"_enter_autocast": 1, "_exit_autocast": -1}.get(getattr(node.target, "__name__", ""), 0)
+
+
+def is_weight(placeholder: Any) -> bool:
+    """Returns whether an input of a graph is a parameter, or another tensor that a module holds."""
+    argument = placeholder.meta["grapharg"]
+    is_held = argument.source is not None and argument.source.guard_source.is_unspecialized_nn_module()
+    return isinstance(argument.example, torch.nn.Parameter) or (is_held and isinstance(argument.example, torch.Tensor))
+
+
+# Dynamo itself. It takes seconds to import, so torch does that when `torch._dynamo` is first read.
+def under_dynamo(function: Function, backend: Any, around: Callable[[Any, Callable[[], Any]], Any]) -> Function:
+    """Like `torch.compile`. For each frame that needs a trace, `around` is called with it and with what makes one."""
+    hooks = torch._dynamo.hooks.Hooks()
+    convert = torch._dynamo.convert_frame.convert_frame(backend, hooks)
+
+    def callback(frame: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(frame, partial(convert, frame, *args, **kwargs))
+
+    # Inside DistributedDataParallel, Dynamo asks for a callback that splits the graph by buckets of gradients.
+    vars(callback).update(_torchdynamo_orig_backend=backend, _clone_with_backend=lambda _: callback)
+    return torch._dynamo.eval_frame._optimize_catch_errors(callback, hooks)(function)  # type: ignore[no-any-return]
+
+
+def left_to_python(trace_callees: bool) -> Any:
+    """Returns what `around` answers to have a frame run as it is, this once."""
+    strategy = _strategy(_action.SKIP, _action.DEFAULT if trace_callees else _action.SKIP)
+    return torch._dynamo.types.ConvertFrameReturn(strategy, apply_to_code=False)
+
+
+def keep_out_of_limit(result: Any, owner: Any) -> bool:
+    """Returns whether a conversion gave a trace. Dynamo's limit passes over one that is tied to another object."""
+    if result.guarded_code is not None:
+        result.guarded_code.guard_manager.id_matched_objs["pycudnn"] = weakref.ref(owner)
+    return result.guarded_code is not None
+
+
+def recompiled_functions() -> list[CodeType]:
+    """Returns the code that may have reached Dynamo's limit."""
+    return list(torch._dynamo.utils.guard_failures)
+
+
+def resume_tracing(codes: Iterable[CodeType]) -> None:
+    for code in codes:
+        _set_strategy(code, _strategy(_action.DEFAULT, _action.DEFAULT))
+
+
+def complete_guards(fixes_numbers: bool) -> AbstractContextManager[None]:
+    """By default Dynamo misses new hooks and weights that were cast in place. This also lifts its limits."""
+    return torch._dynamo.config.patch(  # type: ignore[no-any-return]
+        skip_nnmodule_hook_guards=False,
+        skip_tensor_guards_with_matching_dict_tags=False,
+        skip_guards_on_constant_func_defaults=False,
+        use_recursive_dict_tags_for_guards=False,
+        suppress_errors=False,
+        recompile_limit=sys.maxsize,
+        accumulated_recompile_limit=sys.maxsize,
+        specialize_float=fixes_numbers,
+        allow_unspec_int_on_nn_module=not fixes_numbers,
+    )
+
+
+@contextmanager
+def dynamic_sizes(frame: Any) -> Iterator[None]:
+    """Marks every axis of a frame's tensors as dynamic for a while. `dynamic=True` would do so to its numbers too."""
+    with ExitStack() as undo:
+        for tensor in leaves(dict(frame.f_locals)):
+            if type(tensor) is torch.Tensor and not hasattr(tensor, "_dynamo_weak_dynamic_indices"):
+                tensor._dynamo_weak_dynamic_indices = set(range(tensor.dim()))
+                undo.callback(delattr, tensor, "_dynamo_weak_dynamic_indices")
+        yield
+
+
+@contextmanager
+def without_needless_guards(on_convolution: Callable[[Any], None]) -> Iterator[None]:
+    """Fake tensors guard on which library torch would convolve with, and on the parity of a size that is pooled.
+
+    Neither bears on a value or a shape, but each would cost a trace for half of all new sizes. `on_convolution` is
+    called with the input of each convolution that Dynamo traces.
+    """
+    select, divide = torch._C._select_conv_backend, torch._meta_registrations.div_rtn
+
+    def select_unguarded(input: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
+        if (context := torch._guards.TracingContext.try_get()) is None:
+            return select(input, weight, *args, **kwargs)  # This is another thread.
+        on_convolution(input)
+        if not any(isinstance(size, torch.SymInt) for size in weight.shape):
+            int(input.shape[1])  # The weight fixes the channels, and that guard stays.
+        with context.fake_mode.shape_env.suppress_guards():
+            return select(input, weight, *args, **kwargs)
+
+    try:
+        torch._C._select_conv_backend, torch._meta_registrations.div_rtn = select_unguarded, floordiv
+        yield
+    finally:
+        torch._C._select_conv_backend, torch._meta_registrations.div_rtn = select, divide
+
+
+def break_graph(reason: str) -> None:
+    torch._dynamo.exc.unimplemented(gb_type="pycudnn", context="", explanation=reason, hints=[])
 
 
 # The C++ functions that override.c needs beside torch's stable C ABI, as the linker names them.

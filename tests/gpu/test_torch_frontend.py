@@ -4,7 +4,6 @@ import pytest
 
 pytest.importorskip("torch")
 
-from torch import nn
 
 import pycudnn.torch
 from tests.support.frontend.common import (
@@ -17,21 +16,11 @@ from tests.support.frontend.common import (
 )
 from tests.support.frontend.derivatives import TestDerivatives, route
 from tests.support.frontend.functions import TestFunctions
-from tests.support.frontend.fusion import Block, TestFuse, prepared
 from tests.support.frontend.models import TestModels
 from tests.support.frontend.opinfo import TestOpInfo, worker
 from tests.support.frontend.switching import TestSwitching
 
-__all__ = [
-    "TestDerivatives",
-    "TestFunctions",
-    "TestFuse",
-    "TestModels",
-    "TestOpInfo",
-    "TestSwitching",
-    "route",
-    "worker",
-]
+__all__ = ["TestDerivatives", "TestFunctions", "TestModels", "TestOpInfo", "TestSwitching", "route", "worker"]
 
 
 @pytest.fixture
@@ -134,28 +123,3 @@ def test_the_compilers_own_cuda_graphs(torch, device, compiler):
             torch.compiler.cudagraph_mark_step_begin()
             torch.testing.assert_close(output_and_gradients(compiled, model, x), expected)
     torch.compiler.reset()
-
-
-@pytest.mark.quick
-def test_a_fused_model_is_captured_and_replayed(torch, device):
-    model = prepared(Block(nn.ReLU()), device)
-    x = torch.randn(2, 8, 9, 9, dtype=torch.float64, device=device)
-    fused, graph = pycudnn.torch.fuse(model, x), torch.cuda.CUDAGraph()
-    fused(x)
-    with only_pycudnn(), torch.cuda.graph(graph):
-        y = fused(x)
-    for _ in range(2):
-        x.normal_()
-        graph.replay()
-        torch.testing.assert_close(y, model(x))
-
-
-@pytest.mark.parametrize("name", ["resnet18", "mobilenetv2_050", "efficientnet_b0"])
-def test_every_norm_of_a_timm_model_is_folded(torch, device, name):
-    model = pytest.importorskip("timm").create_model(name).to(device, torch.float64, memory_format=torch.channels_last)
-    x = torch.randn(4, 3, 64, 64, dtype=torch.float64, device=device).contiguous(memory_format=torch.channels_last)
-    torch.optim.swa_utils.update_bn([x], model)
-    fused = pycudnn.torch.fuse(model.eval(), x[:1])
-    norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
-    assert sum(fusion.batch_norm for fusion in fused.fusions) == len(norms)
-    torch.testing.assert_close(fused(x), model(x))

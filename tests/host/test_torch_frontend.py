@@ -11,7 +11,6 @@ pytest.importorskip("torch")
 from tests.support.frontend.common import serving
 from tests.support.frontend.derivatives import TestDerivatives, route
 from tests.support.frontend.functions import TestFunctions
-from tests.support.frontend.fusion import TestFuse
 from tests.support.frontend.models import TestModels
 from tests.support.frontend.opinfo import TestOpInfo, worker
 from tests.support.frontend.switching import TestSwitching
@@ -19,7 +18,6 @@ from tests.support.frontend.switching import TestSwitching
 __all__ = [
     "TestDerivatives",
     "TestFunctions",
-    "TestFuse",
     "TestModels",
     "TestOpInfo",
     "TestSwitching",

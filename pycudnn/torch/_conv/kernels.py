@@ -21,11 +21,10 @@ from pycudnn._engine.calls.binding import bind
 from pycudnn._engine.calls.call import Call
 from pycudnn._engine.calls.dispatch import Function
 from pycudnn.errors import ArgumentError, ArgumentTypeError, NotSupportedError
-from pycudnn.options import Options
 from pycudnn.problem import Problem
 from pycudnn.torch._fallback import Refusal, attempt
 from pycudnn.torch._override import Operator, Outcome, Tensor
-from pycudnn.torch._state import STATE, Flags, Settings
+from pycudnn.torch._state import Flags, Settings
 
 _DTYPES = frozenset(getattr(torch, name) for name in FLOATS)
 
@@ -53,23 +52,11 @@ def convolution_backward(
     return _run(_BACKWARD, settings, flags, w, [dy, x, w, None, None, None], *rest)
 
 
-class Fused(NamedTuple):
-    """Runs fused layers under the settings and flags of one moment."""
-
-    settings: Settings
-    options: Options
-
-    @classmethod
-    def now(cls) -> "Fused | None":
-        settings, flags = STATE.settings, Flags.now()
-        return cls(settings, settings.options or flags.options()) if flags.is_cudnn_enabled else None
-
-    def convolve(self, arrays: list[Tensor | None], layer: Hashable) -> Tensor | None:
-        """Takes x, w, the bias, the residual and None, and a `layer_key`. None leaves it to the caller."""
-        if type(attempt(_FUSED, self.settings, self.options, arrays, layer)) is Outcome:
-            return None
-        STATE.counts["pycudnn"] += 1
-        return arrays[-1]
+def fused_convolution(
+    settings: Settings, flags: Flags, x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None, *layer: Any
+) -> Outcome:
+    """`layer` is the arguments of `layer_key`."""
+    return _run(_FUSED, settings, flags, w, [x, w, bias, residual, None], *layer)
 
 
 def layer_key(

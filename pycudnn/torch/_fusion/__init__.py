@@ -1,65 +1,78 @@
-"""`fuse`: a copy of a model for inference, in which a convolution and what follows it are one call."""
+"""`fuse`: a copy of a model for inference, in which a convolution and what follows it are one call.
 
-import inspect
-from collections.abc import Sequence
-from typing import Any, Self
+Dynamo traces the model (`tracing`) and hands each graph to `backend`, which rewrites it (`rewriting`). The folded
+weights are computed when the graph first runs (`folding`), and again whenever the model's have changed (`derived`).
+"""
+
+import logging
+import warnings
+from typing import Any
 
 import torch
 
+from pycudnn._core import torch_private as private
 from pycudnn.errors import ArgumentError, ArgumentTypeError
-from pycudnn.torch._fusion import checking, inputs, patterns, tracing
-from pycudnn.torch._fusion.layer import shortcut_for
-from pycudnn.torch._fusion.patterns import Fusion
+from pycudnn.torch._fusion.copying import copied
+from pycudnn.torch._fusion.model import as_fused
+from pycudnn.torch._fusion.report import Report
 
 
-def fuse(model: Any, *example_inputs: Any) -> "FusedModel":
+def fuse(model: Any, /, *example_inputs: Any, **example_keywords: Any) -> Any:
     """A new module for inference, with batch normalisation folded and residuals and activations fused.
 
-    `model` must be in eval mode, and is not changed. `example_inputs` are arguments for it. The result takes tensors
-    of other sizes too, and its `fusions` lists what was fused.
+    `model` must be in eval mode, and is not changed. The other arguments are an example of a call to it. The result
+    takes any arguments that the model takes. Its `fusions` lists what was fused, and its `skipped` what was not.
     """
     if not isinstance(model, torch.nn.Module):
         raise ArgumentTypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     if training := [f"model.{name}".rstrip(".") for name, module in model.named_modules() if module.training]:
         raise ArgumentError(f"{training[0]} is in training mode, but fuse is for inference; call model.eval() first")
-    tensors, template = inputs.split(example_inputs)
-    if not tensors:
-        raise ArgumentError("fuse needs example inputs, with at least one tensor among them")
+    if not (example_inputs or example_keywords):
+        raise ArgumentError("fuse needs example inputs for the model")
 
-    # Tensors that are made in inference mode could not be used outside it.
-    with torch.inference_mode(False), torch.no_grad(), checking.same_random_numbers(tensors):
-        traced = tracing.trace(model, template)
-        forms = checking.checked_forms(traced, model, template, tensors)
-        fusions = patterns.rewrite(traced, forms)
-    names = list(inspect.signature(model.forward).parameters)[: len(example_inputs)]
-    # A new module holds only what the graph still uses.
-    return FusedModel(torch.fx.GraphModule(traced, traced.graph), template, names, fusions)
+    examples = example_inputs, example_keywords
+    tensors = [each for each in private.leaves(examples) if isinstance(each, torch.Tensor)]
+    gpus = {each.device.index for each in (*tensors, *model.parameters()) if each.is_cuda}
+    # Tensors that are made in inference mode could not be updated outside it.
+    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(gpus):
+        fused = as_fused(copied(model).requires_grad_(False))
+        fused._fusion.latest = report = _rehearse(fused, private.map_tensors(_clone, examples))
+        if _is_batch_of_one(tensors):
+            _rehearse_larger_batch(fused, examples)
+    if not report.fusions:
+        warnings.warn(
+            f"fuse found nothing to fuse in this {type(model).__name__}. {_first_reason(report)}", stacklevel=2
+        )
+    return fused
 
 
-class FusedModel(torch.nn.Module):  # type: ignore[misc]
-    """What `fuse` returns."""
+def _rehearse(fused: Any, examples: Any) -> Report:
+    """Has Dynamo trace a call. A copy makes it, since a call may change the model's state."""
+    (understudy := copied(fused))(*examples[0], **examples[1])
+    return Report(understudy.fusions, understudy.skipped)
 
-    def __init__(self, traced: Any, template: Any, names: Sequence[str], fusions: Sequence[Fusion]) -> None:
-        super().__init__()
-        self.traced, self.fusions = traced, tuple(fusions)
-        self._template, self._names = template, names
-        self.requires_grad_(False).eval()
 
-    def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        by_name = [keywords.pop(name) for name in self._names[len(arguments) :] if name in keywords]
-        tensors, template = inputs.split((*arguments, *by_name))
-        if keywords or template != self._template:
-            raise ArgumentError(
-                f"this model was fused for the arguments {self._template}, and cannot take {template}"
-                + "".join(f" and {name}=" for name in keywords)
-            )
-        return self.traced(tensors, shortcut_for(tensors))
+def _rehearse_larger_batch(fused: Any, examples: Any) -> None:
+    """A trace holds for any batch above 1, or for 1 alone."""
+    try:
+        _rehearse(fused, private.map_tensors(_doubled, examples))
+    except Exception as error:
+        logging.getLogger("pycudnn").info("the model does not take its examples twice in a batch: %s", error)
 
-    def train(self, mode: bool = True) -> Self:
-        if mode:
-            raise ArgumentError("a fused model cannot be trained; train the original, and fuse it again")
-        super().train(False)
-        return self
 
-    def __repr__(self) -> str:
-        return "\n  ".join([f"FusedModel with {len(self.fusions)} fusions", *map(str, self.fusions)])
+def _is_batch_of_one(tensors: list[Any]) -> bool:
+    return bool(tensors) and tensors[0].shape[:1] == (1,)
+
+
+def _clone(tensor: Any) -> Any:
+    return tensor.detach().clone()
+
+
+def _doubled(tensor: Any) -> Any:
+    return torch.cat([tensor, tensor]) if tensor.shape[:1] == (1,) else _clone(tensor)
+
+
+def _first_reason(report: Report) -> str:
+    if not report.skipped:
+        return "It ran no convolution"
+    return f"The result's `skipped` says why for each convolution. The first is {report.skipped[0]}"

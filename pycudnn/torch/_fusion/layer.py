@@ -1,99 +1,92 @@
-"""One fused convolution, and the folding of batch normalisation into its weights."""
+"""One fused convolution, and the operator that lets C repeat it."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch.nn import functional
 
 from pycudnn._core import torch_private as private
-from pycudnn.torch._conv import functions
-from pycudnn.torch._conv.kernels import Fused, Geometry, Tensor, layer_key
-from pycudnn.torch._routing import are_plain, are_unobserved
-from pycudnn.torch._state import STATE
-
-_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda y: y,
-    **{name: getattr(functional, name) for name in ("relu", "relu6", "silu", "gelu", "hardswish")},
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-}
+from pycudnn.torch import _override
+from pycudnn.torch._activations import activated
+from pycudnn.torch._conv import functions, kernels
+from pycudnn.torch._conv.kernels import Geometry
+from pycudnn.torch._fusion.folding import Weights
+from pycudnn.torch._override import Outcome, Tensor
+from pycudnn.torch._state import Flags, Settings
 
 
-class BatchNorm(NamedTuple):
-    running_mean: Tensor
-    running_var: Tensor
-    weight: Tensor | None
-    bias: Tensor | None
-    eps: float
+class Layer(NamedTuple):
+    """activation(conv(x) + bias + residual)."""
 
+    geometry: Geometry
+    activation: str | None
+    negative_slope: float
+    # Whether autograd records it. Then its steps are separate operations.
+    is_recorded: bool
 
-def folded(w: Tensor, bias: Tensor | None, geometry: Geometry, norm: BatchNorm) -> tuple[Tensor, Tensor] | None:
-    """The weight and bias that stand for both, rounded once from float64. None if the dtype cannot hold them."""
-    gain = torch.ones_like(norm.running_var).double() if norm.weight is None else norm.weight.double()
-    scale = gain * (norm.running_var.double() + norm.eps).rsqrt()
-    shift = scale * ((0 if bias is None else bias.double()) - norm.running_mean.double())
-    new_bias = (shift if norm.bias is None else shift + norm.bias.double()).to(w.dtype)
+    def bound(self, weights: Weights) -> Callable[[Tensor, Tensor | None], Tensor]:
+        """Returns a function of x and the residual."""
+        if self.is_recorded or weights.unfolded:
+            return partial(self._step_by_step, weights)
+        return partial(_CALL, self._number(), weights.w, weights.bias)
 
-    groups, taps = geometry.groups, [1] * (w.dim() - 2)
-    per_channel = scale.view(groups, 1, -1, *taps) if geometry.transposed else scale.view(groups, -1, 1, *taps)
-    exact = w.double().unflatten(0, (groups, -1)) * per_channel
-    rounded = exact.to(w.dtype)
-    # Subnormal weights lose digits. A channel's error counts as much as its gain, so a dead channel's does not.
-    lost, whole = (each.square().sum_to_size(per_channel.shape).flatten() for each in (rounded - exact, exact))
-    errors = (lost / whole.clamp(min=torch.finfo(torch.float64).tiny)).sqrt() * gain.abs()
-    if not (errors.max() <= torch.finfo(w.dtype).eps * gain.abs().max() and new_bias.isfinite().all()):
-        return None
-    # The weight's strides bear on the layout of the result.
-    return torch.empty_like(w).copy_(rounded.flatten(0, 1)), new_bias
+    def unbound(self) -> Callable[[Tensor, Tensor | None, Tensor, Tensor | None], Tensor]:
+        """Returns a function of w, the bias, x and the residual."""
+        if self.is_recorded:
+            return lambda w, bias, x, residual: self._step_by_step(Weights(w, bias), x, residual)
+        return partial(_CALL, self._number())
 
+    def _number(self) -> int:
+        """One integer passes through the dispatcher in a fraction of the time that four lists take."""
+        key = kernels.layer_key(*self.geometry, (), self.activation, self.negative_slope)
+        with _lock:
+            if key not in _numbers:
+                _numbers[key] = len(_layers)
+                _layers.append(self)
+            return _numbers[key]
 
-def shortcut_for(inputs: Sequence[Tensor]) -> Fused | None:
-    """If nothing records or casts what a model computes from these, its layers need not each find that out.
-
-    At batch 1 the host bounds a model, and those questions would take as long as all the rest of a layer.
-    """
-    is_bare = are_unobserved(*inputs) and not (torch.is_grad_enabled() or torch.is_autocast_enabled(STATE.device_type))
-    return Fused.now() if is_bare else None
-
-
-class FusedConv(torch.nn.Module):  # type: ignore[misc]
-    """activation(conv(x) + bias + residual). Where pycudnn's one call does not serve, it takes the steps one by one."""
-
-    def __init__(
-        self, w: Tensor, bias: Tensor | None, geometry: Geometry, activation: str | None, adds_in_place: bool
-    ) -> None:
-        super().__init__()
-        self.register_buffer("weight", w.detach())
-        self.register_buffer("bias", None if bias is None else bias.detach())
-        self.geometry, self.activation, self.adds_in_place = geometry, activation, adds_in_place
-        self._key = layer_key(*geometry, activation=activation)
-
-    def __call__(self, shortcut: Fused | None, x: Tensor, residual: Tensor | None) -> Tensor:
-        """Module's own call and its look-up of buffers would add a third to the time."""
-        if type(shortcut) is Fused and x.device.type == STATE.device_type:
-            w, bias = private.buffers_of(self).values()
-            is_plain = type(x) is type(w) is torch.Tensor and (residual is None or type(residual) is torch.Tensor)
-            y = shortcut.convolve([x, w, bias, residual, None], self._key) if is_plain else None
-            if y is not None:
-                return y
-        return super().__call__(shortcut, x, residual)
-
-    def forward(self, _shortcut: Fused | None, x: Tensor, residual: Tensor | None) -> Tensor:
-        w, bias, geometry = self.weight, self.bias, self.geometry
-        rank, added = len(geometry.stride), [] if residual is None else [residual]
-        operands = functions.ordinary_operands(rank, x, w, bias, geometry.groups)
-        if operands and are_plain(*added) and are_unobserved(*operands, residual) and (fused := Fused.now()):
-            y = fused.convolve([*operands, residual, None], self._key)
-            if y is not None:
-                return y
-
-        stride, padding, dilation, transposed, output_padding, groups = geometry
+    def _step_by_step(self, weights: Weights, x: Tensor, residual: Tensor | None) -> Tensor:
+        stride, padding, dilation, transposed, output_padding, groups = self.geometry
+        operands = len(stride), x, weights.w, weights.bias
         if transposed:
-            y = functions.conv_transpose(rank, x, w, bias, stride, padding, output_padding, groups, dilation)
+            y = functions.conv_transpose(*operands, stride, padding, output_padding, groups, dilation)
         else:
-            y = functions.conv(rank, x, w, bias, stride, padding, dilation, groups)
-        if residual is not None:
-            # Under autocast, the two spellings give different dtypes.
-            y = y.add_(residual) if self.adds_in_place else y + residual
-        return _ACTIVATIONS[self.activation](y)
+            y = functions.conv(*operands, stride, padding, dilation, groups)
+        for scale, shift in weights.unfolded:
+            y = (y * scale + shift).to(y.dtype)
+        return activated(y if residual is None else y + residual, self.activation, self.negative_slope)
+
+
+_lock = threading.Lock()
+_layers: list[Layer] = []
+_numbers: dict[Hashable, int] = {}
+
+
+def _in_one_call(
+    settings: Settings, flags: Flags, number: int, w: Tensor, bias: Tensor | None, x: Tensor, residual: Tensor | None
+) -> Outcome:
+    geometry, activation, negative_slope, _ = _layers[number]
+    return kernels.fused_convolution(settings, flags, x, w, bias, residual, *geometry, (), activation, negative_slope)
+
+
+def _in_steps(number: int, w: Tensor, bias: Tensor | None, x: Tensor, residual: Tensor | None) -> Tensor:
+    """This is the kernel on other devices, and for the calls that pycudnn does not take."""
+    return _layers[number]._step_by_step(Weights(w, bias), x, residual)
+
+
+_NAME = "fused_convolution"
+_library = torch.library.Library("pycudnn", "FRAGMENT")
+_library.define(f"{_NAME}(int layer, Tensor weight, Tensor? bias, Tensor input, Tensor? residual) -> Tensor")
+_library.impl(_NAME, private.uncompiled(_in_steps), "CompositeExplicitAutograd")
+_library.impl(_NAME, torch.library.fallthrough_kernel, "Autograd")
+_CALL: Any = getattr(torch.ops.pycudnn, _NAME).default
+
+OPERATOR = _override.Operator(
+    f"pycudnn::{_NAME}",
+    _in_one_call,
+    {"input": "x", "weight": "w", "bias": "bias", "residual": "residual"},
+    ("y",),
+    is_counted=True,
+)

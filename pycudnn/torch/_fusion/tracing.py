@@ -1,143 +1,122 @@
-"""Traces a copy of a model with torch.fx. A submodule that a trace would not do justice to is kept whole."""
+"""Runs a model under Dynamo, with the settings that make its guards complete and its sizes dynamic."""
 
-import copy
-import dataclasses
+import itertools
 import logging
-import operator
-from collections import OrderedDict
-from collections.abc import Callable, Collection
+import types
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import fx, nn
 
 from pycudnn._core import torch_private as private
-from pycudnn.errors import ArgumentError
-from pycudnn.torch._fusion import inputs
+from pycudnn.torch._fusion.backend import backend
 
-# torch.fx keeps torch's own modules whole. These are opened, so that a pattern needs to know only their functions.
-_OPENED = (
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-    *(nn.ReLU, nn.ReLU6, nn.Hardtanh, nn.SiLU, nn.GELU, nn.Hardswish, nn.Identity, nn.Dropout),
-)
+# How often one function is traced for one model. Dynamo's own limits count every model and backend together.
+MOST_TRACES = 128
+# From this trace of a function on, floats and the modules' integers become inputs of the graph if they keep changing.
+_TRACES_WITH_FIXED_NUMBERS = 3
+# How many times the formula of a size may name the inputs' sizes.
+_MOST_SYMBOLS = 4
+
+_log = logging.getLogger("pycudnn")
+_numbers = itertools.count()
 
 
-def trace(model: Any, template: Any) -> Any:
-    """A `GraphModule` that takes the list of tensors that `inputs.split` gives."""
-    whole: set[str] = set()
-    while True:
-        # A trace that fails may leave its stand-ins for tensors in the modules.
-        root, tracer = _Root(copied(model), template), _Tracer(whole)
+def _call(model: Any, args: Any, kwargs: Any) -> Any:
+    return model._unfused_forward(*args, **kwargs)
+
+
+class Tracer:
+    """It serves one fused model and the copies of it."""
+
+    def __init__(self) -> None:
+        self._traces = Counter[types.CodeType]()
+        # The functions that Dynamo gave up on, with its error if it raised one. Those that they call are traced.
+        self._in_python: dict[types.CodeType, str | None] = {}
+        # Dynamo keeps traces with a function's code, and what it learnt of the sizes under the function's name.
+        code = _call.__code__.replace(co_name=f"fused_model_{next(_numbers)}")
+        self._run = private.under_dynamo(types.FunctionType(code, globals()), backend, self._convert)
+        private.resume_tracing(private.recompiled_functions())
+
+    def __deepcopy__(self, _memo: Any) -> "Tracer":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tracer, ()
+
+    def run(self, model: Any, args: Any, kwargs: Any) -> Any:
+        # The user's own torch.compile turns tracing off for a function when it reaches its limit.
+        private.resume_tracing(list(self._traces))
+        before = self._in_python
         try:
-            return fx.GraphModule(root, tracer.trace(root))
-        except Exception as error:
-            name, reason = tracer.failed_in, f"{type(error).__name__}: {error}"
-            if name in (None, "model") or name in whole:
-                raise ArgumentError(f"torch.fx cannot trace the model's forward method. {reason}") from error
-            logging.getLogger("pycudnn").info("nothing is fused in %s, which cannot be traced. %s", name, reason)
-            whole |= _names_of_same_class(root, name)
-
-
-def copied(model: Any) -> Any:
-    # The old weight_norm and spectral_norm keep results of autograd, which refuse to be copied.
-    computed = (each for module in model.modules() for each in vars(module).values() if isinstance(each, torch.Tensor))
-    try:
-        return copy.deepcopy(model, {id(each): each.detach().clone() for each in computed if not each.is_leaf})
-    except (TypeError, RuntimeError) as error:
-        raise ArgumentError(f"fuse works on a copy of the model, which cannot be made: {error}") from error
-
-
-def _names_of_same_class(root: Any, name: str) -> set[str]:
-    """Each failure costs a new trace, and a model repeats its blocks."""
-    kind = type(root.get_submodule(name))
-    if kind.__module__.startswith("torch.nn."):
-        return {name}  # A container fails for what it holds.
-    return {other for other, module in root.named_modules() if type(module) is kind} - {"model"}
-
-
-def in_place(name: str, left: Any, right: Any) -> Any:
-    """Such as `left += right`, for "iadd"."""
-    return getattr(operator, name)(left, right)
-
-
-def _recording(name: str) -> Callable[[Any, Any], Any]:
-    return lambda left, right: left.tracer.create_proxy("call_function", in_place, (name, left, right), {})
-
-
-class _Proxy(fx.Proxy):  # type: ignore[misc]
-    """torch.fx would record `a += b` as `a + b`, which other names and views of `a` do not see."""
-
-    __iadd__, __isub__, __imul__, __itruediv__ = map(_recording, ("iadd", "isub", "imul", "itruediv"))
-
-
-class _Root(nn.Module):  # type: ignore[misc]
-    """torch.fx would give every parameter of the model a stand-in, even one that is meant to stay None."""
-
-    def __init__(self, model: Any, template: Any) -> None:
-        super().__init__()
-        self.model, self._template = model, template
-
-    def forward(self, tensors: Any) -> Any:
-        if private.has_forward_hooks(self.model):
-            raise fx.proxy.TraceError("it has hooks, which would not be called again")
-        return self.model(*inputs.joined(tensors, self._template))
-
-
-class _Tracer(fx.Tracer):  # type: ignore[misc]
-    proxy_buffer_attributes = True
-
-    def __init__(self, whole: Collection[str] = ()) -> None:
-        super().__init__()
-        self._whole, self._autocasts = whole, _open_autocasts()
-        # The innermost module that an exception came from.
-        self.failed_in: str | None = None
-
-    def proxy(self, node: Any) -> Any:
-        if _open_autocasts() != self._autocasts:
-            raise fx.proxy.TraceError("it sets autocast, which a trace does not record")
-        return _Proxy(node, self)
-
-    def create_arg(self, value: Any) -> Any:
-        """torch.fx would make plain dicts of the results of torchvision and transformers."""
-        argument = super().create_arg(value)
-        if type(value) is OrderedDict:
-            return self.create_node("call_function", OrderedDict, (argument,), {})
-        if isinstance(value, dict) and dataclasses.is_dataclass(value):
-            return self.create_node("call_function", type(value), (), argument)
-        return argument
-
-    def is_leaf_module(self, module: Any, name: str) -> bool:
-        if name in self._whole or private.has_forward_hooks(module):
-            return True
-        return type(module) not in _OPENED and bool(super().is_leaf_module(module, name))
-
-    def call_module(self, module: Any, forward: Any, arguments: Any, keywords: Any) -> Any:
-        name = self.path_of_module(module)
-        if self.is_leaf_module(module, name):
-            return super().call_module(module, forward, arguments, keywords)
-        try:
-            before = _state(module)
-            result = super().call_module(module, forward, arguments, keywords)
-            if changed := [key for key, held in _state(module).items() if not _is_same(held, before.get(key))]:
-                raise fx.proxy.TraceError(f"it changes its attribute {changed[0]}, which a trace does not record")
+            with private.dispatching_as_under_no_grad() if torch.is_inference_mode_enabled() else nullcontext():
+                result = self._run(model, args, kwargs)
         except Exception:
-            self.failed_in = self.failed_in or name
+            self._in_python = before  # It was the arguments that Dynamo failed on, since the model does too.
             raise
+        for code, error in () if self._in_python is before else self._in_python.items():
+            if error and code not in before:
+                _log.warning(
+                    "%s runs in Python, so less may be fused. Dynamo failed on it: %s", code.co_qualname, error
+                )
+        return result
+
+    def _convert(self, frame: Any, convert: Callable[[], Any]) -> Any:
+        """Dynamo calls this, under its lock, for a frame that none of its traces serves."""
+        code = frame.f_code
+        if code in self._in_python:
+            return private.left_to_python(trace_callees=True)
+        if self._traces[code] >= MOST_TRACES:
+            warnings.warn(
+                f"{code.co_qualname} in {code.co_filename} has been traced {MOST_TRACES} times, so calls that need yet "
+                "another trace run unfused. TORCH_LOGS=recompiles shows what keeps changing",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+            return private.left_to_python(trace_callees=False)
+        try:
+            with (
+                private.complete_guards(fixes_numbers=self._traces[code] < _TRACES_WITH_FIXED_NUMBERS),
+                private.dynamic_sizes(frame),
+                private.without_needless_guards(_keep_sizes_simple),
+            ):
+                result = convert()
+        except Exception as error:
+            self._in_python = self._in_python | {code: f"{type(error).__name__}: {error}".partition("\n\n")[0]}
+            return private.left_to_python(trace_callees=True)
+        if private.keep_out_of_limit(result, backend):
+            self._traces[code] += 1
+        else:
+            self._in_python = self._in_python | {code: None}
         return result
 
 
-def _open_autocasts() -> int:
-    torch.autocast_increment_nesting()
-    return int(torch.autocast_decrement_nesting())
+def _keep_sizes_simple(x: Any) -> None:
+    """A detector resizes its images by a long formula, and carrying that through its layers takes Dynamo minutes.
+
+    After a graph break, each size is a plain symbol again.
+    """
+    for formula in (size.node.expr for size in x.shape if isinstance(size, torch.SymInt)):
+        if sum(map(formula.count, formula.free_symbols)) > _MOST_SYMBOLS:
+            private.break_graph("The formula of a convolution's input size has grown too long.")
 
 
-def _state(module: Any) -> dict[str, list[Any]]:
-    """Each attribute with its items, since buffers and caches live in dicts and lists."""
-    return {
-        key: [value, *(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ())]
-        for key, value in vars(module).items()
-    }
+def unroll(sequential: Any, name: str) -> Callable[..., Any]:
+    """Returns a forward method for it, of this name, that has no loop.
 
-
-def _is_same(now: list[Any], before: list[Any] | None) -> bool:
-    return before is not None and len(now) == len(before) and all(map(operator.is_, now, before))
+    Dynamo gives up on a whole loop for one graph break in it, and does not start a trace in torch's own modules.
+    """
+    lines = [
+        f"def {name}(self, input):",
+        "    modules = [*self]",
+        f"    if len(modules) != {len(sequential)}:",
+        "        return Sequential.forward(self, input)",
+        *(f"    input = modules[{at}](input)" for at in range(len(sequential))),
+        "    return input",
+    ]
+    names = {"__name__": __name__, "Sequential": torch.nn.Sequential}
+    exec(compile("\n".join(lines), f"{__file__}:{next(_numbers)}", "exec"), names)
+    return types.MethodType(names[name], sequential)  # type: ignore[arg-type]

@@ -1,0 +1,109 @@
+"""fuse's backend for Dynamo. Its graphs take the weights as inputs, so one may serve many modules and models."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+
+from pycudnn._core import torch_private as private
+from pycudnn.torch import _override
+from pycudnn.torch._fusion.constants import Program
+from pycudnn.torch._fusion.derived import derived
+from pycudnn.torch._fusion.folding import Weights
+from pycudnn.torch._fusion.layer import OPERATOR
+from pycudnn.torch._fusion.report import Fusion, Skipped
+from pycudnn.torch._fusion.rewriting import Outcome, rewrite
+from pycudnn.torch._graphs.convolutions import is_convolution
+from pycudnn.torch._override import Tensor
+from pycudnn.torch._routing import is_observed
+from pycudnn.torch._state import STATE
+
+_OUT_OF_RANGE = "its dtype cannot hold the folded weights, which would overflow or lose digits"
+
+
+class Run(NamedTuple):
+    """What one run of a graph fused."""
+
+    rows: Sequence[Fusion | Skipped]
+    weights: Sequence[Tensor | None]
+
+    def named_by_weight(self) -> Iterator[tuple[Fusion | Skipped, Tensor | None]]:
+        return zip(self.rows, self.weights, strict=True)
+
+
+# The runs so far in this thread's call of a fused model.
+RUNS: ContextVar[list[Run]] = ContextVar("runs")
+
+
+def backend(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
+    nodes = module.graph.nodes
+    # A subclass may give operators another meaning, and forward-mode AD has no rule for ours.
+    has_subclass = any(isinstance(each, torch.Tensor) and not _is_plain(each) for each in inputs)
+    if has_subclass or any(map(private.begins_forward_mode, nodes)) or not any(map(is_convolution, nodes)):
+        return module.forward  # type: ignore[no-any-return]
+    is_ours = any(isinstance(each, torch.Tensor) and each.device.type == STATE.device_type for each in inputs)
+    return _FusedGraph(module, is_ours)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+class _Prepared(NamedTuple):
+    functions: list[Callable[..., Tensor] | None]
+    rows: list[Fusion | Skipped]
+
+
+class _FusedGraph:
+    def __init__(self, module: Any, is_ours: bool) -> None:
+        self._unfused, self._is_ours = module, is_ours
+        self._outcomes = rewrite(graph := copy.deepcopy(module.graph))
+        self._forward = torch.fx.GraphModule(module, graph).forward
+        self._watched = sorted({at for each in self._outcomes if each.program for at in each.program.inputs})
+        self._naming = [each.weight for each in self._outcomes]
+        # The graph itself would be kept alive by the weights.
+        self._name = object()
+        self._prepared = None if self._watched else self._prepare(())
+
+    def __call__(self, *inputs: Any) -> Any:
+        if is_observed():
+            return self._unfused(*inputs)
+        if self._is_ours:
+            _override.register(OPERATOR)
+        prepared = self._prepared or derived(
+            self._name, [inputs[at] for at in self._watched], lambda _: self._prepare(inputs)
+        )
+        RUNS.get([]).append(Run(prepared.rows, [None if at is None else inputs[at] for at in self._naming]))
+        return self._forward(prepared.functions, *inputs)
+
+    def _prepare(self, inputs: Sequence[Any]) -> _Prepared:
+        pairs = [_prepared(outcome, inputs) for outcome in self._outcomes]
+        return _Prepared([function for function, _ in pairs], [row for _, row in pairs])
+
+
+def _prepared(outcome: Outcome, inputs: Sequence[Any]) -> tuple[Callable[..., Tensor] | None, Fusion | Skipped]:
+    row, _, layer, program = outcome
+    if layer is None or program is None:
+        return layer and layer.unbound(), row
+    weights = _folded(program, [inputs[at] for at in program.inputs])
+    return layer.bound(weights), Skipped(row.layer, _OUT_OF_RANGE) if weights.unfolded else row
+
+
+def _folded(program: Program, tensors: Sequence[Tensor]) -> Weights:
+    """The graphs that Dynamo traces for other sizes and modes share the result."""
+
+    def compute(old: Weights | None) -> Weights:
+        # Autograd could not save tensors that were made in inference mode.
+        with torch.inference_mode(False), torch.no_grad():
+            new: Weights = program.run(tensors)
+            if old is None or old.unfolded or new.unfolded:
+                return new
+            # A CUDA graph may have captured their addresses.
+            for target, source in zip(old[:2], new[:2], strict=True):
+                if target is not None:
+                    target.copy_(source)
+            return old
+
+    return derived(program.text, tensors, compute)
