@@ -29,6 +29,7 @@ from tools.architectures import ARCHITECTURES
 
 # Of the norm of each result.
 MOST_DIFFERENCE = 1e-6
+_RANGES = {"running_var": (0.8, 1.4), "weight": (0.6, 1.2), "running_mean": (-0.2, 0.2), "bias": (-0.2, 0.2)}
 
 
 class Verdict(NamedTuple):
@@ -60,7 +61,7 @@ def check(name: str, device: str) -> Verdict:
     model = build().to(device, torch.float64).eval()
     first, second = ({key: _moved(each, device) for key, each in keywords(call).items()} for call in (0, 1))
     with torch.no_grad():
-        _scatter_norms(model)
+        _randomize(model)
         expected, normalised = _run_and_watch(model, second)
     start = time.perf_counter()
     fused = pycudnn.torch.fuse(model, **first)
@@ -98,17 +99,15 @@ def _is_norm(module: Any) -> bool:
     return isinstance(getattr(module, "running_var", None), torch.Tensor)
 
 
-def _scatter_norms(model: Any) -> None:
-    """A new norm does next to nothing, which would hide a wrong fold."""
+def _randomize(model: Any) -> None:
+    """A new norm does next to nothing, and a weight of zeros turns a branch off. Either would hide a wrong fold."""
     for norm in filter(_is_norm, model.modules()):
-        for name, (low, high) in {
-            "running_var": (0.8, 1.4),
-            "weight": (0.6, 1.2),
-            "running_mean": (-0.2, 0.2),
-            "bias": (-0.2, 0.2),
-        }.items():
+        for name, (low, high) in _RANGES.items():
             if (tensor := getattr(norm, name)) is not None:
                 tensor.uniform_(low, high)
+    for parameter in model.parameters():
+        if not parameter.any():
+            parameter.uniform_(-0.1, 0.1)
 
 
 def _run_and_watch(model: Any, keywords: dict[str, Any]) -> tuple[Any, set[str]]:

@@ -54,7 +54,8 @@ class Constants:
 
     def program(self, function: Callable[..., Any], *arguments: Any) -> Program:
         """Returns a program that calls the function. The arguments may hold constant nodes, in tuples and lists."""
-        graph, copies, inputs = torch.fx.Graph(), {}, []
+        graph, copies = torch.fx.Graph(), {}
+        inputs: list[Node] = []
 
         def copy_of(node: Node) -> Node:
             if node not in copies and node.op == "placeholder":

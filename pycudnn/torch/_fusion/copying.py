@@ -44,7 +44,7 @@ def _rebound(value: Any, copies: dict[int, Any]) -> Any:
         return MethodType(_rebound(value.__func__, copies), _rebound(value.__self__, copies))
     if type(value) is partial:
         keywords = {name: _rebound(each, copies) for name, each in value.keywords.items()}
-        new = partial(*(_rebound(each, copies) for each in (value.func, *value.args)), **keywords)
+        new = partial(_rebound(value.func, copies), *(_rebound(each, copies) for each in value.args), **keywords)
         vars(new).update(vars(value))
         return new
     return _rebound_function(value, copies) if isinstance(value, FunctionType) else value

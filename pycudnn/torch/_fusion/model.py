@@ -73,7 +73,7 @@ class FusedModel:
 def as_fused(model: Any) -> Any:
     """Turns a model, which nobody else holds, into a fused one."""
     if not isinstance(model, FusedModel):
-        kind = type(model)
+        kind: Any = type(model)
         if hasattr(kind, "__deepcopy__") or kind.__reduce__ is not object.__reduce__:
             model = _Holder(model)
         if "forward" in vars(model):

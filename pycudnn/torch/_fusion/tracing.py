@@ -119,4 +119,4 @@ def unroll(sequential: Any, name: str) -> Callable[..., Any]:
     ]
     names = {"__name__": __name__, "Sequential": torch.nn.Sequential}
     exec(compile("\n".join(lines), f"{__file__}:{next(_numbers)}", "exec"), names)
-    return types.MethodType(names[name], sequential)  # type: ignore[arg-type]
+    return types.MethodType(names[name], sequential)

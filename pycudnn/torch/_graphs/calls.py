@@ -97,7 +97,7 @@ def first_argument(node: Node) -> Any:
 @cache
 def overloads_of(name: str) -> dict[str, Any]:
     """Returns the overloads of aten's operator of this name, but for those that take an `out`."""
-    packet = getattr(torch.ops.aten, name, None)
+    packet: Any = getattr(torch.ops.aten, name, None)
     overloads = {each: getattr(packet, each) for each in (packet.overloads() if hasattr(packet, "overloads") else ())}
     return {
         key: each for key, each in overloads.items() if not any(a.is_out for a in private.schema_of(each).arguments)
