@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any, NamedTuple
 
+from pycudnn._cuda.holding import drop_unused
+
 from pycudnn._arrays.intake import KINDS
 from pycudnn._arrays.raw import View
 from pycudnn._conv.operation import Convolution
@@ -122,6 +124,11 @@ def _bind(operation: Convolution, target: Gpu, program: Program, arguments: Argu
         raise ArgumentError(
             f"the arrays are on device={device_name(arguments.device)}; the plan is for {device_name(target.index)}"
         )
+    stream = arguments.kind.current_stream(target.index) if arguments.stream is None else arguments.stream
+    if target.for_stream(stream) is not target:
+        raise ArgumentError(
+            f"stream={stream:#x} belongs to another CUDA context than the one that the plan was made in"
+        )
     if arguments.beta and not operation.problem.accumulate:
         raise ArgumentError("a nonzero beta needs a plan whose problem has accumulate=True")
     arguments.check(operation.operands)
@@ -180,5 +187,6 @@ def clear_caches() -> None:
     """Forgets every choice and frees what is idle. Live plans and captured CUDA graphs keep what they use."""
     for cache in NAMED_CACHES.values():
         cache.clear()
+    drop_unused()
     for pool in POOLS:
         pool.trim()

@@ -23,6 +23,7 @@ class _Stream(NamedTuple):
 
 class CupyKind(Kind):
     name = "CuPy"
+    has_streams = True
 
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
@@ -58,7 +59,9 @@ class CupyKind(Kind):
     def _allocating(self, device: int, stream: int | None) -> Iterator[None]:
         """CuPy's pool reuses memory in the order of the stream that was current when it was handed out."""
         with ExitStack() as stack:
-            stack.enter_context(cupy.cuda.Device(device))
+            # Leaving a Device block makes the primary context current, in the place of any other.
+            if cupy.cuda.runtime.getDevice() != device:
+                stack.enter_context(cupy.cuda.Device(device))
             if stream is not None and stream != (found := cupy.cuda.get_current_stream(device)).ptr:
                 adopt = getattr(cupy.cuda.Stream, "from_external", None)  # CuPy 14 deprecates ExternalStream.
                 # Leaving a `with` block would restore that of the enclosing block, not one set by use().

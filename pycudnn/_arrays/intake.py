@@ -96,7 +96,10 @@ borrowed_kind = cache(BorrowedKind)
 
 @contextmanager
 def borrowing(arrays: Mapping[str, Any], stream: int | None) -> Iterator[tuple[dict[str, Borrowed], int]]:
-    """Yields the borrowed arrays and the stream to run on. Their producers' streams wait for the call after."""
+    """Yields the borrowed arrays and the stream to run on.
+
+    Afterwards their producers' streams wait for the call, and arrays of unknown libraries are held until it has run.
+    """
     plain = {name: each for name, array in arrays.items() if (each := _borrow_without_stream(name, array))}
     if stream is None:
         # The current stream of torch or CuPy comes before the stream that an array names.
@@ -114,22 +117,28 @@ def borrowing(arrays: Mapping[str, Any], stream: int | None) -> Iterator[tuple[d
     yield borrowed, stream
     for device, other in others:
         gpu(device).order(stream, other)
-    for index in {each.strided.device for each in borrowed.values() if each.home is _JAX} - {None}:
-        _wait_on_behalf_of_jax(gpu(index), stream)
+    # Nothing says in which stream's order such a library reuses the memory of a dropped array.
+    unknown = [each for each in borrowed.values() if direct_kind(each.original) is None]
+    if unknown and (index := unknown[0].strided.device) is not None:
+        target = gpu(index, stream)
+        if any(each.home is _JAX for each in unknown) and _waited_on_behalf_of_jax(target, stream):
+            return
+        target.hold(stream, unknown)
 
 
-def _wait_on_behalf_of_jax(target: Gpu, stream: int) -> None:
-    """JAX has no public stream to order. It may read a result, or reuse a dropped input's memory, at once."""
+def _waited_on_behalf_of_jax(target: Gpu, stream: int) -> bool:
+    """JAX has no public stream to order, and may read a result at once. Returns False during a capture."""
     with target.current():
-        if not target.is_capturing(stream):
+        if can_wait := not target.is_capturing(stream):
             target.synchronize(stream)
+    return can_wait
 
 
 def _borrow_without_stream(name: str, array: Any) -> Borrowed | None:
     """None for an array that DLPack must export, which needs to know the stream."""
     if kind := direct_kind(array):
         strided = kind.describe(name, array)
-        has_stream = strided.device is not None and kind is not _RAW
+        has_stream = strided.device is not None and kind.has_streams
         stream = kind.current_stream(strided.device or 0) if has_stream else None
         return Borrowed(kind.address(array), strided, kind, array, stream)
     if isinstance(array, Array):

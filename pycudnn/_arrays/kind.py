@@ -22,6 +22,8 @@ class Kind(ABC):
     name: str
     # Whether results are always laid out in row-major order.
     only_contiguous = False
+    # Whether the library has a current stream, in whose order it reuses the memory of dropped arrays.
+    has_streams = False
 
     def __init__(self, *types: type) -> None:
         self.types = set(types)

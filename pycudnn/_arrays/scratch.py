@@ -28,6 +28,11 @@ def scratch_address(name: str, memory: Any, needed: int, device: int) -> int:
     return address
 
 
+def owns_memory(memory: Any) -> bool:
+    """Returns whether dropping `memory` may free it."""
+    return not (memory is None or isinstance(memory, numbers.Integral | tuple | View))
+
+
 def _extent(name: str, memory: Any, needed: int, device: int) -> tuple[int, int, int | None]:
     if (kind := direct_kind(memory)) is not None and kind.name == "torch":
         _require_packed(name, memory.is_contiguous())

@@ -18,6 +18,7 @@ from pycudnn.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 
 class TorchKind(Kind):
     name = "torch"
+    has_streams = True
 
     def address(self, array: Any) -> int:
         return int(array.data_ptr())

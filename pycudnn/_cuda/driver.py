@@ -1,8 +1,6 @@
 """The CUDA driver: loaded on first use, its failures raised as our errors."""
 
 import ctypes
-import os
-import weakref
 from functools import cache
 from typing import Any
 
@@ -50,22 +48,6 @@ def address(name: str) -> int:
     """Of a driver function, for the replays to call."""
     bindings()
     return ctypes.cast(ctypes.CDLL("libcuda.so.1")[name], ctypes.c_void_p).value or 0
-
-
-def release_with(owner: object, name: str, *arguments: Any) -> None:
-    """Calls a driver function, in the context that is current now, when `owner` is collected."""
-    finalizer = weakref.finalize(owner, _release, os.getpid(), call("cuCtxGetCurrent"), name, arguments)
-    # At exit the driver may be gone already, and the process frees everything anyway.
-    finalizer.atexit = False
-
-
-def _release(process: int, context: Any, name: str, arguments: tuple[Any, ...]) -> None:
-    # A forked child inherits the Python object but not the context. A failure has nobody to go to.
-    if os.getpid() == process:
-        cuda = bindings()
-        cuda.cuCtxPushCurrent(context)
-        getattr(cuda, name)(*arguments)
-        cuda.cuCtxPopCurrent()
 
 
 def failure(name: str, status: int) -> CudaError | OutOfMemoryError:

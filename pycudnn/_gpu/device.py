@@ -93,8 +93,12 @@ class Device(ABC):
         return self.handles.spare()
 
     def current(self) -> AbstractContextManager[None]:
-        """Makes this the calling thread's device for a while."""
+        """Makes this the calling thread's device for a while. It may then allocate and wait during a capture."""
         return nullcontext()
+
+    def for_stream(self, stream: int) -> "Device":
+        """Returns the same device in the context that the stream belongs to."""
+        return self
 
 
 class CompilingDevice(Device):

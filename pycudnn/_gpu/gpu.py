@@ -1,49 +1,57 @@
-"""A real GPU, through its primary context: the one that torch, CuPy, JAX and cuDNN use too."""
+"""A real GPU, through one context. That is nearly always the primary one, which torch, CuPy and JAX use too."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pycudnn._cuda.context import LAST_DEFAULT_STREAM, Context, context_of, primary_context
 
 from pycudnn._core import checks
-from pycudnn._cuda import driver
+from pycudnn._cuda import driver, holding, streams
 from pycudnn._gpu.device import Device, Kernel, Limits
 from pycudnn._gpu.handles import Handles
 from pycudnn._gpu.loading import load_kernel
-from pycudnn._gpu.memory import MemoryPool
+from pycudnn._gpu.memory import MemoryPool, pool_of
 from pycudnn._gpu.source import Source
 from pycudnn.errors import ArgumentError
 
 _LEGACY_STREAM = 1
 
+# By index for the primary contexts, and by context for all.
 _gpus: dict[int, "Gpu"] = {}
+_by_context: dict[Context, "Gpu"] = {}
 _lock = threading.RLock()
 
 
 class Gpu(Device):
-    def __init__(self, index: int) -> None:
-        self.index = index
-        device = driver.call("cuDeviceGet", index)
-        self.limits = _read_limits(device)
-        self.context = int(driver.call("cuDevicePrimaryCtxRetain", device))
-        self._get_context = driver.bindings().cuCtxGetCurrent
+    def __init__(self, context: Context) -> None:
+        self.context, self.index = context, context.device
+        self.limits = _read_limits(driver.call("cuDeviceGet", self.index))
+        self.is_current_for = context.is_current_for
         self._capture_status = driver.bindings().cuStreamIsCapturing
-        self._handles = Handles(self.beside_captures)
+        self._handles = Handles(context.pushed)
 
-    def is_current(self) -> bool:
-        return int(self._get_context()[1]) == self.context
+    def for_stream(self, stream: int) -> "Gpu":
+        context = context_of(stream)
+        if context is not None and context.device == self.index:
+            return _gpu_in(context)
+        if context is not None and stream > LAST_DEFAULT_STREAM:
+            raise ArgumentError(f"stream={stream:#x} belongs to 'cuda:{context.device}', not to 'cuda:{self.index}'")
+        return _gpus[self.index]
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        driver.call("cuCtxPushCurrent", self.context)
-        try:
-            yield
-        finally:
-            driver.call("cuCtxPopCurrent")
+    def current(self) -> AbstractContextManager[None]:
+        return self.context.current()
+
+    def hold(self, stream: int, held: object) -> None:
+        """Keeps an object alive until the stream has run what is on it now, or with the graph that captures that."""
+        with self.current():
+            if stream > _LEGACY_STREAM and self.is_capturing(stream):
+                holding.hold_with_graph(stream, held)
+            else:
+                holding.hold_until_run(self.context, stream, held)
 
     def is_capturing(self, stream: int) -> bool:
         status, capture = self._capture_status(stream)
@@ -55,30 +63,21 @@ class Gpu(Device):
     def handles(self) -> Handles:
         return self._handles
 
-    @contextmanager
-    def beside_captures(self) -> Iterator[None]:
-        """Relaxes the thread's capture mode, since allocating or waiting would otherwise ruin a capture."""
-        relaxed = driver.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with self.current():
-            mode = driver.call("cuThreadExchangeStreamCaptureMode", relaxed)
-            try:
-                yield
-            finally:
-                driver.call("cuThreadExchangeStreamCaptureMode", mode)
-
     @cached_property
     def timing_stream(self) -> int:
-        """The search's own. The device must be current."""
-        return _new_stream()
+        """The search's own, which has the whole device."""
+        with self.context.pushed():
+            return streams.new_stream()
 
     @cached_property
     def verifying_stream(self) -> int:
-        """For verifying a kernel while the caller's stream is being captured. The device must be current."""
-        return _new_stream()
+        """For verifying a kernel while the caller's stream is being captured."""
+        with self.context.pushed():
+            return streams.new_stream()
 
-    @cached_property
+    @property
     def memory(self) -> MemoryPool:
-        return MemoryPool(self.index)
+        return pool_of(self.index)
 
     def can_order(self, first: int, then: int) -> bool:
         """A stream that is being captured cannot wait for work outside the capture: trying would ruin that."""
@@ -89,13 +88,8 @@ class Gpu(Device):
 
     def order(self, first: int, then: int) -> None:
         """Makes the stream `then` wait for what is on `first` now."""
-        with self.current():
-            event = driver.call("cuEventCreate", driver.bindings().CUevent_flags.CU_EVENT_DISABLE_TIMING)
-            try:
-                driver.call("cuEventRecord", event, first)
-                driver.call("cuStreamWaitEvent", then, event, 0)
-            finally:
-                driver.call("cuEventDestroy", event)
+        with self.for_stream(first).current():
+            streams.order(first, then)
 
     def synchronize(self, stream: int) -> None:
         with self.current():
@@ -118,12 +112,12 @@ class Gpu(Device):
         driver.call("cuStreamSynchronize", stream)
 
     def _load(self, source: Source) -> Kernel:
-        with self.current():
-            return load_kernel(source, self.limits)
+        with self.context.pushed():
+            return load_kernel(source, self.limits, self.context)
 
 
-def gpu(index: Any = None) -> Gpu:
-    """The GPU of that index. None means the calling thread's current one, else the first."""
+def gpu(index: Any = None, stream: int = 0) -> Gpu:
+    """Returns the GPU of that index, in the stream's context. None means the thread's current GPU, else the first."""
     if index is None:
         index = int(driver.call("cuCtxGetDevice")) if int(driver.call("cuCtxGetCurrent")) else 0
     index = checks.integer("device", index)
@@ -131,8 +125,15 @@ def gpu(index: Any = None) -> Gpu:
         if index not in _gpus:
             if index >= (count := driver.call("cuDeviceGetCount")):
                 raise ArgumentError(f"device={index} does not exist; the driver sees {count}")
-            _gpus[index] = Gpu(index)
-        return _gpus[index]
+            _gpus[index] = _gpu_in(primary_context(index))
+    return _gpus[index].for_stream(stream)
+
+
+def _gpu_in(context: Context) -> Gpu:
+    with _lock:
+        if context not in _by_context:
+            _by_context[context] = Gpu(context)
+        return _by_context[context]
 
 
 def device_at(address: int) -> int:
@@ -142,10 +143,6 @@ def device_at(address: int) -> int:
     ordinal = driver.bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     with gpu().current():
         return int(driver.call("cuPointerGetAttribute", ordinal, address))
-
-
-def _new_stream() -> int:
-    return int(driver.call("cuStreamCreate", driver.bindings().CUstream_flags.CU_STREAM_NON_BLOCKING))
 
 
 def _read_limits(device: Any) -> Limits:

@@ -1,22 +1,28 @@
-"""The library handles of one device, each made when it is first needed and then kept.
-
-Some of cuDNN's engines fork streams that belong to the handle. Those stay part of a capture until it ends, so a
-handle that has served a capture must serve no other stream meanwhile.
-"""
+"""The library handles of one context, each made when it is first needed and then kept."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import TypeVar, cast
 
+from pycudnn._cuda import driver, streams
 from pycudnn._gpu import cublas as _cublas
 from pycudnn.cudnn import Handle
 from pycudnn.cudnn._resource import Resource
 
-# A cuDNN handle holds about 10 MB of device memory.
-MOST_CAPTURING_STREAMS = 16
-
 Made = TypeVar("Made", bound=Resource)
+
+
+@dataclass
+class _Lent:
+    """A handle for captures. Some engines fork streams of the handle's own, which stay in a capture until it ends."""
+
+    handle: Handle
+    # This stream joins the capture too, and so tells when it has ended. The caller's stream may be destroyed by then.
+    witness: int
+    # The number of the capture and the stream that it last served.
+    user: tuple[int, int] | None = None
 
 
 class Handles:
@@ -24,7 +30,7 @@ class Handles:
         self._creating = creating
         self._lock = threading.Lock()
         self._by_purpose: dict[str, Resource] = {}
-        self._by_stream: dict[int, Handle] = {}
+        self._lent: list[_Lent] = []
         self._spares: list[Handle] = []
 
     @property
@@ -41,12 +47,24 @@ class Handles:
         return self._only("cuBLASLt", _cublas.new_handle)
 
     def capturing(self, stream: int) -> Handle:
-        """The stream's own. Once there are enough, it is taken from the stream that was captured longest ago."""
+        """Returns a handle that serves no other stream until this stream's capture has ended."""
+        user = streams.capture_of(stream).number, int(stream)
         with self._lock:
-            handle = self._by_stream.pop(stream, None)
-            if handle is None and len(self._by_stream) == MOST_CAPTURING_STREAMS:
-                handle = self._by_stream.pop(next(iter(self._by_stream)))
-            return self._by_stream.setdefault(stream, handle or self._new(Handle))
+            lent = next((each for each in self._lent if each.user == user), None)
+            if lent is None:
+                lent = self._idle_for_captures()
+                streams.order(stream, lent.witness)
+                streams.order(lent.witness, stream)
+                lent.user = user
+            return lent.handle
+
+    def _idle_for_captures(self) -> _Lent:
+        for lent in self._lent:
+            if not driver.call("cuStreamIsCapturing", lent.witness):
+                return lent
+        with self._creating():
+            self._lent.append(_Lent(Handle(), streams.new_stream()))
+        return self._lent[-1]
 
     @contextmanager
     def spare(self) -> Iterator[Handle]:

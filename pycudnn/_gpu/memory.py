@@ -1,14 +1,18 @@
 """Our own device memory, for callers whose array library offers none."""
 
+import os
 import weakref
+from contextlib import suppress
+from functools import cache, partial
 
 from pycudnn._cuda import driver
-from pycudnn.errors import OutOfMemoryError
+from pycudnn._cuda.context import current_context, primary_context, relaxed
+from pycudnn.errors import Error, OutOfMemoryError
 
 # How much freed memory a device's pool keeps for the next call.
 KEPT_BYTES = 1 << 30
 
-POOLS: "weakref.WeakSet[MemoryPool]" = weakref.WeakSet()
+POOLS: list["MemoryPool"] = []
 
 
 class MemoryPool:
@@ -16,7 +20,6 @@ class MemoryPool:
 
     The driver reuses a block on the stream that freed it, and on another only once that is safe. Under
     capture a block belongs to the graph, so replays stay valid whatever happens to the pool.
-    The device must be current in every method.
     """
 
     def __init__(self, index: int) -> None:
@@ -25,24 +28,34 @@ class MemoryPool:
         properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         properties.location.id = index
-        self._pool = driver.call("cuMemPoolCreate", properties)
         threshold = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        driver.call("cuMemPoolSetAttribute", self._pool, threshold, cuda.cuuint64_t(KEPT_BYTES))
-        POOLS.add(self)
+        self._context = primary_context(index)
+        with self._context.pushed():
+            self._pool = driver.call("cuMemPoolCreate", properties)
+            driver.call("cuMemPoolSetAttribute", self._pool, threshold, cuda.cuuint64_t(KEPT_BYTES))
+        POOLS.append(self)
 
     def allocate(self, nbytes: int, stream: int) -> "Block":
+        """The stream's context must be current."""
         try:
-            return Block(int(driver.call("cuMemAllocFromPoolAsync", max(nbytes, 1), self._pool, stream)), stream)
+            with relaxed():
+                return Block(int(driver.call("cuMemAllocFromPoolAsync", max(nbytes, 1), self._pool, stream)), stream)
         except OutOfMemoryError as error:
             raise OutOfMemoryError(f"{nbytes} bytes of device memory could not be had: {error}") from None
 
     @property
     def reserved_bytes(self) -> int:
         reserved = driver.bindings().CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
-        return int(driver.call("cuMemPoolGetAttribute", self._pool, reserved))
+        with self._context.pushed():
+            return int(driver.call("cuMemPoolGetAttribute", self._pool, reserved))
 
     def trim(self) -> None:
-        driver.call("cuMemPoolTrimTo", self._pool, 0)
+        with self._context.pushed():
+            driver.call("cuMemPoolTrimTo", self._pool, 0)
+
+
+# Every context of a device shares its pool.
+pool_of = cache(MemoryPool)
 
 
 class Block:
@@ -50,12 +63,27 @@ class Block:
 
     def __init__(self, ptr: int, stream: int) -> None:
         self.ptr = ptr
-        driver.release_with(self, "cuMemFreeAsync", ptr, stream)
+        # Stream 0 is that of the very context that is current, which may be a green one.
+        context = driver.call("cuCtxGetCurrent")
+        weakref.finalize(self, _free_in_order, os.getpid(), context, ptr, stream).atexit = False
 
 
 class Allocation:
     """Device memory that other libraries may use on streams unknown to us. Freeing it waits for them all."""
 
     def __init__(self, nbytes: int) -> None:
-        self.ptr = int(driver.call("cuMemAlloc", max(nbytes, 1)))
-        driver.release_with(self, "cuMemFree", self.ptr)
+        context = current_context()
+        assert context is not None
+        with context.pushed():
+            self.ptr = int(driver.call("cuMemAlloc", max(nbytes, 1)))
+        context.release_with(self, partial(driver.call, "cuMemFree", self.ptr))
+
+
+def _free_in_order(process: int, context: object, ptr: int, stream: int) -> None:
+    # A forked child inherits the Python object but not the context. A failure has nobody to go to.
+    if os.getpid() == process:
+        cuda = driver.bindings()
+        cuda.cuCtxPushCurrent(context)
+        with suppress(Error), relaxed():
+            cuda.cuMemFreeAsync(ptr, stream)
+        cuda.cuCtxPopCurrent()

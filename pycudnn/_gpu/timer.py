@@ -27,7 +27,7 @@ def timer(enqueue: Callable[[int], None], gpu: Gpu, after: int) -> Iterator[Call
     """
     stream, sleep_us = gpu.timing_stream, _SHORTEST_SLEEP_US
     gpu.synchronize(after)
-    with ExitStack() as stack:
+    with gpu.context.pushed(), ExitStack() as stack:
         start, end = (driver.call("cuEventCreate", 0) for _ in range(2))
         for event in (start, end):
             stack.callback(driver.bindings().cuEventDestroy, event)

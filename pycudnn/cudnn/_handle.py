@@ -7,11 +7,13 @@ from ctypes import byref, c_double, c_float, c_int, c_size_t
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from pycudnn._cuda.context import current_context
+
 from pycudnn._core import checks
 from pycudnn.cudnn import raw
 from pycudnn.cudnn._descriptors import MATH_NAMES, ConvolutionDescriptor, FilterDescriptor, TensorDescriptor, exact_math
 from pycudnn.cudnn._library import library
-from pycudnn.cudnn._resource import Resource
+from pycudnn.cudnn._resource import GpuResource, Resource
 from pycudnn.cudnn._status import CudnnArgumentError, CudnnError, CudnnNotSupportedError
 from pycudnn.errors import ArgumentError, ArgumentTypeError, UnavailableError
 
@@ -78,17 +80,20 @@ def fixed_call(
     return FixedCall(function, pass_.order, tensors, conv._with_math(algorithm.math), algorithm, is_double)
 
 
-class Handle(Resource):
+class Handle(GpuResource):
     """A cuDNN handle on the current device. Threads may share one; their calls take turns."""
 
     def __init__(self) -> None:
-        cudnn = library()
+        cudnn, context = library(), current_context()
         try:
-            super().__init__(cudnn.cudnnCreate, cudnn.cudnnDestroy)
+            with context.pushed() if context else contextlib.nullcontext():
+                super().__init__(cudnn.cudnnCreate, cudnn.cudnnDestroy)
         except CudnnError as error:
             if error.status not in _NOT_INITIALIZED:
                 raise
             raise UnavailableError(f"cuDNN found no usable NVIDIA driver and GPU: {error}") from error
+        # If the thread had no context, cuDNN has given it one.
+        self._settle_in(context or current_context())
         self._lock = threading.Lock()
 
     def algorithms(
@@ -165,6 +170,7 @@ class Handle(Resource):
         first, second, result = zip(call.tensors, (pointers[position] for position in call.order), strict=True)
         how = (call.convolution, algorithm.index, scratch, algorithm.workspace_bytes)
         alpha_at, beta_at = (byref(c_double(each) if call.is_double else c_float(each)) for each in scales)
+        self._share_with_graph(queue)
         with self._lock:
             self._set_stream(queue)
             getattr(library(), call.function)(self, alpha_at, *first, *second, *how, beta_at, *result)

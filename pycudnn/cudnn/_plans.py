@@ -10,12 +10,13 @@ from pycudnn.cudnn._backend import Descriptor
 from pycudnn.cudnn._engines import Engine
 from pycudnn.cudnn._handle import Handle, checked_workspace
 from pycudnn.cudnn._library import library
+from pycudnn.cudnn._resource import GpuResource
 from pycudnn.cudnn._target import alone_with
 from pycudnn.cudnn._tensor import Tensor
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 
 
-class Plan(Descriptor):
+class Plan(Descriptor, GpuResource):
     """An engine, built for the handle that it came from. Threads may share one; their calls take turns.
 
     Making one raises NotSupportedError if the engine turns out not to apply, and takes a second or more if the engine
@@ -29,6 +30,8 @@ class Plan(Descriptor):
         self._target._require_open("the engine's handle")
         super().__init__(raw.CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)
         self.engine = engine
+        if isinstance(self._target, Handle):
+            self._settle_in(self._target._context, engine, self._target._share)
         self.set_object(raw.CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, engine._config)
         on_gpu = isinstance(self._target, Handle)
         self.set_object(
@@ -54,6 +57,7 @@ class Plan(Descriptor):
         pack.set(raw.CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, raw.CUDNN_TYPE_VOID_PTR, *addresses)
         scratch = checked_workspace(workspace, self.workspace_bytes)
         pack.set(raw.CUDNN_ATTR_VARIANT_PACK_WORKSPACE, raw.CUDNN_TYPE_VOID_PTR, scratch)
+        self._share_with_graph(queue)
         with pack.finalize(), handle._lock:
             handle._set_stream(queue)
             library().cudnnBackendExecute(handle, self, pack)

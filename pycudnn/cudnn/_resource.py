@@ -4,8 +4,12 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn, Self
 
+from pycudnn._cuda import driver
+from pycudnn._cuda.context import Context
+from pycudnn._cuda.holding import hold_with_graph
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 
 
@@ -50,6 +54,38 @@ class Resource:
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError(f"a {type(self).__name__} has one owner; it cannot be copied or pickled")
+
+
+class _Share:
+    """A `GpuResource` is destroyed once nothing refers to its share."""
+
+
+class GpuResource(Resource):
+    """A handle or a plan. It owns code or memory on the GPU, which a CUDA graph may use after it has been closed."""
+
+    _context: Context | None = None
+    _share: _Share | None = None
+
+    def _settle_in(self, context: Context | None, *needed: object) -> None:
+        """From now on it is destroyed in that context, without harm to any capture, and before `needed` is dropped."""
+        if context is not None:
+            self._context, self._share = context, _Share()
+            context.release_with(self._share, partial(_destroy_before, self._destroy, self._address, needed))
+            self._destroy = lambda _: None
+
+    def _share_with_graph(self, stream: int) -> None:
+        """Lets the graph keep it alive, if the stream is being captured."""
+        if self._share and stream > 1 and driver.call("cuStreamIsCapturing", stream):
+            hold_with_graph(stream, self._share)
+
+    def close(self) -> None:
+        """Frees the object as soon as no plan and no captured CUDA graph needs it. May be called again."""
+        super().close()
+        self._share = None
+
+
+def _destroy_before(destroy: Callable[[int], object], address: int, _needed: object) -> None:
+    destroy(address)
 
 
 def address_of(resource: Resource) -> int:

@@ -4,7 +4,6 @@ import ctypes
 import os
 import subprocess
 import tempfile
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -49,10 +48,12 @@ class HostDevice(Device):
     # AddressSanitizer guards the ends of every allocation.
     guard_bytes = 0
     index = verifying_stream = 0
-    beside_captures = nullcontext
 
-    def is_current(self):
+    def is_current_for(self, stream):
         return True
+
+    def hold(self, stream, held):
+        """Every launch has run by the time that it returns."""
 
     def is_capturing(self, stream):
         return False

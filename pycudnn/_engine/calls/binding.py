@@ -37,8 +37,8 @@ def bind(operation: Operation, arguments: Arguments, results: Operands) -> Call:
     # Only the kernels for packed operands are ever verified.
     slices = {} if options.verify else operation.slices(forms)
     _copied(faults, slices, options)  # What is sure to be refused is refused before the search.
-    target = gpu(device)
     stream = arguments.kind.current_stream(device) if arguments.stream is None else arguments.stream
+    target = gpu(device, stream)
     testbed = new_testbed(arguments.kind, options, target, stream)
     is_training = getattr(arguments.arrays.get("x"), "requires_grad", False) and "dy" not in arguments.arrays
     choice, demand = tiering.choose_for_call(

@@ -7,8 +7,10 @@ from abc import ABC, abstractmethod
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
+from pycudnn._cuda.holding import hold_with_graph
+
 from pycudnn._arrays.kind import Kind
-from pycudnn._arrays.scratch import scratch_address
+from pycudnn._arrays.scratch import owns_memory, scratch_address
 from pycudnn._core.operands import Operands
 from pycudnn._engine.calls.arguments import Arguments
 from pycudnn._engine.calls.overlap import OverlapGuard
@@ -24,8 +26,12 @@ from pycudnn.options import Options
 if TYPE_CHECKING:
     from pycudnn._conv.resizing import Resizer
 
-# A CUDA graph holds addresses in the code that it captured, and nothing says when it is destroyed.
-_captured: set[Replay] = set()
+
+class OtherContext(Exception):
+    """The stream belongs to another context than the call's code. It is raised before anything has happened."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
 
 
 class ScratchShortage(OutOfMemoryError):
@@ -110,15 +116,17 @@ class GpuCall(Call):
         workspace: Any,
     ) -> None:
         gpu, replay = self.gpu, self.replay
-        if not gpu.is_current():
+        chosen_stream, stream = stream, self._current_stream() if stream is None else stream
+        if not gpu.is_current_for(stream):
+            if (owner := gpu.for_stream(stream)) is not gpu:
+                raise OtherContext(owner)
             with gpu.current():
-                return self.run(arrays, addresses, alpha, beta, stream, options, workspace)
+                return self.run(arrays, addresses, alpha, beta, chosen_stream, options, workspace)
         if self._given:
             self._guard.check(addresses)
         if self.copy_warning:
             _warn_of_copy(self.copy_warning)
 
-        chosen_stream, stream = stream, self._current_stream() if stream is None else stream
         if not (nbytes := replay.workspace_bytes):
             scratch = 0
         elif workspace is None:
@@ -130,11 +138,24 @@ class GpuCall(Call):
             addresses[at], arrays[at] = allocate(chosen_stream)
         # The default stream cannot be captured.
         if capturing := stream != 0 and gpu.is_capturing(stream):
-            _captured.add(replay)
+            hold_with_graph(stream, replay)
         replay(addresses, scratch, stream, alpha, beta, capturing)
+        if chosen_stream is not None or workspace is not None:
+            self._hold(arrays, workspace if nbytes else None, stream)
         for at in self._given:
             self._kind.mark_written(arrays[at])
         return None
+
+    def _hold(self, arrays: list[Any], workspace: Any, stream: int) -> None:
+        """Keeps the caller's arrays alive, unless their library reuses memory only in the order of this stream."""
+        kind, held = self._kind, []
+        if kind.has_streams and stream != self._current_stream():
+            allocated = [at for at, _ in self._to_allocate]
+            held = [array for at, array in enumerate(arrays) if at not in allocated]
+        if owns_memory(workspace) and (held or not kind.has_streams or type(workspace) not in kind.types):
+            held.append(workspace)
+        if held:
+            self.gpu.hold(stream, held)
 
 
 def _warn_of_copy(message: str) -> None:

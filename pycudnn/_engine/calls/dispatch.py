@@ -14,7 +14,8 @@ from pycudnn._core import checks
 from pycudnn._core.cache import Cache
 from pycudnn._engine.calls.arguments import Arguments
 from pycudnn._engine.calls.binding import CALLS
-from pycudnn._engine.calls.call import Call, ScratchShortage
+from pycudnn._engine.calls.call import Call, OtherContext, ScratchShortage
+from pycudnn._gpu.gpu import Gpu
 from pycudnn.errors import ArgumentTypeError, Error, NotSupportedError
 from pycudnn.options import Options
 
@@ -54,13 +55,19 @@ class Function:
         options: Options,
         workspace: Any = None,
         kind: Kind | None = None,
+        gpu: Gpu | None = None,
     ) -> Call:
-        """Puts the outputs that it allocates in their places in `arrays`, and returns the call that ran."""
+        """Puts the outputs that it allocates in their places in `arrays`, and returns the call that ran.
+
+        `gpu` joins the key only once a call has turned out to be for another context, so most keys are spared it.
+        """
         if type(alpha) is not float or type(beta) is not float:
             alpha, beta = checks.real("alpha", alpha), checks.real("beta", beta)
         if stream is not None:
             stream = checks.stream(stream)
         key = [keywords if self._keyed else _snapshot(keywords), options._key, beta != 0.0, alpha != 1.0]
+        if gpu is not None:
+            key[0] = key[0], gpu
         kind = kind or KINDS.get(type(arrays[0]))
         if kind is None or (addresses := kind.read(arrays, key)) is None:
             return self._invoke_any(arrays, keywords, alpha, beta, stream, options, workspace)
@@ -77,6 +84,8 @@ class Function:
         try:
             call.run(arrays, addresses, alpha, beta, stream, options, workspace)
             return call
+        except OtherContext as other:
+            return self.invoke(arrays, keywords, alpha, beta, stream, options, workspace, kind, other.gpu)
         except ScratchShortage as error:
             if call.fallback_limit is None:
                 raise
@@ -118,7 +127,7 @@ class Function:
         present = {self._labels[name]: array for name, array in self._named(arrays).items() if array is not None}
         kinds = set(map(direct_kind, present.values()))
         if len(kinds) == 1 and None not in kinds:
-            return self.invoke(arrays, keywords, alpha, beta, stream, options, workspace, *kinds)
+            return self.invoke(arrays, keywords, alpha, beta, stream, options, workspace, kinds.pop())
 
         with borrowing(present, stream) as (borrowed, stream):
             home = next(iter(borrowed.values())).home

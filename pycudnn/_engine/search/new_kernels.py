@@ -111,7 +111,7 @@ def _fault_in(
     """Runs a check of the program. If it finds a fault, that is recorded and returned."""
     # Only the kernels that a GPU has loaded need verdicts.
     gpu, new, fault = cast(Gpu, device), _unverified(program), None
-    with gpu.beside_captures():
+    with gpu.current():
         if testbed is None or (testbed.stream != 0 and gpu.is_capturing(testbed.stream)):
             testbed = _aside(gpu)
         try:

@@ -38,8 +38,10 @@ typedef struct {
 
 typedef struct {
     int (*current_stream)(int32_t device, Object *);
+    // For a stream of a green context, this gives the primary context and the green one.
+    int (*context_of)(Object stream, Object *, Object *green);
     int (*is_capturing)(Object stream, int *);
-    int (*get_context)(Object *), (*push_context)(Object), (*pop_context)(Object *);
+    int (*get_context)(Object *), (*get_device)(int *), (*push_context)(Object), (*pop_context)(Object *);
 } Cuda;
 
 typedef struct {

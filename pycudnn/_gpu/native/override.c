@@ -155,10 +155,19 @@ static bool allocate_at(const Work *work, const Form *form, Tensor *tensor, Word
     return allocate(form, work->device, tensor) && !torch.get_const_data_ptr(*tensor, (void **)address);
 }
 
+static bool is_of_our_context(const Work *work, Object stream) {
+    Object context, green;
+    return !work->cuda->context_of(stream, &context, &green) && context == work->context;
+}
+
+// A green context runs the primary context's code. It stays current, since it has a default stream of its own.
 static bool run_in_context(const Work *work, const Word *values) {
     Object current = work->context;
     if (work->cuda && work->cuda->get_context(&current)) return false;
-    if (current == work->context) return !pycudnn_run(work->program, values);
+    if (current == work->context || is_of_our_context(work, NULL)) return !pycudnn_run(work->program, values);
+    // The default stream of another context on this device needs that context's code, which Python has.
+    int device;
+    if (current && !values[STREAM] && (work->cuda->get_device(&device) || device == work->device)) return false;
     if (work->cuda->push_context(work->context)) return false;
     const bool failed = pycudnn_run(work->program, values);
     return !work->cuda->pop_context(&current) && !failed;
@@ -170,6 +179,7 @@ static bool run(Call *call, const Work *work) {
     if (work->cuda && work->cuda->current_stream((int32_t)work->device, &stream)) return false;
     // A capture needs a handle of its own and keeps the program alive, which Python sees to.
     if (stream && (work->cuda->is_capturing(stream, &capture) || capture)) return false;
+    if (stream && !is_of_our_context(work, stream)) return false;
 
     if (!may_write(call, work)) return false;
 

@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from pycudnn._cuda.context import stream_query
 
 from pycudnn._conv.resizing import Span
 from pycudnn._core import torch_private as private
@@ -20,7 +21,13 @@ from pycudnn.torch._state import STATE, Flags, Settings
 
 # entries.h describes these constants and structs, and has the functions below in the same order.
 MOST_AXES, MOST_ARGUMENTS, MOST_RESULTS, _MOST_OPERANDS = 5, 16, 5, 24
-_DRIVER_FUNCTIONS = ("cuStreamIsCapturing", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
+_DRIVER_FUNCTIONS = (
+    "cuStreamIsCapturing",
+    "cuCtxGetCurrent",
+    "cuCtxGetDevice",
+    "cuCtxPushCurrent_v2",
+    "cuCtxPopCurrent_v2",
+)
 
 
 class _Key(Structure):
@@ -91,6 +98,9 @@ def keep(operator: Operator, miss: Miss, arguments: Sequence[Any], outcome: Outc
     if outcome.result is not None:
         if not isinstance(call, GpuCall) or call.copy_warning or (settings.options and settings.options.allocator):
             return
+        # C cannot tell that any other context has been destroyed.
+        if STATE.device_type == "cuda" and not call.gpu.context.is_primary:
+            return
         slots = [operator.operands.get(each.name, "") for each in private.schema_of(operator.overload).arguments]
         entry.work = _work(call, slots, operator.results, outcome.result)
         _describe_writes(entry.work, call, slots, arguments, operator.advances_versions)
@@ -117,7 +127,7 @@ def _work(call: GpuCall, argument_slots: Sequence[str], result_slots: Sequence[s
     assert len(replay.slots) <= _MOST_OPERANDS, replay.slots
     work = _Work(ctypes.addressof(replay.code), replay.cudnn, device=-1)
     if STATE.device_type == "cuda":
-        work.device, work.context, work.cuda = call.gpu.index, call.gpu.context, ctypes.addressof(_cuda())
+        work.device, work.context, work.cuda = call.gpu.index, call.gpu.context.address, ctypes.addressof(_cuda())
     work.argument_slots = tuple(replay.slots.get(name, 0) for name in argument_slots)
     work.result_slots = tuple(replay.slots.get(name, 0) for name in result_slots)
     work.results = tuple(map(_form, result if isinstance(result, tuple) else (result,)))
@@ -142,7 +152,8 @@ def _describe_writes(
 @cache
 def _cuda() -> "ctypes.Array[c_void_p]":
     """The functions are not looked up before a GPU is in use, so that `enable` works without one."""
-    addresses = private.c_address("aoti_torch_get_current_cuda_stream"), *map(driver.address, _DRIVER_FUNCTIONS)
+    names = stream_query(), *_DRIVER_FUNCTIONS
+    addresses = private.c_address("aoti_torch_get_current_cuda_stream"), *map(driver.address, names)
     return (c_void_p * len(addresses))(*addresses)
 
 
