@@ -4,6 +4,7 @@ import gc
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -54,18 +55,22 @@ def test_a_temporary_lives_until_a_busy_stream_has_read_it_and_no_longer(torch, 
     assert soon(lambda: alive() is None)
 
 
-def test_a_temporary_workspace_of_another_library_lives_until_the_call_has_run(torch):
-    cupy = pytest.importorskip("cupy")
-    plan = Plan(Problem(SHAPE, (32, 1, 1), dtype="float32", groups=32, direction="backward_filter"))
-    x, workspace = ones(torch, *SHAPE), cupy.empty(plan.workspace_bytes, "uint8")
-    plan(x, x)
-    alive = weakref.ref(workspace)
-    torch.cuda._sleep(200_000_000)
-    dw = plan(x, x, workspace=workspace)
-    del workspace
-    assert alive() is not None
+@pytest.mark.parametrize("from_an_allocator", [False, True])
+def test_scratch_memory_of_another_library_lives_until_the_call_has_run(torch, from_an_allocator):
+    cupy, alive = pytest.importorskip("cupy"), []
+
+    def allocate(nbytes, *_):
+        alive.append(weakref.ref(memory := cupy.empty(nbytes, "uint8")))
+        return memory
+
+    problem = Problem(SHAPE, (32, 1, 1), dtype="float32", groups=32, direction="backward_filter")
+    x, plan = ones(torch, *SHAPE), Plan(problem, Options(allocator=allocate if from_an_allocator else None))
+    for cycles in (1, 200_000_000):
+        torch.cuda._sleep(cycles)
+        dw = plan(x, x, workspace=None if from_an_allocator else allocate(plan.workspace_bytes))
+    assert alive[-1]() is not None
     assert dw.unique().tolist() == [1024]
-    assert soon(lambda: alive() is None)
+    assert soon(lambda: alive[-1]() is None)
 
 
 def fill_the_caches(torch):
@@ -142,7 +147,11 @@ def test_any_number_of_streams_may_be_captured_at_once_and_their_handles_are_reu
 
 def compiled_plan(handle):
     graph, named = fused_layer("abs")
-    return cudnn.Plan(next(each for each in graph.engines(handle) if "runtime_compilation" in each.notes)), named
+    for engine in graph.engines(handle):
+        with suppress(pycudnn.NotSupportedError):
+            if "runtime_compilation" in engine.notes:
+                return cudnn.Plan(engine), named
+    raise AssertionError("cuDNN has no engine that compiles")
 
 
 @pytest.mark.quick

@@ -128,9 +128,10 @@ class GpuCall(Call):
             _warn_of_copy(self.copy_warning)
 
         if not (nbytes := replay.workspace_bytes):
-            scratch = 0
+            scratch, workspace = 0, None
         elif workspace is None:
-            scratch, _owner = _allocate_scratch(nbytes, self._kind, options, gpu, stream)
+            scratch, owner = _allocate_scratch(nbytes, self._kind, options, gpu, stream)
+            workspace = None if options.allocator is None else owner
         else:
             scratch = scratch_address("workspace", workspace, nbytes, gpu.index)
             self._guard.check_workspace(scratch, nbytes, addresses)
@@ -141,7 +142,7 @@ class GpuCall(Call):
             hold_with_graph(stream, replay)
         replay(addresses, scratch, stream, alpha, beta, capturing)
         if chosen_stream is not None or workspace is not None:
-            self._hold(arrays, workspace if nbytes else None, stream)
+            self._hold(arrays, workspace, stream)
         for at in self._given:
             self._kind.mark_written(arrays[at])
         return None
