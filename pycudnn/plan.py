@@ -3,14 +3,13 @@
 from functools import partial
 from typing import Any, NamedTuple
 
-from pycudnn._cuda.holding import drop_unused
-
 from pycudnn._arrays.intake import KINDS
 from pycudnn._arrays.raw import View
 from pycudnn._conv.operation import Convolution
 from pycudnn._conv.task import OUTPUTS
 from pycudnn._core import checks
 from pycudnn._core.cache import NAMED_CACHES, Cache
+from pycudnn._cuda.holding import drop_unused
 from pycudnn._engine import search as _search
 from pycudnn._engine.calls.arguments import Arguments, device_name
 from pycudnn._engine.calls.binding import mismatches

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pycudnn._cuda.context import LAST_DEFAULT_STREAM, Context, context_of, primary_context
 
 from pycudnn._core import checks
 from pycudnn._cuda import driver, holding, streams
+from pycudnn._cuda.context import LAST_DEFAULT_STREAM, Context, context_of, primary_context
 from pycudnn._gpu.device import Device, Kernel, Limits
 from pycudnn._gpu.handles import Handles
 from pycudnn._gpu.loading import load_kernel

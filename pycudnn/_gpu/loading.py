@@ -2,9 +2,8 @@
 
 from functools import partial
 
-from pycudnn._cuda.context import Context
-
 from pycudnn._cuda import driver
+from pycudnn._cuda.context import Context
 from pycudnn._gpu import verdicts
 from pycudnn._gpu.device import Kernel, Limits
 from pycudnn._gpu.nvrtc import compile_kernel

@@ -7,9 +7,8 @@ from ctypes import byref, c_double, c_float, c_int, c_size_t
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pycudnn._cuda.context import current_context
-
 from pycudnn._core import checks
+from pycudnn._cuda.context import current_context
 from pycudnn.cudnn import raw
 from pycudnn.cudnn._descriptors import MATH_NAMES, ConvolutionDescriptor, FilterDescriptor, TensorDescriptor, exact_math
 from pycudnn.cudnn._library import library

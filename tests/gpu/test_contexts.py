@@ -8,9 +8,9 @@ import pytest
 
 import pycudnn
 from pycudnn import Options
-from pycudnn._calls.call import GpuCall
 from pycudnn._cuda import driver
-from pycudnn._launch import native
+from pycudnn._engine.calls.call import GpuCall
+from pycudnn._gpu import native
 from tests.gpu.test_trust import report_of, run_script
 
 # By family: the shapes of x and w, and the groups. For the first two, cuDNN has engines that fork streams of their own.

@@ -7,11 +7,10 @@ from abc import ABC, abstractmethod
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
-from pycudnn._cuda.holding import hold_with_graph
-
 from pycudnn._arrays.kind import Kind
 from pycudnn._arrays.scratch import owns_memory, scratch_address
 from pycudnn._core.operands import Operands
+from pycudnn._cuda.holding import hold_with_graph
 from pycudnn._engine.calls.arguments import Arguments
 from pycudnn._engine.calls.overlap import OverlapGuard
 from pycudnn._engine.operation import Operation

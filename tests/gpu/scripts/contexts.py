@@ -10,7 +10,7 @@ import pycudnn
 from pycudnn import Options, View, reference
 from pycudnn._cuda import driver, streams
 from pycudnn._cuda.context import primary_context
-from pycudnn._runtime.timer import _sleep
+from pycudnn._gpu.timer import _sleep
 
 # By family: the shapes of x and w, and the groups.
 LAYERS = {
