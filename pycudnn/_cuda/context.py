@@ -11,15 +11,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 
-from pycudnn._cuda import driver
+from pycudnn._cuda import driver, streams
 from pycudnn.errors import Error, UnavailableError
 
 # Up to this number, a stream is a default stream of whichever context is current.
 LAST_DEFAULT_STREAM = 2
-_INVALID_CONTEXT = 201
 
-# By the driver's id, since a new context may get the address of a destroyed one.
-_contexts: dict[int, "Context"] = {}
+# By address and id, since a new context may get the address of a destroyed one. A green one maps to its primary one.
+_contexts: dict[tuple[int, int], "Context"] = {}
 
 
 class Context:
@@ -89,8 +88,19 @@ def primary_context(device: int) -> Context:
 
 def context_of(stream: int) -> Context | None:
     """Returns None for a default stream if the thread has no context."""
-    address = _address_of_context(stream if stream > LAST_DEFAULT_STREAM else 0)
-    return _at(address) if address else None
+    if stream > LAST_DEFAULT_STREAM:
+        return _at(_address_of_context(stream))
+    if not (address := int(driver.call("cuCtxGetCurrent"))):
+        return None
+    if (key := _key(address)) not in _contexts:
+        # To ask the default stream would invalidate the capture of any stream that it waits for.
+        with relaxed():
+            stream = streams.new_stream()
+            try:
+                _contexts[key] = _at(_address_of_context(stream))
+            finally:
+                driver.call("cuStreamDestroy", stream)
+    return _contexts[key]
 
 
 def current_context() -> Context | None:
@@ -108,10 +118,7 @@ def stream_query() -> str:
 
 
 def _address_of_context(stream: int) -> int:
-    status, context, *_ = getattr(driver.bindings(), stream_query())(stream)
-    if status and (stream or status != _INVALID_CONTEXT):
-        raise driver.failure(stream_query(), status)
-    return 0 if status else int(context)
+    return int(driver.call(stream_query(), stream))
 
 
 def _retain_if_primary(address: int, device: int) -> bool:
@@ -121,5 +128,8 @@ def _retain_if_primary(address: int, device: int) -> bool:
 
 
 def _at(address: int) -> Context:
-    number = int(driver.call("cuCtxGetId", address))
-    return _contexts.get(number) or _contexts.setdefault(number, Context(address))
+    return _contexts.get(key := _key(address)) or _contexts.setdefault(key, Context(address))
+
+
+def _key(address: int) -> tuple[int, int]:
+    return address, int(driver.call("cuCtxGetId", address))

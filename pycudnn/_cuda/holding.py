@@ -4,17 +4,19 @@ import ctypes
 import os
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import suppress
 from ctypes import c_int, c_size_t, c_uint, c_void_p
 
 from pycudnn._cuda import driver, streams
-from pycudnn._cuda.context import Context
+from pycudnn._cuda.context import Context, relaxed
 
 _POLL_S = 0.002
 _NOT_READY = 600
 _NO_DESTRUCTOR_SYNC = _MOVE_TO_GRAPH = 1
 _SEMAPHORE_BYTES = 32
+# The GIL would otherwise change hands for each event.
+_KEEPING_THE_GIL = ctypes.PYFUNCTYPE(c_int, c_void_p)
 
 _libc = ctypes.CDLL(None)
 _libc.malloc.argtypes, _libc.malloc.restype = (c_size_t,), c_void_p
@@ -50,6 +52,7 @@ class _Held:
         self.graphs: dict[int, _Graph] = {}
         # For each stream, the events that it has yet to reach, with what is held until then.
         self.queues: dict[tuple[Context, int], deque[tuple[int, object]]] = {}
+        self.idle_events: dict[Context, list[int]] = defaultdict(list)
         self.is_watched = False
 
 
@@ -82,11 +85,14 @@ def hold_until_run(context: Context, stream: int, held: object) -> None:
     """Holds an object until the stream has run what is on it now. The stream's context must be current."""
     if not context.is_primary:
         # Its owner may destroy it before we look again.
-        driver.call("cuStreamSynchronize", stream)
+        with relaxed():
+            driver.call("cuStreamSynchronize", stream)
         return
-    with context.pushed():
-        event = streams.new_event()
-        done = _take_done(context, stream)
+    try:
+        event = _held.idle_events[context].pop()
+    except IndexError:
+        with context.pushed():
+            event = streams.new_event()
     driver.call("cuEventRecord", event, stream)
     with _held.lock:
         _held.queues.setdefault((context, int(stream)), deque()).append((event, held))
@@ -94,7 +100,6 @@ def hold_until_run(context: Context, stream: int, held: object) -> None:
             with suppress(RuntimeError):  # Python is shutting down.
                 threading.Thread(target=_watch, name="pycudnn-holding", daemon=False).start()
                 _held.is_watched = True
-    del done
 
 
 def drop_unused() -> None:
@@ -128,13 +133,13 @@ def _drop_for_streams() -> None:
 
 
 def _take_done(context: Context, stream: int) -> list[object]:
-    cuda, done = driver.bindings(), []
+    query, done = _KEEPING_THE_GIL(driver.address("cuEventQuery")), []
     with _held.lock:
         queue = _held.queues.get((context, stream))
         # After a fault of the GPU's, the query fails and nothing runs any more.
-        while queue and cuda.cuEventQuery(queue[0][0])[0] != _NOT_READY:
+        while queue and query(queue[0][0]) != _NOT_READY:
             event, held = queue.popleft()
-            cuda.cuEventDestroy(event)
+            _held.idle_events[context].append(event)
             done.append(held)
         if not queue:
             _held.queues.pop((context, stream), None)

@@ -1,7 +1,7 @@
 """A real GPU, through one context. That is nearly always the primary one, which torch, CuPy and JAX use too."""
 
 import threading
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -47,7 +47,7 @@ class Gpu(Device):
 
     def hold(self, stream: int, held: object) -> None:
         """Keeps an object alive until the stream has run what is on it now, or with the graph that captures that."""
-        with self.current():
+        with nullcontext() if self.is_current_for(0) else self.current():
             if stream > _LEGACY_STREAM and self.is_capturing(stream):
                 holding.hold_with_graph(stream, held)
             else:

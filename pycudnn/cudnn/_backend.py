@@ -8,7 +8,7 @@ from typing import Any
 
 from pycudnn.cudnn import raw
 from pycudnn.cudnn._library import library
-from pycudnn.cudnn._resource import Resource
+from pycudnn.cudnn._resource import GpuResource, Resource
 
 # By the name of a Python type: the attribute type that stands for it.
 _ATTRIBUTE_TYPES = {
@@ -51,7 +51,7 @@ _ELEMENTS: dict[int, Any] = {
 _MOST_VALUES = 64
 
 
-class Descriptor(Resource):
+class Descriptor(GpuResource):
     """A backend descriptor. It keeps alive the descriptors that it was given, since cuDNN may refer to them."""
 
     def __init__(self, kind: int) -> None:

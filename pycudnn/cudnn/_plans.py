@@ -10,13 +10,12 @@ from pycudnn.cudnn._backend import Descriptor
 from pycudnn.cudnn._engines import Engine
 from pycudnn.cudnn._handle import Handle, checked_workspace
 from pycudnn.cudnn._library import library
-from pycudnn.cudnn._resource import GpuResource
 from pycudnn.cudnn._target import alone_with
 from pycudnn.cudnn._tensor import Tensor
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 
 
-class Plan(Descriptor, GpuResource):
+class Plan(Descriptor):
     """An engine, built for the handle that it came from. Threads may share one; their calls take turns.
 
     Making one raises NotSupportedError if the engine turns out not to apply, and takes a second or more if the engine
@@ -26,18 +25,19 @@ class Plan(Descriptor, GpuResource):
     def __init__(self, engine: Engine) -> None:
         if not isinstance(engine, Engine):
             raise ArgumentTypeError(f"engine={engine!r} must be a cudnn.Engine")
-        _, self._target, self.tensors, self._scalars = engine._graph
+        graph, self._target, self.tensors, self._scalars = engine._graph
         self._target._require_open("the engine's handle")
         super().__init__(raw.CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)
         self.engine = engine
-        if isinstance(self._target, Handle):
-            self._settle_in(self._target._context, engine, self._target._share)
         self.set_object(raw.CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, engine._config)
         on_gpu = isinstance(self._target, Handle)
         self.set_object(
             raw.CUDNN_ATTR_EXECUTION_PLAN_HANDLE if on_gpu else raw.CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, self._target
         )
         with alone_with(self._target):
+            # cuDNN shares the plan's code among these, and unloads it with the last of them.
+            for each in (self, engine._config, engine._engine, graph):
+                each._settle_in(self._target._context, engine if each is self else each._kept, self._target._share)
             self.workspace_bytes = self.finalize().get_one(raw.CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)
 
     def run(self, pointers: Mapping[Tensor, int], *, workspace: Any, stream: Any) -> None:

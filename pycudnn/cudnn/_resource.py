@@ -61,16 +61,16 @@ class _Share:
 
 
 class GpuResource(Resource):
-    """A handle or a plan. It owns code or memory on the GPU, which a CUDA graph may use after it has been closed."""
+    """One that may own code or memory on the GPU, which a CUDA graph may use after it has been closed."""
 
     _context: Context | None = None
     _share: _Share | None = None
 
     def _settle_in(self, context: Context | None, *needed: object) -> None:
         """From now on it is destroyed in that context, without harm to any capture, and before `needed` is dropped."""
-        if context is not None:
+        if context is not None and self._context is None:
             self._context, self._share = context, _Share()
-            context.release_with(self._share, partial(_destroy_before, self._destroy, self._address, needed))
+            context.release_with(self._share, partial(_destroy_before, self._destroy, self._address, [*needed]))
             self._destroy = lambda _: None
 
     def _share_with_graph(self, stream: int) -> None:
@@ -84,8 +84,9 @@ class GpuResource(Resource):
         self._share = None
 
 
-def _destroy_before(destroy: Callable[[int], object], address: int, _needed: object) -> None:
+def _destroy_before(destroy: Callable[[int], object], address: int, needed: list[object]) -> None:
     destroy(address)
+    needed.clear()
 
 
 def address_of(resource: Resource) -> int:

@@ -1,6 +1,6 @@
 """Calls on the streams of green contexts, and of contexts that a program has made itself."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from unittest import mock
 
@@ -122,6 +122,23 @@ def test_cupy_arrays_leave_a_green_context_current(torch, gpu):
         y = pycudnn.conv(x, w, groups=4)
         assert int(driver.call("cuCtxGetCurrent")) == before != gpu.context.address
     assert (y.get() == 3).all()
+
+
+@pytest.mark.parametrize("is_green", [pytest.param(False, marks=pytest.mark.quick), True])
+def test_a_stream_that_waits_for_the_default_stream_can_be_captured(torch, is_green):
+    """CuPy's streams are such. Any question to the default stream would invalidate the capture."""
+    x, dw = torch.ones(4, 8, 6, device="cuda"), torch.zeros(8, 1, 1, device="cuda")
+    x_view, dw_view = (pycudnn.View(each.data_ptr(), each.shape, each.dtype) for each in (x, dw))
+    pycudnn.conv_backward_filter(x_view, x_view, dw.shape, groups=8, out=dw_view)
+    with inside(torch, "current", 16) if is_green else nullcontext():
+        stream = int(driver.call("cuStreamCreate", 0))
+        driver.call("cuStreamBeginCapture", stream, driver.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+        pycudnn.conv_backward_filter(x_view, x_view, dw.shape, groups=8, out=dw_view, stream=stream)
+        pycudnn.clear_caches()
+        executable = driver.call("cuGraphInstantiate", driver.call("cuStreamEndCapture", stream), 0)
+        dw.zero_()
+        driver.call("cuGraphLaunch", executable, 0)
+        assert dw.unique().tolist() == [24]
 
 
 @pytest.mark.quick

@@ -164,10 +164,13 @@ static bool is_of_our_context(const Work *work, Object stream) {
 static bool run_in_context(const Work *work, const Word *values) {
     Object current = work->context;
     if (work->cuda && work->cuda->get_context(&current)) return false;
-    if (current == work->context || is_of_our_context(work, NULL)) return !pycudnn_run(work->program, values);
-    // The default stream of another context on this device needs that context's code, which Python has.
-    int device;
-    if (current && !values[STREAM] && (work->cuda->get_device(&device) || device == work->device)) return false;
+    if (current == work->context) return !pycudnn_run(work->program, values);
+    if (current && !values[STREAM]) {
+        int device;
+        if (work->cuda->get_device(&device)) return false;
+        // Any other context of this device needs code of its own, which Python has.
+        if (device == work->device) return is_of_our_context(work, NULL) && !pycudnn_run(work->program, values);
+    }
     if (work->cuda->push_context(work->context)) return false;
     const bool failed = pycudnn_run(work->program, values);
     return !work->cuda->pop_context(&current) && !failed;
