@@ -47,6 +47,7 @@ def no_kernel_is_passed_over(caplog):
     assert [record.message for record in caplog.get_records("call") if record.levelname == "WARNING"] == []
 
 
+@pytest.mark.quick_when(card=80, kind="on_slices", seed=1)
 @pytest.mark.quick_when(kind=("specialised", "for_any_size"), seed=0)
 @pytest.mark.parametrize("kind", ["specialised", "for_any_size", "on_slices", "with_epilogue"])
 @pytest.mark.seeds(12)

@@ -46,7 +46,8 @@ struct Residual<Element, false> {
 template <bool ACCUMULATES, class Sum>
 INLINE Sum output_value(Sum scaled, Sum residual, Sum beta, Sum old) {
     const Sum activated = ACTIVATION(RESIDUAL ? scaled + residual : scaled);
-    return ACCUMULATES ? activated + beta * old : activated;
+    // Left to itself, the compiler fuses this in some variants of a kernel and not in others, whose bits then differ.
+    return ACCUMULATES ? fma(beta, old, activated) : activated;
 }
 
 // One element of the output, which a beta of 0 does not read.
