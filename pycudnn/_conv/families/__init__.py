@@ -25,6 +25,7 @@ def _propose_best_engines(task: Task, device: Device) -> Iterator[Candidate]:
 
 _LIBRARIES: tuple[tuple[str, reshaped.Proposer], ...] = (
     ("graph", partial(large.whole, _propose_best_engines)),
+    ("grouped", partial(large.without_widening, grouped.propose)),
     ("graph", partial(large.in_parts, _propose_best_engines)),
     ("graph", partial(reshaped.in_batch_slices, graph.propose)),
     ("graph", _propose_best_engines),

@@ -100,7 +100,7 @@ def _has_channels_innermost(task: Task) -> bool:
 
 def _has_large_partial_sums(task: Task) -> bool:
     """Whether a float32 dw for each sample takes more memory than copies of x and dy that make it one product."""
-    is_per_sample = task.direction == "backward_filter" and not _has_channels_innermost(task)
+    is_per_sample = task.direction == "backward_filter" and task.batch > 1 and not _has_channels_innermost(task)
     return is_per_sample and task.batch * task.w.size * ITEMSIZE["float32"] > task.x.nbytes + task.y.nbytes
 
 
@@ -115,11 +115,11 @@ def _factors(task: Task) -> _Factors:
             "backward_filter": _Factors(x, _transposed(y), w, ("x", "dy", "dw")),
         }[task.direction]
     x, y = (Matrix(positions, channels, dtype, step=positions * channels) for channels in (c, k))
-    per_sample = Matrix(c, k, "float32", step=c * k)
+    dw, dw_slot = (w, "dw") if task.batch == 1 else (Matrix(c, k, "float32", step=c * k), PARTIALS)
     return {
         "forward": _Factors(x, w, y, ("x", "w", "y"), task.batch),
         "backward_data": _Factors(y, _transposed(w), x, ("dy", "w", "dx"), task.batch),
-        "backward_filter": _Factors(_transposed(x), y, per_sample, ("x", "dy", PARTIALS), task.batch),
+        "backward_filter": _Factors(_transposed(x), y, dw, ("x", "dy", dw_slot), task.batch),
     }[task.direction]
 
 

@@ -32,12 +32,28 @@ def whole(propose: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
         yield from (replace(each, suspect=True) for each in _best(propose, task, device))
 
 
+def without_widening(propose_own: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
+    """Our own kernels make a float32 dw from 16-bit slices, which a library must widen first."""
+    if reshaped.is_large(task) and reshaped.has_a_16_bit_dw(task):
+        best = partial(_best, propose_own)
+        yield from (reshaped.in_batch_slices(best, task, device) if reshaped.is_huge(task) else best(task, device))
+
+
 def in_parts(propose: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
-    """The best candidate for slices of the batch, and then a few for slabs of each sample."""
-    yield from reshaped.in_batch_slices(partial(_best, propose), task, device)
+    """The best candidate for a few slices of the batch and for many, and then a few for slabs of each sample."""
+    if not reshaped.is_large(task):
+        return
+    for most in (max(task.batch * reshaped.LARGE_BYTES // (_copied_bytes(task) + 1), 1), 0):
+        yield from reshaped.in_batch_slices(partial(_best, propose), task, device, most)
     # Some engines copy even a channels-last slab, and then do not fit.
     slabs = partial(in_slabs, partial(_best, propose, count=3))
     yield from (slabs(task, device) if task.batch == 1 else reshaped.in_batch_slices(slabs, task, device))
+
+
+def _copied_bytes(task: Task) -> int:
+    """The memory that copies of x and y take. Widened ones take twice their size more."""
+    is_widened = reshaped.with_a_wide_dw(task).dw_dtype != task.dtype
+    return (task.x.nbytes + task.y.nbytes) * (3 if is_widened else 1)
 
 
 def _best(propose: Proposer, task: Task, device: Device, count: int = 1) -> Iterator[Candidate]:
@@ -50,9 +66,7 @@ def in_slabs(propose: Proposer, task: Task, device: Device) -> Iterator[Candidat
     A slab is padded like the whole image, so the rows near a cut come out wrong. Slabs overlap to leave those out.
     """
     summing, (axis, *others) = reshaped.with_a_wide_dw(task), task.axes
-    # A widened slab takes twice its size, beside itself.
-    nbytes = (task.x.nbytes + task.y.nbytes) * (1 if summing.dw_dtype == task.dtype else 3)
-    count, margin = ceil_div(nbytes, reshaped.LARGE_BYTES), _margin(axis)
+    count, margin = ceil_div(_copied_bytes(task), reshaped.LARGE_BYTES), _margin(axis)
     step = ceil_div(axis.y_size - 2 * margin, count)
     if task.batch > 1 or count == 1 or step <= 2 * margin:
         return

@@ -16,6 +16,9 @@ from pycudnn._gpu.launch.copying import through_workspace
 from pycudnn._gpu.launch.elementwise import scaled_zero
 from pycudnn._gpu.launch.program import Program
 
+# Up to these, a float32 forward pass is bound by memory, and cuDNN's kernels for contiguous operands suit it.
+_FEW_TAPS, _FEW_FILTERS = 16, 128
+
 
 def applies(task: Task) -> bool:
     tile = all(a.stride == a.taps and a.before == 0 >= a.after and (a.dilation == 1 or a.taps == 1) for a in task.axes)
@@ -23,8 +26,14 @@ def applies(task: Task) -> bool:
 
 
 def as_pointwise_if_it_pays(propose: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
-    """cuDNN does as well only where it reads x in place: channels-last, with channels in whole chunks."""
-    if not task.channels_last or task.x_channels * ITEMSIZE[task.dtype] % MAX_ALIGNMENT:
+    """Leaves out the layers where cuDNN reads x in place, and so does as well or better."""
+    if task.channels_last:
+        is_in_place = task.x_channels * ITEMSIZE[task.dtype] % MAX_ALIGNMENT == 0
+    else:
+        # A bias is added in the product, which makes up for the copy sooner.
+        is_light = task.taps <= _FEW_TAPS and task.y_channels <= (_FEW_FILTERS // 2 if task.bias else _FEW_FILTERS)
+        is_in_place = is_light and task.dtype == "float32" and task.direction == "forward"
+    if not is_in_place:
         yield from as_pointwise(propose, task, device)
 
 

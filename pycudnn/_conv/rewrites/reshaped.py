@@ -22,7 +22,7 @@ Proposer = Callable[[Task, Device], Iterator[Candidate]]
 _CUDNN_LIMIT_BYTES = 2**31
 # Copies of x and y that take this much together nearly fill the default workspace.
 LARGE_BYTES = 7 * 2**27
-# Small enough that cuDNN's own layout conversions fit the default workspace.
+# Small enough that widened copies and cuDNN's own layout conversions fit the default workspace.
 _SLICE_BYTES = 2**27
 # Space-to-depth adds two launches and a pass over x. To repay them it must spare the tensor cores this share of
 # their products, and this many.
@@ -58,12 +58,15 @@ def with_a_wide_dw(task: Task) -> Task:
     return replace(task, dw_dtype="float32") if has_a_16_bit_dw(task) else task
 
 
-def in_batch_slices(propose: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
-    """Equal slices of the batch, one after another, for tensors that strain cuDNN's limits or the workspace."""
+def in_batch_slices(propose: Proposer, task: Task, device: Device, most: int = 0) -> Iterator[Candidate]:
+    """Equal slices of the batch, one after another, for tensors that strain cuDNN's limits or the workspace.
+
+    A slice has at most `most` samples, or by default few enough for any algorithm.
+    """
     if task.batch == 1 or not is_large(task):
         return
     sample_bytes = max(task.x.nbytes, task.y.nbytes) // task.batch
-    most = max(_SLICE_BYTES // sample_bytes, 1)
+    most = most or max(_SLICE_BYTES // sample_bytes, 1)
     size = next((n for n in range(most, most // 16, -1) if task.batch % n == 0), None)
     if size is None:
         return  # The batch has no divisor that makes slices worth a launch.

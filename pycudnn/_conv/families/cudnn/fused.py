@@ -13,6 +13,7 @@ from pycudnn._conv.families.cudnn import errata, graph, precision
 from pycudnn._conv.families.cudnn.task_graph import Step, TaskGraph, inner_task
 from pycudnn._conv.rewrites import reshaped, unfused
 from pycudnn._conv.task import Task
+from pycudnn._core.dtypes import ITEMSIZE
 from pycudnn._core.operands import Operand
 from pycudnn._engine.candidate import FUSED, Candidate, Objection, Reason
 from pycudnn._gpu.device import Device
@@ -28,6 +29,7 @@ _ACTIVATIONS = {
     "gelu": Step("gelu"),
     "gelu_tanh": Step("gelu_approx_tanh"),
 }
+_LARGE_RESULT, _FEW_FILTERS = 2**20, 8
 
 
 def propose_first(task: Task, device: Device) -> Iterator[Candidate]:
@@ -59,7 +61,7 @@ def _likely_fastest(task: Task, device: Device) -> Iterator[Candidate]:
     is_precompiled = task.activation in (None, "relu") and task.bias_dtype is None
     # Alone, groups may have kernels of their own, and a pointwise layer has cuBLAS, which changes no layout.
     has_twins = task.groups == 1 and (matmul.suits(task) or not matmul.applies(task))
-    if not (is_precompiled and has_twins) or unfused.may_lose_nan(task, device):
+    if not (is_precompiled and has_twins) or unfused.may_lose_nan(task, device) or _is_better_apart(task):
         return
     fused = _Fused(task, device)
     # Only the first: each takes time to read, and an option that rules it out, as for TF32, tends to rule out all.
@@ -67,6 +69,12 @@ def _likely_fastest(task: Task, device: Device) -> Iterator[Candidate]:
     # A suspect would have to be verified first, and may compile.
     if engine and "tensor_core" in engine.notes and not (candidate := fused.candidate(engine)).suspect:
         yield candidate
+
+
+def _is_better_apart(task: Task) -> bool:
+    """For a contiguous layer with only a bias, the fused engine often loses more than the separate pass takes."""
+    is_large = ITEMSIZE[task.dtype] == 2 and task.y.size >= _LARGE_RESULT
+    return not (task.has_epilogue or task.channels_last) and (is_large or task.y_channels < _FEW_FILTERS)
 
 
 class _Fused:

@@ -1,9 +1,10 @@
 """The `grouped` family: our own kernels for narrow groups, and for stems and heads, which are one such group."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 
-from pycudnn._conv.families import rankings
+from pycudnn._conv.families import matmul, rankings
 from pycudnn._conv.families.grouped import choice, launch, space
 from pycudnn._conv.families.grouped.product import CHUNK, MOST_FOLDED
 from pycudnn._conv.families.grouped.tiling import Tiling
@@ -22,6 +23,10 @@ _WIDEST_DENSE = 32
 _MOST_PRODUCTS, _MOST_DENSE_PRODUCTS, _MOST_PATCH = 800, 400, 128
 # A box loads all that lies between the taps. That is little beside a stretch of a sequence, but soon much in an image.
 _MOST_DILATION, _MOST_SEQUENCE_REACH = 2, 64
+# With fewer elements in y, our kernels do not repay what each block spends once: on its weights, or on its share of dw.
+_SMALL, _SMALL_FOR_A_STRIDED_DW = 2**21, 2**23
+# With so many channels in its batch, cuBLAS has enough blocks for a pointwise head's filter gradient.
+_MANY_PLANES = 2048
 
 
 def propose(task: Task, device: Device) -> Iterator[Candidate]:
@@ -83,10 +88,40 @@ def _has_a_wide_halo(task: Task) -> bool:
     return any(axis.dilation > _MOST_DILATION and axis.taps > 1 for axis in task.axes)
 
 
+def _cudnn_keeps_up_with_groups(task: Task) -> bool:
+    """cuDNN reads square channels-last groups in place if their width is a power of two. It then wins some passes."""
+    width, is_strided = task.x_channels // task.groups, any(axis.stride > 1 for axis in task.axes)
+    is_square = task.groups >= 4 and task.x_channels == task.y_channels and width in (4, 8, 16, 32)
+    # cuDNN would need another pass for a bias or an epilogue, and wider operands for a float32 dw or float16's alpha.
+    is_bare = task == task.bare and task.dw_dtype == task.dtype and not task.scaled
+    if not (is_square and is_bare and task.channels_last and task.taps > 1):
+        return False
+    if task.direction == "backward_filter":
+        small = _SMALL_FOR_A_STRIDED_DW if is_strided else _SMALL
+        return (width == 32 and task.taps <= 9) or (width == 16 and task.y.size < small)
+    if is_strided:
+        return task.direction == "forward" and (width >= 16 or task.y.size < _SMALL)
+    return (width == 4 and task.y.size < _SMALL) or (width == 32 and task.taps > 9 and task.direction != "forward")
+
+
+def _cublas_keeps_up_with_a_head(task: Task) -> bool:
+    """Each contiguous sample of a pointwise head is one product, which is fast if its planes are aligned."""
+    is_aligned = not task.channels_last and math.prod(task.x.shape[2:]) % CHUNK == 0
+    # For volumes, cuDNN passes cuBLAS over.
+    if not (is_aligned and matmul.applies(task) and task.y_channels < CHUNK and len(task.axes) < 3):
+        return False
+    if task.direction == "backward_filter":
+        return task.dw_dtype == task.dtype and task.batch * task.x_channels >= _MANY_PLANES
+    # A transposed layer's bias would take another pass over the wide side.
+    return not task.scaled and (task.direction == "forward" or task == task.bare)
+
+
 def wins(task: Task, limits: Limits) -> bool:
     # A patch's gradient has no overlap to add up, so a plain product is better.
     is_of_patches = task.direction == "backward_data" and patches.applies(task)
     if is_of_patches or not suits(task) or space.objection(task, limits):
+        return False
+    if _cudnn_keeps_up_with_groups(task) or _cublas_keeps_up_with_a_head(task):
         return False
     return any(space.has_tilings(product, limits) for product in space.products(task))
 
