@@ -40,3 +40,10 @@ def test_a_pointwise_layer_of_many_sizes_takes_at_most_twice_the_memory_of_torch
     torchs = max(map(peak, range(2, 8)))
     with pycudnn.torch.enable():
         assert max(map(peak, range(2, 8))) <= 2 * torchs
+
+
+@pytest.mark.parametrize("direction", PASSES)
+def test_a_huge_narrow_layer_is_right_in_slices(most_of_the_gpu, direction):
+    problem = Problem((360, 48, 256, 256), (48, 48, 3, 3), dtype="bfloat16", direction=direction, padding=1)
+    assert ",batch=" in Plan(problem).algorithm
+    assert WholeNumbers(problem, "cuda").fault(Options()) == ""
