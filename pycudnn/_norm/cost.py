@@ -12,7 +12,7 @@ def split_us(problem: NormProblem, limits: Limits) -> float:
 def resident_us(problem: NormProblem, walk: Walk, tiling: Tiling, limits: Limits) -> float:
     blocks = tiling.launch_shape.blocks
     passes = (3 + 2 * tiling.first_kept / tiling.turns) if problem.is_backward else 2 + tiling.first_kept / tiling.turns
-    narrow = max(4 / tiling.across, 1) if walk.channels_last and tiling.slabs > 1 else 1
+    narrow = max(4 / tiling.across, 1) if walk.across_columns and tiling.slabs > 1 else 1
     return (
         3
         + 0.1 * tiling.turns

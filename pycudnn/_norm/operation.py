@@ -55,7 +55,7 @@ class Norm(Operation):
         if not self.problem.nbytes:
             return self
         walk = walk_for(self.problem, is_resident=False)
-        small = replace(self.problem, shape=(4, 48, 200 + 3 * walk.is_ragged), channels_last=walk.channels_last)
+        small = replace(self.problem, shape=(4, 48, 200 + 3 * walk.is_ragged), channels_last=walk.across_columns)
         return Norm(replace(small, groups=self.problem.groups and 4), self.problem)
 
 

@@ -1,5 +1,6 @@
 """Builds the launches of a norm: one kernel that has whole sets resident, or three that split them."""
 
+import math
 from dataclasses import replace
 from struct import pack
 
@@ -11,10 +12,21 @@ from pycudnn._gpu.launch.program import ALPHA, Program
 from pycudnn._gpu.launch.routines import KernelCall
 from pycudnn._gpu.source import C_TYPES, Constant, Source
 from pycudnn._norm.problem import NEW_RUNNING, RUNNING, STATISTICS, NormProblem
-from pycudnn._norm.tiling import THREADS, Tiling, Walk, merge_tiling, partitioned, split_tiling, totals_bytes
+from pycudnn._norm.tiling import (
+    THREADS,
+    Tiling,
+    Walk,
+    channel_width,
+    exchange_bytes,
+    merge_tiling,
+    pair_bytes,
+    partitioned,
+    split_tiling,
+    totals_bytes,
+)
 
-_MERGING = Walk(channels_last=True, vector=1)
-LOADS, STREAM = 4, 1
+_MERGING = Walk(across_columns=True, vector=1)
+LOADS, MOST_BLOCKS = 4, 32
 
 
 def empty(problem: NormProblem, device: Device) -> Program:
@@ -31,7 +43,7 @@ def empty(problem: NormProblem, device: Device) -> Program:
 
 def resident(problem: NormProblem, walk: Walk, tiling: Tiling, device: Device) -> Program:
     kernel = _kernel("norm_resident", problem, walk, device, THREADS=walk.most_resident_threads, BLOCKS=1)
-    program = _launch(kernel, problem, tiling).bound(pairs=0)
+    program = _launch(kernel, problem, tiling, channel_width(problem, walk)).bound(pairs=0)
     if problem.groups is None or not _has_parameter_gradients(problem):
         return program.bound(partials=0)
     program += _parameter_gradients(problem, problem.samples, device)
@@ -42,16 +54,17 @@ def split(problem: NormProblem, walk: Walk, device: Device) -> Program:
     if not problem.training and not _has_parameter_gradients(problem):
         return _sweep("norm_apply", problem, walk, device)[0].bound(partials=0, pairs=0)
     program, tiling = _sweep("norm_reduce", problem, walk, device)
-    rows = tiling.partitions * tiling.columns // problem.channels
+    width = channel_width(problem, walk)
+    rows = tiling.partitions * tiling.columns // (problem.channels * width)
     applies = problem.training and ("y" in problem.operands.outputs or "dx" in problem.names)
     if applies or problem.groups is None:
-        program += _merge(problem, rows, device)
+        program += _merge(problem, rows, width, device)
     if applies:
         program += _sweep("norm_apply", problem, walk, device)[0]
     if problem.groups is not None and _has_parameter_gradients(problem):
         program += _parameter_gradients(problem, problem.samples * rows, device)
-    totals = problem.samples * problem.channels * totals_bytes(problem)
-    return program.allocating(partials=rows * totals, pairs=totals // problem.group_size)
+    partials = problem.samples * tiling.partitions * tiling.columns * totals_bytes(problem)
+    return program.allocating(partials=partials, pairs=math.prod(problem.statistics_shape) * pair_bytes(problem))
 
 
 def _has_parameter_gradients(problem: NormProblem) -> bool:
@@ -59,27 +72,25 @@ def _has_parameter_gradients(problem: NormProblem) -> bool:
 
 
 def _sweep(name: str, problem: NormProblem, walk: Walk, device: Device) -> tuple[Program, Tiling]:
-    kernel, tiling = _kernel(name, problem, walk, device), split_tiling(problem, walk)
-    threads, limits = tiling.launch_shape.threads, device.limits
-    shared_bytes = threads * totals_bytes(problem, walk.columns_per_thread) * (name == "norm_reduce")
-    capacity = limits.multiprocessors * limits.resident_blocks(threads, kernel.registers, shared_bytes)
-    tiling = partitioned(tiling._replace(shared_bytes=shared_bytes), capacity)
-    return _launch(kernel, problem, tiling), tiling
+    kernel, tiling, limits = _kernel(name, problem, walk, device), split_tiling(problem, walk), device.limits
+    tiling = tiling._replace(shared_bytes=exchange_bytes(problem, walk, tiling, merges=name == "norm_reduce"))
+    blocks = limits.resident_blocks(tiling.launch_shape.threads, kernel.registers, tiling.shared_bytes)
+    tiling = partitioned(tiling, limits.multiprocessors * min(blocks, MOST_BLOCKS))
+    return _launch(kernel, problem, tiling, channel_width(problem, walk)), tiling
 
 
-def _merge(problem: NormProblem, rows: int, device: Device) -> Program:
-    """Each sample has so many rows of partial totals."""
+def _merge(problem: NormProblem, rows: int, width: int, device: Device) -> Program:
+    """Each sample has so many rows of partial totals, in which each channel has so many columns."""
     # One kernel serves whatever the sweeps do.
     names = ("dy",) * problem.is_backward
     plain = replace(problem, names=names, dtype=accumulator(problem.dtype), training=True, activation=None)
-    groups = problem.channels // problem.group_size
-    tiling = merge_tiling(problem, problem.samples, groups, rows * problem.group_size)
-    return _launch(_kernel("norm_merge", plain, _MERGING, device), problem, tiling)
+    tiling = merge_tiling(problem, problem.statistics_shape[-1], rows * problem.group_size * width)
+    return _launch(_kernel("norm_merge", plain, _MERGING, device, THREADS=256, BLOCKS=1), problem, tiling, width)
 
 
 def _parameter_gradients(problem: NormProblem, rows: int, device: Device) -> Program:
     """A group norm's are sums over each channel of the batch, like a batch norm's."""
-    return _merge(replace(problem, groups=None), rows, device).bound(pairs=0)
+    return _merge(replace(problem, groups=None), rows, 1, device).bound(pairs=0)
 
 
 def _kernel(name: str, problem: NormProblem, walk: Walk, device: Device, **bounds: int) -> Kernel:
@@ -95,23 +106,24 @@ def _kernel(name: str, problem: NormProblem, walk: Walk, device: Device, **bound
     # Without an activation, the backward pass has no use for the residual's values.
     has_residual = "residual" in names and not (problem.is_backward and problem.activation is None)
     macros |= epilogue_macros(problem.dtype, problem.activation, problem.negative_slope, has_residual, None)
-    macros |= {"PARAMETER_T": C_TYPES[problem.parameter_dtype], "CHANNELS_LAST": walk.channels_last}
-    macros |= {"VECTOR": walk.vector, "RAGGED": walk.is_ragged, "INDEX": walk.index, "STREAM": STREAM}
+    macros |= {"PARAMETER_T": C_TYPES[problem.parameter_dtype], "ACROSS_COLUMNS": walk.across_columns}
+    macros |= {"VECTOR": walk.vector, "RAGGED": walk.is_ragged, "INDEX": walk.index_type}
     macros["LOADS"] = LOADS if walk.vector * ITEMSIZE[problem.dtype] == 16 else 8
     return device.kernel(Source.of(name, **macros, **bounds or {"THREADS": THREADS, "BLOCKS": 512 // THREADS}))
 
 
-def _launch(kernel: Kernel, problem: NormProblem, tiling: Tiling) -> Program:
+def _launch(kernel: Kernel, problem: NormProblem, tiling: Tiling, width: int) -> Program:
     names = problem.names
     if problem.is_backward:
         statistics = RUNNING if "running_var" in names else STATISTICS
         inputs = "x", "dy", "second_dy", "y" if "y" in names else "residual", "weight", "bias", *statistics
-        fields = *inputs, "dx", "dresidual", "dweight", "dbias"
+        fields: tuple[str, ...] = *inputs, "dx", "dresidual", "dweight", "dbias"
     else:
         updated = NEW_RUNNING if "new_mean" in names else RUNNING
         fields = "x", "residual", "weight", "bias", *RUNNING, "y", *STATISTICS, *updated
-    sets = *divisors((problem.channels, problem.group_size)), problem.channels // problem.group_size
-    layer = pack("2d8I", problem.set_size, problem.eps, *sets, problem.groups is not None)
+    widths = divisors(width * channels for channels in (problem.channels, problem.group_size, 1))
+    sets = problem.statistics_shape[-1], problem.groups is not None
+    layer = pack("2d11I0d", problem.set_size, problem.eps, *widths, *sets)
     call = KernelCall(kernel, tiling.launch_shape, layer + tiling.packed())
     # A call brings the momentum as its alpha, so that a new one needs no new program.
     momentum = [] if problem.is_backward else [ALPHA]

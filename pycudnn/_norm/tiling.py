@@ -13,32 +13,33 @@ from pycudnn._norm.problem import NormProblem
 
 # The threads of a block of the split kernels.
 THREADS = 256
-# A wider slab would have more partial totals. Channels-last, this many vectors make runs of 512 bytes.
-_MOST_ACROSS = 32
+# A wider slab would have more partial totals. Across columns, this many vectors make runs of 512 bytes.
+MOST_ACROSS = 32
 # With fewer turns, a thread would spend more on its columns than on its steps.
-_FEWEST_TURNS = 4
+FEWEST_TURNS = 4
 # Vectors of this many bytes are as good as wider ones that overhang the planes.
 _ENOUGH_VECTOR_BYTES = 8
+# In a batch of at least so many samples, each position of a plane this small may be a column.
+_LARGE_BATCH, SMALL_PLANE = 16, 128
 _NOTHING_KEPT = 2**32 - 1
-WAVES = 1
 
 
 class Walk(NamedTuple):
     """What the kernels are compiled for. All sizes come at run time."""
 
-    channels_last: bool
+    across_columns: bool
     vector: int
     is_ragged: bool = False
-    index: str = "unsigned"
+    index_type: str = "unsigned"
 
     @property
     def columns_per_thread(self) -> int:
-        return self.vector if self.channels_last else 1
+        return self.vector if self.across_columns else 1
 
     @property
     def most_resident_threads(self) -> int:
         """A thread with several columns needs up to 128 registers, and one with a single column half of that."""
-        return 512 if self.channels_last or self.is_ragged else 1024
+        return 512 if self.across_columns or self.is_ragged else 1024
 
 
 class Tiling(NamedTuple):
@@ -72,31 +73,50 @@ class Tiling(NamedTuple):
 
 
 def walk_for(problem: NormProblem, is_resident: bool) -> Walk:
-    itemsize, channels, plane_size = ITEMSIZE[problem.dtype], problem.channels, problem.plane_size
-    widest, size = problem.alignment // itemsize, math.prod(problem.shape)
-    if plane_size == 1 or (problem.channels_last and channels > 1):
-        # Several positions make one step where the channels alone do not fill whole vectors.
-        may_join = not is_resident and channels < 2**16
-        walk = Walk(True, math.gcd(size // problem.samples if may_join else channels, widest))
+    itemsize, plane_size, size = ITEMSIZE[problem.dtype], problem.plane_size, math.prod(problem.shape)
+    widest = problem.alignment // itemsize
+    even = math.gcd(plane_size, widest)
+    is_small = problem.groups is None and problem.shape[0] >= _LARGE_BATCH and plane_size <= SMALL_PLANE
+    if plane_size == 1 or _has_adjacent_channels(problem) or (is_small and even < widest and problem.channels < 2**16):
+        width = problem.channels * (1 if _has_adjacent_channels(problem) else plane_size)
+        # Several rows make one step where one alone does not fill whole vectors.
+        walk = Walk(True, math.gcd(width if is_resident or width >= 2**16 else size // problem.samples, widest))
     else:
-        even, wide = math.gcd(plane_size, widest), math.gcd(size, widest, power_of_two_below(plane_size))
+        wide = math.gcd(size, widest, power_of_two_below(plane_size))
         is_ragged = wide > even and even * itemsize < _ENOUGH_VECTOR_BYTES
         walk = Walk(False, wide if is_ragged else even, is_ragged)
-    return walk._replace(index=index_type(_whole(problem, walk).steps))
+    return walk._replace(index_type=index_type(_whole(problem, walk).steps))
 
 
-def totals_bytes(problem: NormProblem, columns: int = 1) -> int:
-    """Returns the size of the kernels' Totals. A Pair is two thirds of one for a single column."""
-    return (2 * columns + 1) * ITEMSIZE[accumulator(problem.dtype)]
+def channel_width(problem: NormProblem, walk: Walk) -> int:
+    """Returns how many columns each channel has."""
+    return problem.plane_size if walk.across_columns and not _has_adjacent_channels(problem) else 1
+
+
+def pair_bytes(problem: NormProblem) -> int:
+    return 2 * ITEMSIZE[accumulator(problem.dtype)]
+
+
+def totals_bytes(problem: NormProblem) -> int:
+    return pair_bytes(problem) * (1 if problem.is_backward else 2)
+
+
+def exchange_bytes(problem: NormProblem, walk: Walk, tiling: Tiling, merges: bool) -> int:
+    """Returns the shared memory that norm_columns.cuh takes, for up to three pairs of a column or for the totals."""
+    looking_up, merging = (
+        (tiling.across | 1) * 3 * pair_bytes(problem),
+        (tiling.across * tiling.along | 1) * totals_bytes(problem),
+    )
+    return walk.columns_per_thread * max(looking_up, merging * merges)
 
 
 def split_tiling(problem: NormProblem, walk: Walk) -> Tiling:
     """Returns the tiling of norm_reduce and norm_apply, still with one partition."""
     whole = _whole(problem, walk)
     sides = whole.columns // walk.columns_per_thread
-    if walk.channels_last:
+    if walk.across_columns:
         # An even number of vectors ends where a sector does.
-        across = sides if sides <= _MOST_ACROSS else round_up(even_share(sides, _MOST_ACROSS), 2)
+        across = sides if sides <= MOST_ACROSS else round_up(even_share(sides, MOST_ACROSS), 2)
         along = min(THREADS // across, whole.steps)
     else:
         along = min(_lanes_for(whole.steps), THREADS)
@@ -106,58 +126,58 @@ def split_tiling(problem: NormProblem, walk: Walk) -> Tiling:
 
 def partitioned(tiling: Tiling, capacity: int) -> Tiling:
     """Cuts the steps into the partitions that best fill a GPU which holds so many blocks at a time."""
-    blocks, most = tiling.samples * tiling.slabs, ceil_div(tiling.turns, _FEWEST_TURNS)
+    blocks, most = tiling.samples * tiling.slabs, ceil_div(tiling.turns, FEWEST_TURNS)
 
     def duration(partitions: int) -> float:
         # A wave that is at least half full still draws all the memory's bandwidth.
         waves, rest = divmod(blocks * partitions, capacity)
-        return (waves + (rest and max(rest / capacity, 0.5))) / partitions * (1 + 0.01 * waves)
+        return (waves + (rest and max(rest / capacity, 0.5))) / partitions * (1 + 0.05 * (waves + (rest > 0)))
 
-    filling = min(max(WAVES * capacity // blocks, 1), most)
+    filling = min(max(capacity // blocks, 1), most)
     return tiling._replace(partitions=min(range(filling, min(filling + 4, most) + 1), key=duration))
 
 
-def merge_tiling(problem: NormProblem, samples: int, groups: int, partials: int) -> Tiling:
-    """Returns the tiling of norm_merge, for sets that each have so many partial totals."""
-    along = min(_lanes_for(partials), THREADS)
-    across = min(THREADS // along, groups)
-    tiling = Tiling(samples, partials, groups, across=across, along=along, slabs=ceil_div(groups, across))
+def merge_tiling(problem: NormProblem, sets: int, partials: int) -> Tiling:
+    """Returns the tiling of norm_merge, for so many sets in a sample, which each have so many partial totals."""
+    along = min(1 << (ceil_div(partials, 4) - 1).bit_length(), 256)
+    across = min(256 // along, sets)
+    tiling = Tiling(problem.samples, partials, sets, across=across, along=along, slabs=ceil_div(sets, across))
     return tiling._replace(shared_bytes=across * along * totals_bytes(problem))
 
 
 def resident_tilings(problem: NormProblem, walk: Walk, limits: Limits) -> Iterator[Tiling]:
     """Yields the ways to give each block of norm_resident whole sets."""
     whole, per_thread = _whole(problem, walk), walk.columns_per_thread
-    sides, narrowest = whole.columns // per_thread, math.lcm(problem.group_size, per_thread) // per_thread
+    sides = whole.columns // per_thread
+    narrowest = math.lcm(problem.group_size * channel_width(problem, walk), per_thread) // per_thread
     for across in dict.fromkeys(min(narrowest << doublings, sides) for doublings in range(7)):
-        budgets = (threads for threads in (256, 512, 1024) if across <= threads <= walk.most_resident_threads)
+        budgets = (threads for threads in (128, 256, 512, 1024) if across <= threads <= walk.most_resident_threads)
         for along in dict.fromkeys(min(threads // across, whole.steps) for threads in budgets):
             tiling = whole._replace(across=across, along=along, slabs=ceil_div(sides, across))
-            if (
-                tiling := _with_shared_memory(tiling, problem, walk, limits)
-            ).shared_bytes <= limits.shared_bytes_per_block:
+            tiling = _with_shared_memory(tiling, problem, walk, limits)
+            if tiling.shared_bytes <= limits.shared_bytes_per_block:
                 yield tiling
 
 
-def kept_bytes_per_turn(tiling: Tiling, problem: NormProblem, walk: Walk) -> int:
-    """The forward pass keeps x, and the backward pass a gradient too."""
-    return tiling.across * tiling.along * walk.vector * ITEMSIZE[problem.dtype] * (1 + problem.is_backward)
-
-
 def _with_shared_memory(tiling: Tiling, problem: NormProblem, walk: Walk, limits: Limits) -> Tiling:
-    lanes = tiling.across * tiling.along * totals_bytes(problem, walk.columns_per_thread)
-    kept_at = round_up(lanes + 2 * tiling.across * walk.columns_per_thread * totals_bytes(problem), 16)
-    per_turn = kept_bytes_per_turn(tiling, problem, walk)
+    pairs = tiling.across * walk.columns_per_thread * pair_bytes(problem)
+    kept_at = round_up(exchange_bytes(problem, walk, tiling, merges=True) + pairs, 16)
+    # The forward pass keeps x, and the backward pass a gradient too.
+    per_turn = tiling.across * tiling.along * walk.vector * ITEMSIZE[problem.dtype] * (1 + problem.is_backward)
     kept = min(max(limits.shared_bytes_per_block - kept_at, 0) // per_turn, tiling.turns)
     first_kept = tiling.turns - kept if tiling.turns < _NOTHING_KEPT else _NOTHING_KEPT
     return tiling._replace(first_kept=first_kept, kept_at=kept_at, shared_bytes=kept_at + kept * per_turn)
 
 
+def _has_adjacent_channels(problem: NormProblem) -> bool:
+    return problem.channels_last and problem.channels > 1
+
+
 def _whole(problem: NormProblem, walk: Walk) -> Tiling:
     """Returns the tensor's steps and columns, not yet shared out."""
     planes, plane_size = problem.shape[0] // problem.samples, problem.plane_size
-    if walk.channels_last:
-        columns = math.lcm(problem.channels, walk.vector)
+    if walk.across_columns:
+        columns = math.lcm(problem.channels * channel_width(problem, walk), walk.vector)
         return Tiling(problem.samples, planes * plane_size * problem.channels // columns, columns)
     longest_lead = walk.vector - math.gcd(plane_size, walk.vector)
     plane_steps = ceil_div(longest_lead + plane_size, walk.vector)
@@ -165,4 +185,4 @@ def _whole(problem: NormProblem, walk: Walk) -> Tiling:
 
 
 def _lanes_for(steps: int) -> int:
-    return 1 << (ceil_div(steps, _FEWEST_TURNS) - 1).bit_length()
+    return 1 << (ceil_div(steps, FEWEST_TURNS) - 1).bit_length()

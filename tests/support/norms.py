@@ -36,7 +36,7 @@ def random_norm(seed, scale=1):
     channels = (groups or 1) * rng.choice([1, 2, 3, 5, 8, 16, 40] if groups else [1, 3, 6, 8, 24, 58, 272])
     spatial = [rng.choice([1, 2, 3, 4, 7, 8]) for _ in range(rng.choice([0, 1, 2, 2, 2, 3]))]
     shape = (
-        rng.choice([1, 2, 4, 6] if groups else [2, 4, 8, 11]),
+        rng.choice([1, 2, 4, 6] if groups else [2, 4, 11, 16, 18]),
         channels,
         *spatial[:-1],
         *(scale * 3 * n for n in spatial[-1:]),
@@ -94,7 +94,7 @@ def programs_of(problem, device, seed=0):
     """Yields the split program, and a resident one with a random tiling and less shared memory than it could use."""
     yield "norm:split", programs.split(problem, walk_for(problem, is_resident=False), device)
     rng, walk = random.Random(seed), walk_for(problem, is_resident=True)
-    limits = replace(device.limits, shared_bytes_per_block=rng.choice([24 << 10, 48 << 10]))
+    limits = replace(device.limits, shared_bytes_per_block=rng.choice([24 << 10, 64 << 10]))
     if problem.training and (tilings := list(resident_tilings(problem, walk, limits))):
         tiling = rng.choice(tilings)
         yield f"norm:resident {tiling}", programs.resident(problem, walk, tiling, device)
@@ -131,6 +131,6 @@ def check_verification(problem, device):
     testbed = new_testbed(RawKind(), options, device, 0)
     assert choose(Norm(problem), options, device, testbed).name.startswith("norm:")
     results = reference.results
-    with mock.patch.object(reference, "results", lambda *given: {k: 1.01 * v for k, v in results(*given).items()}):
-        with pytest.raises(NotSupportedError, match="wrong"):
-            choose(Norm(replace(problem, eps=0.1)), options, device, testbed)
+    spoiled = mock.patch.object(reference, "results", lambda *given: {k: 1.01 * v for k, v in results(*given).items()})
+    with spoiled, pytest.raises(NotSupportedError, match="wrong"):
+        choose(Norm(replace(problem, eps=0.1)), options, device, testbed)

@@ -129,7 +129,7 @@ def steps(model, x, run=None):
     found = []
     for step in range(3):
         y = (run or model)(x * (step + 1))
-        found += y, *torch.autograd.grad(y.float().sin().sum(), (x, *model.parameters()))
+        found += y, *torch.autograd.grad(y.sin().sum(), (x, *model.parameters()))
     return *found, *model.buffers()
 
 
@@ -152,11 +152,11 @@ def calls(monkeypatch):
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
 def test_an_unmodified_model_gives_torchs_results_and_strides(device, calls, layout, training):
-    x = layout(torch.randn(4, 8, 6, 5, device=device)).requires_grad_()
-    expected = steps(normed_model(device).train(training), x)
+    x = layout(torch.randn(4, 8, 6, 5, device=device, dtype=torch.float64)).requires_grad_()
+    expected = steps(normed_model(device).double().train(training), x)
     with pycudnn.torch.enable(NOW):
-        actual = steps(normed_model(device).train(training), x)
-    assert_close(actual, expected, rtol=1e-4, atol=1e-4, check_stride=True)
+        actual = steps(normed_model(device).double().train(training), x)
+    assert_close(actual, expected, check_stride=True)
     assert {layer.groups for layer in calls} == {None, 2}
 
 
@@ -238,7 +238,10 @@ def test_results_are_as_close_to_float64_as_torchs(norm, layout, dtype, mean):
     model = norm(128).to("cuda", torch.float32 if norm is nn.BatchNorm2d else dtype)
     ours, theirs = errors_from_float64(model, x, dy)
     # Both are noise of a few roundings, measured on as few as 128 values.
-    assert all(mine <= 1.5 * torchs for mine, torchs in zip(ours, theirs, strict=True)), (ours, theirs)
+    # A mean near zero counts as exact if it is within a hundredth of one rounding of the data.
+    least = 0.01 * torch.finfo(torch.float32).eps
+    print(*(f"{mine:.2e} against {torchs:.2e}" for mine, torchs in zip(ours, theirs, strict=True)), sep=", ")
+    assert all(mine <= max(1.5 * torchs, least) for mine, torchs in zip(ours, theirs, strict=True))
 
 
 def small_cnn():

@@ -5,25 +5,21 @@
 // mean and inv_std.
 #pragma once
 #include <epilogue.cuh>
-#include <norm_sweep.cuh>
+#include <norm_columns.cuh>
 
-// The squares are taken about the mean, so nothing cancels when the mean dwarfs the spread.
-template <int COUNT>
-struct Totals {
-    Sum count, mean[COUNT], squares[COUNT];
+// The squares are taken about the mean, and the mean is kept as a sum of two numbers. So nothing is lost when the
+// mean dwarfs the spread.
+struct alignas(16) Totals {
+    Sum count, near_mean, rest_of_mean, squares;
 
     INLINE void merge(const Totals& other) {
-        const Sum share = other.count > 0 ? other.count / (count + other.count) : 0, cross = count * share;
-#pragma unroll
-        for (int i = 0; i < COUNT; ++i) {
-            const Sum gap = other.mean[i] - mean[i];
-            mean[i] += gap * share;
-            squares[i] += other.squares[i] + gap * (gap * cross);
-        }
+        const Sum share = other.count > 0 ? other.count / (count + other.count) : 0;
+        if (count == 0) near_mean = other.near_mean;
+        const Sum gap = (other.near_mean - near_mean) + (other.rest_of_mean - rest_of_mean);
+        rest_of_mean += gap * share;
+        squares += other.squares + gap * (gap * (count * share));
         count += other.count;
     }
-
-    INLINE Totals<1> column(int i) const { return {count, {mean[i]}, {squares[i]}}; }
 };
 
 // Any array but x and y may be null.
@@ -34,15 +30,15 @@ struct Arguments {
     T* y;
     STATISTIC_T *mean, *inv_std;
     RUNNING_T *new_mean, *new_var;  // They may be the old ones.
-    Totals<1>* partials;  // [samples][partitions][columns]
-    Pair* pairs;          // the mean and inv_std of each set
+    Totals* partials;               // [samples][partitions][columns]
+    Pair* pairs;                    // the mean and inv_std of each set
     double momentum;
     Layer layer;
     Tiling tiling;
 };
 
 template <bool KEEPS>
-INLINE Totals<COLUMNS> first_sweep(const Arguments& args, const Place& place) {
+INLINE void first_sweep(const Arguments& args, const Place& place, Totals (&totals)[COLUMNS]) {
     // A thread sums the distances from the first value that it meets, which is near the mean.
     Sum origin[COLUMNS] = {}, sum[COLUMNS] = {}, squares[COLUMNS] = {};
     unsigned count = 0;
@@ -59,25 +55,23 @@ INLINE Totals<COLUMNS> first_sweep(const Arguments& args, const Place& place) {
 #pragma unroll
         for (int i = 0; i < VECTOR; ++i) {
             const Sum distance = vector.has(i) ? x[i] - origin[i % COLUMNS] : 0;
-            (CHANNELS_LAST ? sum[i % COLUMNS] : part) += distance;
-            (CHANNELS_LAST ? squares[i % COLUMNS] : part_squares) += distance * distance;
+            (ACROSS_COLUMNS ? sum[i % COLUMNS] : part) += distance;
+            (ACROSS_COLUMNS ? squares[i % COLUMNS] : part_squares) += distance * distance;
         }
-        if constexpr (!CHANNELS_LAST) sum[0] += part, squares[0] += part_squares;
-        count += CHANNELS_LAST ? 1 : vector.end - vector.begin;
+        if constexpr (!ACROSS_COLUMNS) sum[0] += part, squares[0] += part_squares;
+        count += ACROSS_COLUMNS ? 1 : vector.end - vector.begin;
     });
 
-    Totals<COLUMNS> totals = {Sum(count)};
     const Sum share = count ? 1 / Sum(count) : 0;
 #pragma unroll
     for (int i = 0; i < COLUMNS; ++i) {
-        totals.mean[i] = origin[i] + sum[i] * share;
-        totals.squares[i] = squares[i] - sum[i] * share * sum[i];
+        const Sum offset = sum[i] * share, near_mean = origin[i] + offset;
+        totals[i] = {Sum(count), near_mean, offset - (near_mean - origin[i]), squares[i] - offset * sum[i]};
     }
-    return totals;
 }
 
-// Returns what a channel adds to the totals of its set.
-INLINE Totals<1> share_in_set(const Arguments&, unsigned, const Totals<1>& totals) { return totals; }
+// Returns what a column adds to the totals of its set.
+INLINE Totals share_in_set(const Arguments&, unsigned, const Totals& totals) { return totals; }
 
 INLINE Pair statistics_from(const Arguments& args, Sum mean, Sum variance) {
     return {mean, 1 / sqrt(variance + Sum(args.layer.eps))};
@@ -88,13 +82,14 @@ INLINE void write_statistics(const Arguments& args, Offset set, const Pair& stat
 }
 
 // Writes the results that belong to a set.
-INLINE Pair finish_set(const Arguments& args, Offset set, const Totals<1>& totals) {
-    const Sum size = Sum(args.layer.set_size), momentum = Sum(args.momentum), squares = relu(totals.squares[0]);
-    const Pair statistics = statistics_from(args, totals.mean[0], squares / size);
+INLINE Pair finish_set(const Arguments& args, Offset set, const Totals& totals) {
+    const Sum old_mean = value_or(args.running_mean, unsigned(set), 0);
+    const Sum old_variance = value_or(args.running_var, unsigned(set), 0);
+    const Sum size = Sum(args.layer.set_size), momentum = Sum(args.momentum), squares = relu(totals.squares);
+    const Pair statistics = statistics_from(args, totals.near_mean + totals.rest_of_mean, squares / size);
     write_statistics(args, set, statistics);
-    if (args.running_mean) {
-        const Sum old_mean = widen(args.running_mean[set]), old_variance = widen(args.running_var[set]);
-        narrow(momentum * totals.mean[0] + (1 - momentum) * old_mean, args.new_mean[set]);
+    if (args.new_mean) {
+        narrow(momentum * statistics.first + (1 - momentum) * old_mean, args.new_mean[set]);
         narrow(momentum * (squares / (size - 1)) + (1 - momentum) * old_variance, args.new_var[set]);
     }
     return statistics;
@@ -103,20 +98,17 @@ INLINE Pair finish_set(const Arguments& args, Offset set, const Totals<1>& total
 // `pairs` begins with that of `first_set`.
 template <bool KEEPS>
 INLINE void second_sweep(const Arguments& args, const Place& place, const Pair* pairs, Offset first_set) {
-    if (!place.is_inside) return;
-    Sum mean[COLUMNS], scale[COLUMNS], bias[COLUMNS];
-#pragma unroll
-    for (int i = 0; i < COLUMNS; ++i) {
-        const unsigned channel = channel_of(args.layer, place, i);
+    struct Known { Sum mean, scale, bias; } known[COLUMNS];
+    look_up_columns(args.tiling, place, known, [&](unsigned column, bool is_first) INLINED {
+        const unsigned channel = args.layer.channel_of(column);
+        const Sum weight = value_or(args.weight, channel, 1), bias = value_or(args.bias, channel, 0);
         const Pair statistics =
-            TRAINING ? pairs[set_of(args.layer, place.sample, channel) - first_set]
+            TRAINING ? pairs[args.layer.set_of(place.sample, column) - first_set]
                      : statistics_from(args, widen(args.running_mean[channel]), widen(args.running_var[channel]));
-        if (!TRAINING && place.partition == 0 && place.lane == 0 && channel == place.column + i)
+        if (!TRAINING && is_first && place.partition == 0 && column == channel * args.layer.channel_width)
             write_statistics(args, channel, statistics);
-        mean[i] = statistics.first;
-        scale[i] = statistics.second * value_or(args.weight, channel, 1);
-        bias[i] = value_or(args.bias, channel, 0);
-    }
+        return Known{statistics.first, statistics.second * weight, bias};
+    });
 
     const T* const inputs[] = {args.x, args.residual};
     sweep<ASCENDING, 1 + RESIDUAL, KEEPS>(args.tiling, place, inputs, [&](const Vector& vector, Packed* packs) INLINED {
@@ -125,8 +117,8 @@ INLINE void second_sweep(const Arguments& args, const Place& place, const Pair* 
         unpack(packs[RESIDUAL], residual);
 #pragma unroll
         for (int i = 0; i < VECTOR; ++i) {
-            const int c = i % COLUMNS;
-            values[i] = output_value<false, Sum>(fma(values[i] - mean[c], scale[c], bias[c]), residual[i], 0, 0);
+            const Known& k = known[i % COLUMNS];
+            values[i] = output_value<false, Sum>(fma(values[i] - k.mean, k.scale, k.bias), residual[i], 0, 0);
         }
         write(args.y, vector, values);
     });

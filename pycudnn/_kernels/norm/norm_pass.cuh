@@ -8,8 +8,13 @@
 #include <norm_forward.cuh>
 #endif
 
-INLINE void write_partials(const Arguments& args, const Place& place, const Totals<COLUMNS>& totals) {
+// Sums the block's part of its columns. The totals are left in shared memory, and in the partials if there are any.
+template <bool KEEPS>
+INLINE void sum_columns(const Arguments& args, const Place& place) {
+    Totals totals[COLUMNS];
+    first_sweep<KEEPS>(args, place, totals);
+    merge_lanes(args.tiling, place, totals);
     const Offset row = Offset(place.sample) * args.tiling.partitions + place.partition;
-#pragma unroll
-    for (int i = 0; i < COLUMNS; ++i) args.partials[row * args.tiling.columns + place.column + i] = totals.column(i);
+    for (unsigned c = threadIdx.x; args.partials && c < place.slab_width; c += blockDim.x)
+        args.partials[row * args.tiling.columns + place.slab_column + c] = totals_at<Totals>(args.tiling, c);
 }

@@ -5,28 +5,23 @@
 KERNEL(THREADS, BLOCKS) norm_resident(const Arguments args) {
     const Layer& layer = args.layer;
     const Place place = place_of(args.tiling, DESCENDING);
-    const unsigned slab_columns = smaller(args.tiling.across * COLUMNS, args.tiling.columns - place.slab_column);
-    const Offset first_set = set_of(layer, place.sample, place.slab_column);
-    Totals<1>* channels = reinterpret_cast<Totals<1>*>(shared_memory() + blockDim.x * sizeof(Totals<COLUMNS>));
-    Pair* pairs = reinterpret_cast<Pair*>(channels + slab_columns);
+    const unsigned sets = place.slab_width / layer.set_width;
+    const Offset first_set = layer.set_of(place.sample, place.slab_column);
+    // The pairs lie just before the vectors that are kept.
+    Pair* pairs = reinterpret_cast<Pair*>(shared_memory() + args.tiling.kept_at) - sets;
+    const auto entry = [&](unsigned set, unsigned column) INLINED -> Totals& {
+        return totals_at<Totals>(args.tiling, set * layer.set_width + column);
+    };
     wait_for_previous_kernel();
 
-    const Totals<COLUMNS> totals = merge_lanes(args.tiling, place, first_sweep<true>(args, place));
-    if (place.lane == 0 && place.is_inside) {
-        if (args.partials) write_partials(args, place, totals);
-#pragma unroll
-        for (int i = 0; i < COLUMNS; ++i)
-            channels[place.column - place.slab_column + i] = share_in_set(args, place.column + i, totals.column(i));
+    sum_columns<true>(args, place);
+    if (layer.set_width > 1 || layer.is_per_sample) {
+        for (unsigned c = threadIdx.x; c < place.slab_width; c += blockDim.x)
+            entry(0, c) = share_in_set(args, place.slab_column + c, entry(0, c));
+        __syncthreads();
+        merge_lists<false>(sets, layer.set_width, entry);
     }
+    for (unsigned set = threadIdx.x; set < sets; set += blockDim.x) pairs[set] = finish_set(args, first_set + set, entry(set, 0));
     __syncthreads();
-
-    for (unsigned set = threadIdx.x; set < slab_columns / layer.group_size; set += blockDim.x) {
-        const Totals<1>* group = channels + set * layer.group_size;
-        Totals<1> merged = group[0];
-        for (unsigned i = 1; i < layer.group_size; ++i) merged.merge(group[i]);
-        pairs[set] = finish_set(args, first_set + set, merged);
-    }
-    __syncthreads();
-
     second_sweep<true>(args, place, pairs, first_set);
 }

@@ -1,36 +1,41 @@
 // How the threads of a norm's kernels walk over a tensor, in either layout.
 //
 // The tensor is seen as [samples][steps][columns]. A batch norm has one sample, which holds the whole batch.
-// Channels-last, a step is one position, and a thread's vector spans several columns, which are channels.
-// Contiguous, a column is one channel, and a step is one vector of one of its planes.
+// With ACROSS_COLUMNS, a step is a row of memory and a thread's vector spans several columns. That suits
+// channels-last, where a column is a channel, and small planes, where it is one position of a channel.
+// Otherwise a column is one channel, and a step is one vector of one of its planes.
 // A thread keeps its columns, so what it knows of them stays in registers. A block has `across` threads that
 // differ in their columns, times `along` lanes that share out the steps, with the lanes of the other partitions.
 //
-// Macros: T, the element type; VECTOR, elements per access; CHANNELS_LAST; RAGGED, whether planes may begin and end
+// Macros: T, the element type; VECTOR, elements per access; ACROSS_COLUMNS; RAGGED, whether planes may begin and end
 // inside a vector; INDEX, an integer type that can count the steps; LOADS, how many a thread keeps in flight.
 #pragma once
 #include <numeric.cuh>
-#include <streaming.cuh>
 
 using Sum = SumOf<T>;
 using Packed = Pack<T, VECTOR>;
 
 // The columns of one thread. Element i of a vector belongs to its column i % COLUMNS.
-constexpr int COLUMNS = CHANNELS_LAST ? VECTOR : 1;
+constexpr int COLUMNS = ACROSS_COLUMNS ? VECTOR : 1;
 
 // A set is the elements that share a mean and a variance: one channel of the batch, or one group of one sample.
 struct Layer {
     double set_size, eps;
-    Divisor channels, group_size;
-    unsigned groups;
-    unsigned is_per_sample;
+    // These count columns: those of all channels, of one set and of one channel.
+    Divisor width, set_width, channel_width;
+    unsigned sets_per_sample, is_per_sample;
+
+    INLINE unsigned channel_of(unsigned column) const { return column % width / channel_width; }
+    INLINE Offset set_of(unsigned sample, unsigned column) const {
+        return Offset(sample) * sets_per_sample + column % width / set_width;
+    }
 };
 
 struct Tiling {
     Offset steps, plane_size, plane_steps;
     // The same number, where the steps can be counted in 32 bits.
     Divisor by_plane_steps;
-    // This is a multiple of the channels where several positions are seen as one step, to fill the vectors.
+    // This is a multiple of the layer's width where several rows are seen as one step, to fill the vectors.
     unsigned columns;
     unsigned across, along, slabs, partitions;
     // Shared memory keeps a thread's vectors from this one on, beginning at that byte.
@@ -38,10 +43,13 @@ struct Tiling {
 };
 
 struct Place {
-    unsigned sample, partition, lane;
-    // The first column of the block, and that of the thread.
-    unsigned slab_column, column;
-    bool is_inside;
+    unsigned sample, partition;
+    // The block's first column, and how many it has.
+    unsigned slab_column, slab_width;
+    unsigned side, lane;
+
+    INLINE unsigned column() const { return slab_column + side * COLUMNS; }
+    INLINE bool is_inside() const { return side * COLUMNS < slab_width; }
 };
 
 // The first sweep runs from the end of the tensor, which its producer has left in L2. The second runs from the
@@ -50,21 +58,11 @@ enum Order { DESCENDING, ASCENDING };
 
 INLINE Place place_of(const Tiling& tiling, Order order) {
     const unsigned block = order == DESCENDING ? gridDim.x - 1 - blockIdx.x : blockIdx.x, row = block / tiling.slabs;
-    const unsigned side = CHANNELS_LAST ? threadIdx.x % tiling.across : threadIdx.x / tiling.along;
-    const unsigned lane = CHANNELS_LAST ? threadIdx.x / tiling.across : threadIdx.x % tiling.along;
-    const unsigned slab_column = block % tiling.slabs * tiling.across * COLUMNS, column = slab_column + side * COLUMNS;
-    return {row / tiling.partitions, row % tiling.partitions, lane, slab_column, column, column < tiling.columns};
-}
-
-INLINE unsigned channel_of(const Layer& layer, const Place& place, int i) { return (place.column + i) % layer.channels; }
-
-INLINE Offset set_of(const Layer& layer, unsigned sample, unsigned channel) {
-    return Offset(sample) * layer.groups + channel / layer.group_size;
-}
-
-template <class Parameter>
-INLINE Sum value_or(const Parameter* values, unsigned channel, Sum otherwise) {
-    return values ? widen(values[channel]) : otherwise;
+    const unsigned side = ACROSS_COLUMNS ? threadIdx.x % tiling.across : threadIdx.x / tiling.along;
+    const unsigned lane = ACROSS_COLUMNS ? threadIdx.x / tiling.across : threadIdx.x % tiling.along;
+    const unsigned first = block % tiling.slabs * tiling.across * COLUMNS;
+    const unsigned width = smaller(tiling.across * COLUMNS, tiling.columns - first);
+    return {row / tiling.partitions, row % tiling.partitions, first, width, side, lane};
 }
 
 // One aligned vector. Its elements from `begin` to before `end` are the thread's.
@@ -77,10 +75,11 @@ struct Vector {
 };
 
 INLINE Vector vector_at(const Tiling& tiling, const Place& place, INDEX step) {
-    if constexpr (CHANNELS_LAST) return {(place.sample * tiling.steps + step) * tiling.columns + place.column, 0, VECTOR};
+    if constexpr (ACROSS_COLUMNS)
+        return {(place.sample * tiling.steps + step) * tiling.columns + place.column(), 0, VECTOR};
     const INDEX plane = sizeof step == 4 ? unsigned(step) / tiling.by_plane_steps : step / tiling.plane_steps;
     const Offset within = Offset(step - plane * INDEX(tiling.plane_steps)) * VECTOR;
-    const Offset start = (Offset(place.sample + plane) * tiling.columns + place.column) * tiling.plane_size;
+    const Offset start = (Offset(place.sample + plane) * tiling.columns + place.column()) * tiling.plane_size;
     if constexpr (!RAGGED) return {start + within, 0, VECTOR};
     const int lead = int(start) & (VECTOR - 1);
     return {start - lead + within, within ? 0 : lead, int(smaller<Offset>(tiling.plane_size + lead - within, VECTOR))};
@@ -109,7 +108,7 @@ INLINE void sweep(const Tiling& tiling, const Place& place, const T* const* inpu
     constexpr int UNROLL = larger(LOADS / INPUTS, 1);
     const INDEX first = INDEX(place.partition) * tiling.along + place.lane, steps = INDEX(tiling.steps);
     const INDEX stride = INDEX(tiling.partitions) * tiling.along;
-    const INDEX turns = place.is_inside && first < steps ? (steps - first - 1) / stride + 1 : 0;
+    const INDEX turns = place.is_inside() && first < steps ? (steps - first - 1) / stride + 1 : 0;
     const auto turn_of = [&](INDEX count) INLINED { return ORDER == DESCENDING ? turns - 1 - count : count; };
     const auto kept = [&](INDEX turn, int input) INLINED {
         const unsigned row = unsigned(turn - tiling.first_kept) * KEPT + input;
@@ -124,12 +123,10 @@ INLINE void sweep(const Tiling& tiling, const Place& place, const T* const* inpu
             const Vector vector = vector_at(tiling, place, first + turn * stride);
 #pragma unroll
             for (int i = 0; i < INPUTS; ++i) {
-                const Packed* source = reinterpret_cast<const Packed*>(inputs[i] + vector.at);
                 packs[u][i] = {};
                 if (done + u >= turns || !vector.exists()) continue;
-                if (ORDER == DESCENDING) packs[u][i] = *source;
-                else if (i < KEPT && turn >= tiling.first_kept) packs[u][i] = *kept(turn, i);
-                else packs[u][i] = load_for_last_time(source);
+                if (ORDER == ASCENDING && i < KEPT && turn >= tiling.first_kept) packs[u][i] = *kept(turn, i);
+                else packs[u][i] = *reinterpret_cast<const Packed*>(inputs[i] + vector.at);
             }
         }
 #pragma unroll
@@ -144,19 +141,3 @@ INLINE void sweep(const Tiling& tiling, const Place& place, const T* const* inpu
         }
     }
 }
-
-// Merges the totals of a block's lanes in a fixed order, for lane 0. Shared memory begins with room for one a thread.
-template <class Totals>
-INLINE Totals merge_lanes(const Tiling& tiling, const Place& place, Totals totals) {
-    Totals* sent = reinterpret_cast<Totals*>(shared_memory()) + threadIdx.x;
-    for (unsigned lanes = tiling.along; lanes > 1; lanes = (lanes + 1) / 2) {
-        const unsigned staying = (lanes + 1) / 2;
-        if (place.lane >= staying && place.lane < lanes) *sent = totals;
-        __syncthreads();
-        if (place.lane + staying < lanes) totals.merge(sent[staying * (CHANNELS_LAST ? tiling.across : 1)]);
-    }
-    return totals;
-}
-
-// What the second sweep needs to know of a set.
-struct Pair { Sum first, second; };
