@@ -22,7 +22,8 @@ import pycudnn.torch
 from tools import layers, measuring, results
 from tools.results import Row
 from tools.rivals import Rival, in_turns, race
-from tools.training import MOST_DIFFERENCE, busy_ms, difference, for_inference, report
+from tools.steps import for_inference
+from tools.training import MOST_DIFFERENCE, difference, list_kernels, report
 
 MODELS = ("mobilenetv2_100", "efficientnet_b0", "resnet50")
 
@@ -48,7 +49,7 @@ def measure(ready: tuple[Row, dict[str, Rival]], with_profile: bool) -> Row:
     title = f"{row['model']:18} batch {row['batch']:3}"
     report(f"{title} eager {row['eager_ms']:6.2f} ms  {row['form']:8} {row['ms']:6.2f} ms {row['speed_up']:5.2f}x")
     for form, rival in rivals.items() if with_profile else ():
-        busy_ms(f"{title}: {form}", rival)
+        list_kernels(f"{title}: {form}", rival)
     return row
 
 

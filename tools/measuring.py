@@ -19,7 +19,7 @@ from pycudnn.reference import _taps
 Operands = dict[str, Any]
 Call = Callable[[Operands], Any]
 
-_MOST_SETS = 64
+MOST_SETS = 64
 # A graph of that many calls, or of that length, hides the cost of its own launch.
 _ENOUGH_CALLS, _ENOUGH_US = 24, 1000
 _REPLAYS, _SLOW_REPLAYS = 5, 3
@@ -36,7 +36,7 @@ def free_old_graphs() -> None:
         torch.cuda.empty_cache()
 
 
-def operand_sets(problem: pycudnn.Problem, most: int = _MOST_SETS) -> list[Operands]:
+def operand_sets(problem: pycudnn.Problem, most: int = MOST_SETS) -> list[Operands]:
     """Random inputs and NaN outputs, in enough sets to exceed three times the L2 cache."""
     operands = problem_operands(problem)
     count = min(3 * l2_bytes() // sum(tensor.nbytes for tensor in operands.values()) + 1, most)
@@ -109,7 +109,7 @@ def _copy_time(words: int, set_count: int) -> float:
 
 
 @cache
-def _side_stream() -> Any:
+def side_stream() -> Any:
     return torch.cuda.Stream()
 
 
@@ -126,14 +126,14 @@ def device_time(call: Call, sets: Sequence[Operands]) -> float:
 def device_times(calls: Mapping[str, Call], sets: Sequence[Operands]) -> dict[str, float]:
     """The same for rivals. They take turns, since a GPU at its power limit changes its clock within milliseconds."""
     torch.cuda.synchronize()
-    with torch.cuda.stream(_side_stream()):
+    with torch.cuda.stream(side_stream()):
         graphs = {name: _captured(call, sets) for name, call in calls.items()}
         events: dict[str, list[Any]] = {name: [] for name in graphs}
         for index in range(_REPLAYS):
             for name, graph in graphs.items():
                 if not graph.is_slow or index < _SLOW_REPLAYS:
                     # The sets of a tiny layer do not fill the cache, so they are pushed out between replays instead.
-                    events[name].append(_between_events(graph.replay, evict=len(sets) == _MOST_SETS))
+                    events[name].append(_between_events(graph.replay, evict=len(sets) == MOST_SETS))
         return {name: _median_us(events[name]) / graph.calls for name, graph in graphs.items()}
 
 

@@ -36,7 +36,7 @@ from pycudnn._engine import tiering
 from pycudnn.problem import LAYOUTS
 from tools import results
 from tools.results import Row
-from tools.training import training_step
+from tools.steps import training_step
 
 MODELS = ("mobilenetv2_100", "convnext_tiny")
 _BATCH = 16
@@ -69,7 +69,7 @@ def _trainer(name: str, layout: str, batch: int = _BATCH) -> Callable[[int, int]
 
     def step_at(height: int, width: int) -> Callable[[], Any]:
         images = torch.randn(batch, 3, height, width, device="cuda").to(memory_format=memory_format)
-        return training_step(model, images, is_compiled=False)
+        return training_step(model, images)
 
     return step_at
 

@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from multiprocessing import get_context
 from typing import Any, NamedTuple, TypeVar
@@ -33,6 +33,25 @@ class Rival(NamedTuple):
     def once(self) -> Any:
         with self.context():
             return self.step()
+
+    def peak_bytes(self) -> int:
+        """Returns the most memory that a step takes, beyond what is held before it."""
+        self.once()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        self.once()
+        return int(torch.cuda.max_memory_allocated() - before)
+
+    def captured(self) -> "Rival":
+        """Returns the step as the replay of a CUDA graph, which takes the host no time."""
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with self.context():
+            with torch.cuda.stream(stream):
+                self.step()
+            with torch.cuda.graph(graph, stream=stream):
+                self.step()
+        return Rival(graph.replay, nullcontext)
 
     def seconds(self, count: int, wait_for_gpu: bool) -> float:
         """For one step, after another that is not timed."""

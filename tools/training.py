@@ -1,21 +1,22 @@
-"""Times whole timm models under `pycudnn.torch.enable()` against plain PyTorch, with default options on both sides.
+"""Times whole models under pycudnn against plain PyTorch, with default options on both sides.
 
-    python tools/training.py                                # five models, both layouts, every workload
-    python tools/training.py densenet121 --workload train16 --layout channels_last --profile
-    python tools/training.py --penalty                      # a gradient penalty instead
+    python tools/training.py                                  # five models, both layouts, four workloads
+    python tools/training.py --suite six --contender enable backend inductor --gpu-time
+    python tools/training.py densenet121 --workload train16 --layout channels_last --profile enable
+    python tools/training.py --penalty                        # a gradient penalty instead
 
 Each model and layout has a process. They warm up side by side, and are then timed one at a time.
 """
 
 import argparse
-import copy
 import itertools
 import statistics
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -25,122 +26,118 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import pycudnn.torch
 from pycudnn.problem import LAYOUTS
 from tools import results
+from tools.nets import model_named
 from tools.results import Row
 from tools.rivals import Rival, in_turns, race
-
-
-class Workload(NamedTuple):
-    batch: int
-    trains: bool
-    is_compiled: bool = False
-
+from tools.steps import CONTENDERS, WORKLOADS, contender, for_inference, in_layout
 
 MODELS = ("resnet50", "regnety_008", "mobilenetv2_100", "efficientnet_b0", "convnext_tiny")
-WORKLOADS = {
-    "infer1": Workload(1, False),
-    "infer256": Workload(256, False),
-    "train16": Workload(16, True),
-    "train64": Workload(64, True),
-    "train128": Workload(128, True),
-    "compiled128": Workload(128, True, True),
+# Models of different kinds, each with the layout and the workload that it usually has.
+SUITES = {
+    "six": (
+        *((name, "channels_last", ["gradients128"]) for name in ("efficientnet_b0", "mobilenetv2_100", "resnet50")),
+        ("resnet34", "contiguous", ["gradients128"]),
+        ("decoder", "contiguous", ["decode1"]),
+        ("unet3d", "contiguous", ["gradients2"]),
+    ),
+    "others": (
+        ("densenet121", "contiguous", ["gradients128"]),
+        ("resnet50_gn", "contiguous", ["gradients128"]),
+        ("mobilenetv3_large_100", "contiguous", ["gradients128"]),
+        ("attention_decoder", "contiguous", ["decode1"]),
+        ("video_decoder", "contiguous", ["decode1"]),
+    ),
 }
 # x, and the filter's size
 PENALTIES = (((32, 384, 14, 14), 7), ((24, 320, 16, 16), 5))
 # Of the outputs' norm. Rounding to bfloat16 alone moves those of a deep model in training by a tenth.
 MOST_DIFFERENCE = 0.25
 
+Ready = list[tuple[Row, dict[str, Rival]]]
+
 report = partial(print, flush=True)
-
-
-def for_inference(model: Any, images: Any) -> tuple[Any, Any]:
-    # With the statistics that a new model has, its activations would fade to zero.
-    torch.optim.swa_utils.update_bn([torch.randn_like(images[:1].expand(8, -1, -1, -1))], model)
-    return model.half().eval(), images.half()
-
-
-def inference_step(model: Any, images: Any) -> Callable[[], Any]:
-    model, images = for_inference(model, images)
-    return partial(torch.inference_mode()(model.forward), images)
-
-
-def training_step(model: Any, images: Any, is_compiled: bool) -> Callable[[], Any]:
-    labels = torch.randint(1000, images.shape[:1], device=images.device)
-    # A rate of 0 costs as much as any, and keeps the rivals' outputs comparable.
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.9)
-    forward = torch.compile(model) if is_compiled else model
-
-    def step() -> Any:
-        with torch.autocast(images.device.type, torch.bfloat16):
-            logits = forward(images)
-            loss = torch.nn.functional.cross_entropy(logits, labels)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return logits.detach()
-
-    return step
 
 
 def difference(actual: Any, expected: Any) -> float:
     return float((actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30))
 
 
-def warmed_up(name: str, layout: str, workloads: list[str]) -> list[tuple[Row, dict[str, Rival]]]:
-    import timm
-
+def warmed_up(name: str, layout: str, workloads: Sequence[str], contenders: Sequence[str]) -> Ready:
     torch.manual_seed(0)
-    memory_format = torch.channels_last if layout == "channels_last" else torch.contiguous_format
-    original, ready = timm.create_model(name).to("cuda", memory_format=memory_format), []
+    ready = []
     for workload in workloads:
-        batch, trains, is_compiled = WORKLOADS[workload]
-        model = copy.deepcopy(original)
-        images = torch.randn(batch, 3, 224, 224, device="cuda").to(memory_format=memory_format)
-        step = training_step(model, images, is_compiled) if trains else inference_step(model, images)
-        rivals = {"torch": Rival(step), "pycudnn": Rival(step, pycudnn.torch.enable)}
-        rivals["pycudnn"].once()
-        pycudnn.wait_for_builds()
-        expected, actual = (rival.once() for rival in rivals.values())
-        row = {"model": name, "layout": layout, "workload": workload, "difference": difference(actual, expected)}
+        (model, sample), how = model_named(name), WORKLOADS[workload]
+        model, images = model.cuda(), torch.randn(how.batch, *sample, device="cuda")
+        if how.inference_dtype:
+            model, images = (in_layout(each, images.dim(), layout) for each in (model, images))
+            model, images = for_inference(model, images, how.inference_dtype)
+        rivals = {each: contender(each, model, images, how, layout) for each in ("torch", *contenders)}
+        row: Row = {"model": name, "layout": layout, "workload": workload}
+        for each, rival in rivals.items():
+            start = time.perf_counter()
+            rival.once()
+            torch.cuda.synchronize()
+            row[f"{each}_first_s"] = time.perf_counter() - start
+            pycudnn.wait_for_builds()
+            torch.cuda.empty_cache()
+        expected, *others = (rival.once() for rival in rivals.values())
+        row["difference"] = max(difference(each, expected) for each in others)
         ready.append((row, rivals))
         torch.cuda.empty_cache()
     return ready
 
 
-def measure(ready: list[tuple[Row, dict[str, Rival]]], arguments: argparse.Namespace) -> list[Row]:
-    titles = [f"{row['model']:18} {row['layout']:13} {row['workload']:11}" for row, _ in ready]
+def measure(ready: Ready, arguments: argparse.Namespace) -> list[Row]:
+    titles = [f"{row['model']:21} {row['layout']:13} {row['workload']:12}" for row, _ in ready]
     for title, (row, rivals) in zip(titles, ready, strict=True):
         left_before = pycudnn.torch.stats()["torch"]
-        theirs, ours = race(rivals, arguments.rounds, 0.06).values()
-        row |= {"torch_ms": 1000 * theirs.seconds, "ms": 1000 * ours.seconds, "speed_up": ours.speed_up}
-        times = f"torch {row['torch_ms']:7.2f} ms  enable() {row['ms']:7.2f} ms  {ours.speed_up:5.3f}x"
+        for name, timing in race(rivals, arguments.rounds, 0.06).items():
+            row |= {f"{name}_ms": 1000 * timing.seconds, f"{name}_speed_up": timing.speed_up}
         notes = "  some calls were left to torch" * (pycudnn.torch.stats()["torch"] > left_before)
-        report(f"{title} {times}  differ by {row['difference']:.0e}{notes}")
+        report(f"{title} wall {_times(row, rivals, '')}  differ by {row['difference']:.0e}{notes}")
+        if arguments.gpu_time:
+            row |= {f"{name}_peak_mib": rival.peak_bytes() / 2**20 for name, rival in rivals.items()}
+            for name, timing in race({name: rival.captured() for name, rival in rivals.items()}, 3, 0.03).items():
+                row |= {f"{name}_gpu_ms": 1000 * timing.seconds, f"{name}_gpu_speed_up": timing.speed_up}
+            others = (f"{name} {row[f'{name}_first_s']:.1f} s, {row[f'{name}_peak_mib']:.0f} MiB" for name in rivals)
+            report(f"{title} GPU  {_times(row, rivals, '_gpu')}\n{title} first step and peak: {'; '.join(others)}")
         torch.cuda.empty_cache()
     # Last of all, since the profiler slows every launch from then on.
-    for title, (row, rivals) in zip(titles, ready, strict=True) if arguments.profile else ():
-        row |= {f"{name}_gpu_ms": busy_ms(f"{title}: {name}", rival) for name, rival in rivals.items()}
+    for title, (_, rivals) in zip(titles, ready, strict=True):
+        for name in rivals.keys() & arguments.profile:
+            list_kernels(f"{title} {name}", rivals[name])
+    torch.cuda.empty_cache()
     return [row for row, _ in ready]
 
 
-def busy_ms(title: str, rival: Rival) -> float:
-    """The GPU's part of a step. Lists the costliest kernels too."""
+def _times(row: Row, rivals: dict[str, Rival], kind: str) -> str:
+    return "  ".join(
+        f"{name} {row[f'{name}{kind}_ms']:6.2f} ms {row[f'{name}{kind}_speed_up']:.2f}x" for name in rivals
+    )
+
+
+def list_kernels(title: str, rival: Rival) -> None:
+    """Prints the costliest kernels of a step. One that starts early counts the time for which it waits."""
+    rival.once()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         rival.once()
         torch.cuda.synchronize()
     kernels = sorted((each.self_device_time_total, each.count, each.key) for each in profile.key_averages())
-    total_ms: float = sum(each[0] for each in kernels) / 1000
-    report(f"{title} keeps the GPU busy for {total_ms:.2f} ms a step")
-    for microseconds, launches, kernel in kernels[:-16:-1]:
-        report(f"  {microseconds / 1000:7.3f} ms {launches:4} x {kernel[:90]}")
-    return total_ms
+    report(f"{title}: its kernels take {sum(each[0] for each in kernels) / 1000:.2f} ms a step")
+    for microseconds, launches, kernel in kernels[:-31:-1]:
+        report(f"  {microseconds / 1000:7.3f} ms {launches:4} x {kernel.replace('at::native::', '')[:160]}")
 
 
 def whole_models(arguments: argparse.Namespace) -> list[Row]:
-    cases = list(itertools.product(arguments.models, arguments.layout))
-    steps = partial(warmed_up, workloads=arguments.workload), partial(measure, arguments=arguments)
+    cases = SUITES.get(arguments.suite) or [
+        *itertools.product(arguments.models, arguments.layout, [arguments.workload])
+    ]
+    steps = partial(warmed_up, contenders=arguments.contender), partial(measure, arguments=arguments)
     rows = [row for of_case in in_turns(cases, *steps) for row in of_case]
-    speed_ups = [row["speed_up"] for row in rows]
-    report(f"{len(rows)} runs: mean {statistics.geometric_mean(speed_ups):.3f}x, least {min(speed_ups):.3f}x")
+    for name, kind in itertools.product(arguments.contender, ("", "_gpu") if arguments.gpu_time else ("",)):
+        speed_ups = [row[f"{name}{kind}_speed_up"] for row in rows]
+        summary = f"mean {statistics.geometric_mean(speed_ups):.3f}x, least {min(speed_ups):.3f}x"
+        report(f"{name}, {'GPU' if kind else 'wall'} time of {len(rows)} runs: {summary}")
     return rows
 
 
@@ -168,28 +165,35 @@ def gradient_penalty(x_shape: tuple[int, ...], taps: int, rounds: int) -> Row:
     return row
 
 
-def main() -> None:
+def parsed(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", default=MODELS, help="timm's names")
+    parser.add_argument("models", nargs="*", default=MODELS, help="timm's names, or those of tools/nets.py")
+    parser.add_argument("--suite", choices=SUITES, help="these models, layouts and workloads instead")
     parser.add_argument(
-        "--workload", nargs="+", choices=WORKLOADS, default=[each for each in WORKLOADS if each != "train64"]
+        "--workload", nargs="+", choices=WORKLOADS, default=["infer1", "infer256", "train16", "train128"]
     )
     parser.add_argument("--layout", nargs="+", choices=LAYOUTS, default=LAYOUTS)
+    parser.add_argument("--contender", nargs="+", choices=CONTENDERS[1:], default=["enable"], help="beside torch")
+    parser.add_argument("--gpu-time", action="store_true", help="also replay a CUDA graph, and report the peak memory")
+    parser.add_argument("--profile", nargs="+", choices=CONTENDERS, default=[], help="list their costliest kernels")
     parser.add_argument("--penalty", action="store_true", help="time a gradient penalty through a depthwise layer")
-    parser.add_argument("--profile", action="store_true", help="also list the costliest kernels")
     parser.add_argument("--rounds", type=int, choices=range(1, 1000), default=11, metavar="N")
     results.add_flag(parser)
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(words)
     if not torch.cuda.is_available():
         parser.error("it needs a GPU and a CUDA build of torch")
+    return arguments
 
+
+def main() -> None:
+    arguments = parsed()
     report(results.setting())
     if arguments.penalty:
         rows = [gradient_penalty(*layer, arguments.rounds) for layer in PENALTIES]
     else:
         rows = whole_models(arguments)
-    for kind in dict.fromkeys(row["workload"] for row in rows) if arguments.record else ():
-        results.record(kind, [row for row in rows if row["workload"] == kind])
+    for kind in dict.fromkeys(arguments.suite or row["workload"] for row in rows) if arguments.record else ():
+        results.record(kind, [row for row in rows if (arguments.suite or row["workload"]) == kind])
     if wrong := sum(not row["difference"] <= MOST_DIFFERENCE for row in rows):
         sys.exit(f"{wrong} runs differ from PyTorch")
 
