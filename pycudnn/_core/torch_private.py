@@ -261,6 +261,53 @@ def break_graph(reason: str) -> None:
     torch._dynamo.exc.unimplemented(gb_type="pycudnn", context="", explanation=reason, hints=[])
 
 
+# What the backend of torch.compile needs.
+below_autograd = _find("_C._AutoDispatchBelowAutograd")
+add_to_each, copy_each = _find("_foreach_add_"), _find("_foreach_copy_")
+
+
+def backend_named(name: Any) -> Any:
+    return torch._dynamo.lookup_backend(name)
+
+
+def is_checkpoint(node: Any) -> bool:
+    return node.target is torch.ops.higher_order.tag_activation_checkpoint
+
+
+def with_aot_autograd(module: Any, inputs: Any, **compilers: Any) -> Callable[..., Any]:
+    """Updates of inputs stay in the forward graph, as copies at its end."""
+    from torch._dynamo.backends.common import aot_autograd
+
+    return aot_autograd(**compilers, keep_inference_input_mutations=True)(module, inputs)  # type: ignore[no-any-return]
+
+
+def partition(joint: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Splits a graph into its two passes. It saves what eager PyTorch saves."""
+    from torch._functorch.partitioners import default_partition
+
+    return default_partition(joint, *arguments, **keywords)
+
+
+def freeing_inputs(module: Any) -> Callable[[list[Any]], Any]:
+    """Returns the graph as a function that empties its list of inputs, so that each is freed after its last use."""
+    module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
+    module.recompile()
+    return module.forward  # type: ignore[no-any-return]
+
+
+def boxed(function: Function) -> Function:
+    """Tells AOTAutograd that a function takes its inputs as one list."""
+    vars(function)["_boxed_call"] = True
+    return function
+
+
+def compile_alone(backend: Any, module: Any, examples: list[Any]) -> Any:
+    """Calls a backend from within AOTAutograd, whose notes on the outer graph it must neither read nor change."""
+    context = torch._guards.TracingContext(torch._guards.detect_fake_mode(examples))
+    with torch._guards.tracing(context), torch.no_grad():
+        return backend(module, examples)
+
+
 # The C++ functions that override.c needs beside torch's stable C ABI, as the linker names them.
 GLOBAL_CONTEXT = "_ZN2at13globalContextEv"
 FLAG_READERS = (

@@ -30,15 +30,15 @@ class Layer(NamedTuple):
         """Returns a function of x and the residual."""
         if self.is_recorded or weights.unfolded:
             return partial(self._step_by_step, weights)
-        return partial(_CALL, self._number(), weights.w, weights.bias)
+        return partial(FUSED_CONVOLUTION, self.number(), weights.w, weights.bias)
 
     def unbound(self) -> Callable[[Tensor, Tensor | None, Tensor, Tensor | None], Tensor]:
         """Returns a function of w, the bias, x and the residual."""
         if self.is_recorded:
             return lambda w, bias, x, residual: self._step_by_step(Weights(w, bias), x, residual)
-        return partial(_CALL, self._number())
+        return partial(FUSED_CONVOLUTION, self.number())
 
-    def _number(self) -> int:
+    def number(self) -> int:
         """One integer passes through the dispatcher in a fraction of the time that four lists take."""
         key = kernels.layer_key(*self.geometry, (), self.activation, self.negative_slope)
         with _lock:
@@ -76,12 +76,17 @@ def _in_steps(number: int, w: Tensor, bias: Tensor | None, x: Tensor, residual: 
     return _layers[number]._step_by_step(Weights(w, bias), x, residual)
 
 
+def _fake(number: int, w: Tensor, bias: Tensor | None, x: Tensor, _residual: Tensor | None) -> Tensor:
+    return torch.ops.aten.convolution(x, w, bias, *_layers[number].geometry)
+
+
 _NAME = "fused_convolution"
 _library = torch.library.Library("pycudnn", "FRAGMENT")
 _library.define(f"{_NAME}(int layer, Tensor weight, Tensor? bias, Tensor input, Tensor? residual) -> Tensor")
 _library.impl(_NAME, private.uncompiled(_in_steps), "CompositeExplicitAutograd")
 _library.impl(_NAME, torch.library.fallthrough_kernel, "Autograd")
-_CALL: Any = getattr(torch.ops.pycudnn, _NAME).default
+FUSED_CONVOLUTION: Any = getattr(torch.ops.pycudnn, _NAME).default
+torch.library.register_fake(FUSED_CONVOLUTION, _fake, lib=_library)
 
 OPERATOR = _override.Operator(
     f"pycudnn::{_NAME}",

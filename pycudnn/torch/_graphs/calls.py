@@ -61,8 +61,13 @@ def call_of(node: Node) -> Call:
 
 
 def value_of(node: Any) -> Any:
-    """Returns the fake tensor or symbolic number that stood for the node's result while Dynamo traced."""
-    return node.meta.get("example_value") if isinstance(node, torch.fx.Node) else None
+    """Returns the fake tensor or symbolic number that stood for the node's result while it was traced."""
+    return node.meta.get("example_value", node.meta.get("val")) if isinstance(node, torch.fx.Node) else None
+
+
+def hint_of(size: Any) -> Any:
+    """Returns what a size was in the example, with no guard on it, or None if it depends on data."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
 def tensors_of(node: Node) -> list[Any]:

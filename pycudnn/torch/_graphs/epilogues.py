@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pycudnn._core.activations import NEGATIVE_SLOPE
-from pycudnn.torch._graphs.calls import Node, call_of, is_dense, is_size_query, only_reader, value_of
+from pycudnn.torch._graphs.calls import Node, call_of, hint_of, is_dense, is_size_query, only_reader, value_of
 from pycudnn.torch._graphs.memory import Memory
 
 _CLAMPS = {(0, None): "relu", (0, 6): "relu6"}
@@ -31,7 +31,7 @@ def epilogue_after(layer: Sequence[Node], memory: Memory, taken: Collection[Node
     if residual is not None:
         chain.append(place := reader)
         reader = next_step(chain, memory)
-    if activation := reader and _activation(reader):
+    if activation := reader and activation_of(reader):
         chain.append(reader)
     return Epilogue(tuple(chain), place, residual, *(activation or (None, NEGATIVE_SLOPE)))
 
@@ -79,7 +79,7 @@ def _residual(chain: Sequence[Node], node: Node, memory: Memory) -> Node | None:
 
 def _form(tensor: Any) -> tuple[Any, ...]:
     """Returns what the example had. An axis of size 1 has no stride to speak of."""
-    shape, strides = ([_in_example(each) for each in numbers] for numbers in (tensor.shape, tensor.stride()))
+    shape, strides = ([hint_of(each) for each in numbers] for numbers in (tensor.shape, tensor.stride()))
     return (
         shape,
         [stride for size, stride in zip(shape, strides, strict=True) if size != 1],
@@ -88,11 +88,7 @@ def _form(tensor: Any) -> tuple[Any, ...]:
     )
 
 
-def _in_example(size: Any) -> Any:
-    return size.node.hint if isinstance(size, torch.SymInt) else size
-
-
-def _activation(node: Node) -> tuple[str, float] | None:
+def activation_of(node: Node) -> tuple[str, float] | None:
     name, given, _ = call_of(node)
     if not given or len(node.all_input_nodes) > 1:
         return None

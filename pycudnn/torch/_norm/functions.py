@@ -39,7 +39,9 @@ def batch_norm(
         _check_epilogue(input, residual, activation, negative_slope)
         y = functional.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
         return _epilogue(y, residual, activation, negative_slope)
-    return _norm(tensors, momentum, eps, 0, checks.flag("training", training), activation, negative_slope)[0]
+    return normalize(_inputs(tensors, momentum, eps, 0, checks.flag("training", training), activation, negative_slope))[
+        0
+    ]
 
 
 def group_norm(
@@ -57,14 +59,16 @@ def group_norm(
 
     The result keeps the input's layout. Under autocast it is float32, as torch's is.
     """
-    tensors = input, weight, bias, residual, None, None
+    tensors: tuple[Tensor, ...] = input, weight, bias, residual, None, None
     if not _are_ours(*tensors):
         _check_epilogue(input, residual, activation, negative_slope)
         y = functional.group_norm(input, num_groups, weight, bias, eps)
         return _epilogue(y, residual, activation, negative_slope)
     if input.is_cuda and torch.is_autocast_enabled("cuda") and input.dtype != torch.float64:
         tensors = *(None if each is None else each.float() for each in tensors[:4]), None, None
-    return _norm(tensors, 1.0, eps, checks.integer("num_groups", num_groups, 1), True, activation, negative_slope)[0]
+    return normalize(
+        _inputs(tensors, 1.0, eps, checks.integer("num_groups", num_groups, 1), True, activation, negative_slope)
+    )[0]
 
 
 def instance_norm(
@@ -91,18 +95,22 @@ def instance_norm(
         y = functional.instance_norm(input, *running, weight, bias, use_input_stats, momentum, eps)
         return _epilogue(y, residual, activation, negative_slope)
     if not use_input_stats:
-        return _norm((*tensors, *running), momentum, eps, 0, False, activation, negative_slope)[0]
-    if (size := math.prod(input.shape[2:])) == 1:
+        return normalize(_inputs((*tensors, *running), momentum, eps, 0, False, activation, negative_slope))[0]
+    if math.prod(input.shape[2:]) == 1:
         raise ArgumentError(f"input.shape={tuple(input.shape)} has one value per channel; training needs more")
     _check_running(input, running_mean=running_mean, running_var=running_var)
-    momentum = checks.real("momentum", momentum)
-    y, mean, inv_std = _norm((*tensors, None, None), 1.0, eps, input.shape[1], True, activation, negative_slope)
-    # The running statistics follow the average of the samples'.
-    if running_mean is not None:
-        running_mean.copy_(running_mean * (1 - momentum) + mean.mean(0) * momentum)
-    if running_var is not None:
-        variance = (inv_std**-2 - eps).clamp_min(0).mean(0) * (size / (size - 1))
-        running_var.copy_(running_var * (1 - momentum) + variance * momentum)
+    return normalize_instances(_inputs((*tensors, *running), momentum, eps, 0, True, activation, negative_slope))
+
+
+def normalize_instances(given: Inputs) -> Tensor:
+    """Returns y of an instance norm. Its running statistics follow the average of the samples'."""
+    x, momentum, size = given.x, given.momentum, math.prod(given.x.shape[2:])
+    y, mean, inv_std = normalize(given._replace(running_mean=None, running_var=None, groups=int(x.shape[1])))
+    if given.running_mean is not None:
+        given.running_mean.copy_(given.running_mean * (1 - momentum) + mean.mean(0) * momentum)
+    if given.running_var is not None:
+        variance = (inv_std**-2 - given.eps).clamp_min(0).mean(0) * (size / (size - 1))
+        given.running_var.copy_(given.running_var * (1 - momentum) + variance * momentum)
     return y
 
 
@@ -113,28 +121,27 @@ def normalize(given: Inputs) -> tuple[Tensor, Tensor, Tensor]:
         return y, mean, inv_std
     y, mean, inv_std, *new = NORM(*given)
     if given.updates:
+        old: Tensor
         for old, each in zip(given[4:6], new, strict=True):
             old.copy_(each)
     return y, mean, inv_std
 
 
-def _norm(
+def _inputs(
     tensors: tuple[Tensor, ...], momentum: float, eps: float, groups: int, training: bool, *activation: object
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> Inputs:
     name, slope = checked_activation(*activation)
-    x, numbers = tensors[0], (checks.real("momentum", momentum), checked_eps(eps))
+    x, weight, bias, residual, running_mean, running_var = tensors
     channels_last = x.dim() > 2 and x.stride(1) == 1 and not x.is_contiguous()
-    return normalize(Inputs(*tensors, *numbers, groups, training, ACTIVATION_CODES.index(name), slope, channels_last))
+    layer = checks.real("momentum", momentum), checked_eps(eps), groups, training
+    code = ACTIVATION_CODES.index(name)
+    return Inputs(x, weight, bias, residual, running_mean, running_var, *layer, code, slope, channels_last)
 
 
-def _are_ours(*tensors: Tensor | None) -> bool:
-    """torch differentiates with respect to running statistics in no case, and says so."""
-    is_fixed = not any(getattr(each, "requires_grad", False) for each in tensors[4:])
-    return (
-        are_plain(tensors[0], *(each for each in tensors[1:] if each is not None))
-        and tensors[0].dim() <= 5
-        and is_fixed
-    )
+def _are_ours(x: Tensor, *others: Tensor | None) -> bool:
+    """The last two are the running statistics. If those want a gradient, torch's function says that there is none."""
+    is_fixed = not any(getattr(each, "requires_grad", False) for each in others[-2:])
+    return are_plain(x, *(each for each in others if each is not None)) and x.dim() <= 5 and is_fixed
 
 
 def _check_epilogue(x: Tensor, residual: Tensor | None, activation: str | None, negative_slope: float) -> None:

@@ -1,0 +1,40 @@
+"""Passes that spare the backward graph a sweep over a tensor."""
+
+import operator
+from typing import Any
+
+from pycudnn.torch._backend.nodes import add_before, aten, calling, evaluate, is_plain_sum, replace, results_of
+from pycudnn.torch._graphs.calls import value_of
+from pycudnn.torch._norm.operators import NORM_BACKWARD, BackwardInputs
+
+_BIAS = 2
+
+
+def add_inside_norms(graph: Any) -> None:
+    """The gradient of a residual block's output is a sum of two, which its norm can add as it reads them."""
+    for node in calling(graph, NORM_BACKWARD):
+        given = BackwardInputs(*node.args)
+        writes_dz = given.wanted[-1] and given.second_dy is None
+        if writes_dz and len(given.dy.users) == 1 and is_plain_sum(given.dy):
+            node.args = tuple(given._replace(dy=given.dy.args[0], second_dy=given.dy.args[1]))
+            graph.erase_node(given.dy)
+
+
+def drop_cancelled_biases(graph: Any) -> None:
+    """A norm that takes out each channel's mean cancels the bias before it, whose gradient is therefore zero."""
+    for node in calling(graph, aten.convolution_backward.default):
+        dy, bias_gradient, mask = node.args[0], results_of(node).get(_BIAS), node.args[-1]
+        if not (bias_gradient and mask[_BIAS] and _sums_to_zero(dy)):
+            continue
+        channels = value_of(bias_gradient).shape[0]
+        if isinstance(channels, int):
+            replace(bias_gradient, add_before(node, aten.new_zeros.default, dy, [channels]))
+            node.update_arg(len(node.args) - 1, [*mask[:_BIAS], False])
+            evaluate(node)
+
+
+def _sums_to_zero(gradient: Any) -> bool:
+    if gradient.target is not operator.getitem or gradient.args[1] != 0 or gradient.args[0].target is not NORM_BACKWARD:
+        return False
+    given = BackwardInputs(*gradient.args[0].args)
+    return given.training and str(given.groups) in ("0", str(value_of(gradient).shape[1]))
