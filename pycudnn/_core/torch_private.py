@@ -222,10 +222,10 @@ def complete_guards(fixes_numbers: bool) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def dynamic_sizes(frame: Any) -> Iterator[None]:
-    """Marks every axis of a frame's tensors as dynamic for a while. `dynamic=True` would do so to its numbers too."""
+def dynamic_sizes(tensors: Iterable[Any]) -> Iterator[None]:
+    """Marks every axis of the tensors as dynamic for a while. `dynamic=True` would do so to its numbers too."""
     with ExitStack() as undo:
-        for tensor in leaves(dict(frame.f_locals)):
+        for tensor in tensors:
             if type(tensor) is torch.Tensor and not hasattr(tensor, "_dynamo_weak_dynamic_indices"):
                 tensor._dynamo_weak_dynamic_indices = set(range(tensor.dim()))
                 undo.callback(delattr, tensor, "_dynamo_weak_dynamic_indices")
@@ -255,6 +255,16 @@ def without_needless_guards(on_convolution: Callable[[Any], None]) -> Iterator[N
         yield
     finally:
         torch._C._select_conv_backend, torch._meta_registrations.div_rtn = select, divide
+
+
+@contextmanager
+def untraced(function: Any) -> Iterator[None]:
+    """For a while, Dynamo leaves the calls of a function to Python."""
+    function._torchdynamo_disable = True
+    try:
+        yield
+    finally:
+        del function._torchdynamo_disable
 
 
 def break_graph(reason: str) -> None:

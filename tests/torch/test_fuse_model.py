@@ -213,6 +213,8 @@ def test_mistakes_are_named(block):
         fuse(model)
     with pytest.raises(TypeError, match="not a method"):
         fuse(model.forward, x)
+    with pytest.raises(ArgumentError, match="TorchScript"):
+        fuse(torch.jit.ScriptModule(), x)
     model.lock = threading.Lock()
     with pytest.raises(ArgumentError, match="a copy of the model"):
         fuse(model, x)
@@ -313,6 +315,28 @@ def test_it_can_be_compiled_exported_and_transformed(block):
     assert_same(torch.export.export(fused, (x,)).module(), model, x)
     assert_same(torch.jit.trace(fused, x, check_trace=False), model, x)
     assert_close(*(torch.func.jvp(each, (x,), (x,)) for each in (fused, model)))
+
+
+def test_a_tensor_subclass_keeps_its_meaning(block):
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            return result * 2 if function is torch.conv2d else result
+
+    model, x, fused = block
+    assert_same(fused, model, x.as_subclass(Doubling))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_torchs_transformer_gives_the_same_at_padded_positions(device):
+    model = Wired(lambda s, x, padding: s.encoder(s.a(x).relu().mean(3).mT, src_key_padding_mask=padding))
+    model.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+    inputs = images(device, dtype=torch.float32), torch.arange(12, device=device).view(2, 6) > 9
+    fused = fuse(prepared(model, device, torch.float32), *inputs)
+    with torch.inference_mode():
+        assert_close(fused(*inputs), model(*inputs), rtol=1e-4, atol=1e-4)
+    assert listed(fused) == ["a: conv + relu"]
 
 
 def test_gradients_pass_through_it(block):

@@ -25,6 +25,8 @@ def fuse(model: Any, /, *example_inputs: Any, **example_keywords: Any) -> Any:
     """
     if not isinstance(model, torch.nn.Module):
         raise ArgumentTypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise ArgumentError("fuse cannot look into TorchScript; fuse the model that it was made from")
     if training := [f"model.{name}".rstrip(".") for name, module in model.named_modules() if module.training]:
         raise ArgumentError(f"{training[0]} is in training mode, but fuse is for inference; call model.eval() first")
     if not (example_inputs or example_keywords):
@@ -35,7 +37,9 @@ def fuse(model: Any, /, *example_inputs: Any, **example_keywords: Any) -> Any:
     gpus = {each.device.index for each in (*tensors, *model.parameters()) if each.is_cuda}
     # Tensors that are made in inference mode could not be updated outside it.
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(gpus):
-        fused = as_fused(copied(model).requires_grad_(False))
+        fused = as_fused(copied(model))
+        for parameter in fused.parameters():
+            parameter.requires_grad_(False)
         fused._fusion.latest = report = _rehearse(fused, private.map_tensors(_clone, examples))
         if _is_batch_of_one(tensors):
             _rehearse_larger_batch(fused, examples)

@@ -39,16 +39,11 @@ RUNS: ContextVar[list[Run]] = ContextVar("runs")
 
 def backend(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
     nodes = module.graph.nodes
-    # A subclass may give operators another meaning, and forward-mode AD has no rule for ours.
-    has_subclass = any(isinstance(each, torch.Tensor) and not _is_plain(each) for each in inputs)
-    if has_subclass or any(map(private.begins_forward_mode, nodes)) or not any(map(is_convolution, nodes)):
+    # Forward-mode AD has no rule for our operator.
+    if any(map(private.begins_forward_mode, nodes)) or not any(map(is_convolution, nodes)):
         return module.forward  # type: ignore[no-any-return]
     is_ours = any(isinstance(each, torch.Tensor) and each.device.type == STATE.device_type for each in inputs)
     return _FusedGraph(module, is_ours)
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
 class _Prepared(NamedTuple):

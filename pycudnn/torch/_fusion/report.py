@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_UNSEEN = "it did not run, or ran in Python that Dynamo cannot trace, such as a loop that branches on a tensor's values"
+_UNSEEN = "it did not run, or could not be traced, as on a tensor subclass or in a loop that branches on a tensor"
 
 
 class Fusion(NamedTuple):

@@ -67,7 +67,9 @@ class Tracer:
     def _convert(self, frame: Any, convert: Callable[[], Any]) -> Any:
         """Dynamo calls this, under its lock, for a frame that none of its traces serves."""
         code = frame.f_code
-        if code in self._in_python:
+        tensors = [each for each in private.leaves(dict(frame.f_locals)) if isinstance(each, torch.Tensor)]
+        # Dynamo does not always do what a subclass's `__torch_function__` says.
+        if code in self._in_python or not all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in tensors):
             return private.left_to_python(trace_callees=True)
         if self._traces[code] >= MOST_TRACES:
             warnings.warn(
@@ -80,7 +82,9 @@ class Tracer:
         try:
             with (
                 private.complete_guards(fixes_numbers=self._traces[code] < _TRACES_WITH_FIXED_NUMBERS),
-                private.dynamic_sizes(frame),
+                private.dynamic_sizes(tensors),
+                # It gives zeros at padded positions, except while it is traced.
+                private.untraced(torch.nn.TransformerEncoder.forward),
                 private.without_needless_guards(_keep_sizes_simple),
             ):
                 result = convert()
