@@ -14,7 +14,6 @@ from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-import pycudnn
 from pycudnn.torch._backend import layout, running
 from tests.support.random_nets import RandomNet
 from tools import nets
@@ -233,39 +232,61 @@ def test_under_autocast_it_is_as_close_to_float64_as_eager(device, graphs):
     assert all("cast_each" in each for each in graphs)
 
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and a CUDA build of torch")
-
-
-@needs_cuda
-@pytest.mark.gpu
-@pytest.mark.quick
-def test_it_runs_under_distributed_data_parallel_and_in_a_cuda_graph(always_channels_last, tmp_path):
-    eager, x = resnet("cuda"), image("cuda", 3, 3, 14, 14)
-    parallel, captured = copy.deepcopy(eager), copy.deepcopy(eager)
+def trained_twice(run, model, x):
     for _ in range(2):
-        eager.zero_grad()
-        eager(x).square().sum().backward()
+        model.zero_grad()
+        run(x).square().sum().backward()
+    return [*model.buffers(), *(each.grad for each in model.parameters())]
 
+
+@pytest.mark.quick
+def test_distributed_data_parallel_splits_the_graph(device, always_channels_last, graphs, tmp_path):
+    eager = nn.Sequential(Bottleneck(3, 128, 1), nn.Conv2d(128, 128, 3), Bottleneck(128, 8, 1)).to(
+        device, torch.float64
+    )
+    ours, x = copy.deepcopy(eager), image(device, 2, 3, 5, 5)
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/rendezvous", rank=0, world_size=1)
     try:
-        compiled = torch.compile(nn.parallel.DistributedDataParallel(parallel, bucket_cap_mb=1), backend="pycudnn")
-        for _ in range(2):
-            parallel.zero_grad()
-            compiled(x).square().sum().backward()
+        compiled = torch.compile(nn.parallel.DistributedDataParallel(ours), backend="pycudnn")
+        assert_close(trained_twice(compiled, ours, x), trained_twice(eager, eager, x))
     finally:
         torch.distributed.destroy_process_group()
+    assert len(graphs) == 4
+    assert sum(each.count("norm_") for each in graphs) == 6
 
-    compiled, graph, stream = torch.compile(captured, backend="pycudnn"), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+
+@pytest.mark.gpu
+@pytest.mark.quick
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and a CUDA build of torch")
+def test_a_step_can_be_captured_after_one_call(always_channels_last):
+    eager, x = resnet("cuda"), image("cuda", 3, 3, 14, 14)
+    compiled = torch.compile(ours := copy.deepcopy(eager), backend="pycudnn")
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         compiled(x).square().sum().backward()
-    captured.zero_grad()
+    ours.zero_grad()
     with torch.cuda.graph(graph, stream=stream):
         compiled(x).square().sum().backward()
     graph.replay()
-    for model in (parallel, captured):
-        assert_close(*([*each.buffers(), *(p.grad for p in each.parameters())] for each in (model, eager)))
-    assert pycudnn.torch.stats()["pycudnn"] > 0
+    assert_close([*ours.buffers(), *(each.grad for each in ours.parameters())], trained_twice(eager, eager, x))
+
+
+class Excited(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.gate = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 1)
+
+    def forward(self, x):
+        y = functional.silu(self.norm(self.conv(x)))
+        y = y * self.gate(y.mean((2, 3), keepdim=True)).sigmoid()
+        return (y * y.new_ones(len(y), 1, 1, 1)).sum((2, 3))
+
+
+def test_a_squeeze_and_excitation_stays_channels_last(device, always_channels_last, graphs):
+    check(Excited().to(device, torch.float64), image(device, 2, 3, 6, 7))
+    assert "addcmul" in graphs[1]
+    assert graphs[0].count("_to_copy") == 1 or device == "cuda"
 
 
 @pytest.mark.quick_when(name="efficientnet_b0")

@@ -4,7 +4,8 @@ import operator
 from typing import Any
 
 from pycudnn.torch._backend.nodes import add_before, aten, calling, evaluate, is_plain_sum, replace, results_of
-from pycudnn.torch._graphs.calls import value_of
+from pycudnn.torch._graphs.calls import is_dense, value_of
+from pycudnn.torch._graphs.layouts import form_of
 from pycudnn.torch._norm.operators import NORM_BACKWARD, BackwardInputs
 
 _BIAS = 2
@@ -18,6 +19,25 @@ def add_inside_norms(graph: Any) -> None:
         if writes_dz and len(given.dy.users) == 1 and is_plain_sum(given.dy):
             node.args = tuple(given._replace(dy=given.dy.args[0], second_dy=given.dy.args[1]))
             graph.erase_node(given.dy)
+
+
+def add_inside_products(graph: Any) -> None:
+    """Behind a squeeze-and-excitation, dx is dy times the gate plus the broadcast gradient of the mean."""
+    for node in filter(is_plain_sum, calling(graph, aten.add.Tensor)):
+        product, addend = sorted(node.args, key=lambda each: each.target is aten.expand.default)
+        is_alone = product.target is aten.mul.Tensor and len(product.users) == 1 and len(product.all_input_nodes) == 2
+        if addend.target is not aten.expand.default or not is_alone:
+            continue
+        if all(
+            is_dense(value) and value.dtype == value_of(node).dtype and value.dim()
+            for value in map(value_of, product.args)
+        ):
+            fused = add_before(node, aten.addcmul.default, addend, *product.args)
+            if form_of(value_of(fused)) == form_of(value_of(node)) and value_of(fused).is_floating_point():
+                replace(node, fused)
+                graph.erase_node(product)
+            else:
+                graph.erase_node(fused)
 
 
 def drop_cancelled_biases(graph: Any) -> None:

@@ -1,0 +1,91 @@
+"""Which values of a pure graph are images, and which operators take them in either layout."""
+
+import operator
+
+import torch
+
+from pycudnn.torch._backend.interpolation import INTERPOLATE, INTERPOLATE_BACKWARD
+from pycudnn.torch._backend.nodes import aten, results_of
+from pycudnn.torch._graphs.calls import Node, hint_of, is_dense, value_of
+from pycudnn.torch._graphs.layouts import form_of, packed_layout
+from pycudnn.torch._norm.operators import NORM, NORM_BACKWARD
+from pycudnn.torch._state import STATE
+
+COPY = aten._to_copy.default
+CONVOLUTIONS = {aten.convolution.default: 0, aten.convolution_backward.default: 1}
+_VIEWS = (aten.slice.Tensor, aten.expand.default, aten.split.Tensor, aten.split_with_sizes.default)
+# These read their input where it lies.
+REDUCTIONS = (aten.mean.dim, aten.sum.dim_IntList, aten.amax.default)
+# These read only the sizes, the dtype or the device.
+_BLIND_TO_STRIDES = frozenset(
+    (
+        aten.sym_size.int,
+        *(getattr(aten, name).default for name in ("sym_numel", "new_empty", "new_zeros", "new_ones", "new_full")),
+    )
+)
+_WITH_BACKWARD = (
+    *("hardswish", "hardtanh", "leaky_relu", "hardsigmoid", "mish", "elu"),
+    *("max_pool2d_with_indices", "max_pool3d_with_indices", "avg_pool2d"),
+)
+# Those that torch tags as pointwise work in either layout too.
+_EITHER_LAYOUT = frozenset(
+    (
+        *(*CONVOLUTIONS, NORM, NORM_BACKWARD, INTERPOLATE, INTERPOLATE_BACKWARD, *_VIEWS, *REDUCTIONS),
+        *(COPY, aten.cat.default, aten.constant_pad_nd.default),
+        *(getattr(aten, name + ending).default for name in _WITH_BACKWARD for ending in ("", "_backward")),
+    )
+)
+
+
+def is_image(node: Node) -> bool:
+    value = value_of(node)
+    is_ours = is_dense(value) and value.dim() in (4, 5) and value.device.type == STATE.device_type
+    return is_ours and all(map(hint_of, value.shape))
+
+
+def lies_first(node: Node) -> bool:
+    """Returns whether it is an image in which some spatial axis varies faster than the channels."""
+    if not is_image(node):
+        return False
+    shape, strides = form_of(value_of(node))
+    spatial = zip(shape[2:], strides[2:], strict=True)
+    return shape[1] > 1 and any(size > 1 and 0 < stride < strides[1] for size, stride in spatial)
+
+
+def nbytes(node: Node) -> int:
+    return int(hint_of(value_of(node).numel()) * value_of(node).element_size())
+
+
+def is_view(node: Node) -> bool:
+    return (node.args[0] if node.target is operator.getitem else node).target in _VIEWS
+
+
+def works_in_either_layout(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return works_in_either_layout(node.args[0])
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and not node.is_impure()
+    if not ((is_pointwise or node.target in _EITHER_LAYOUT) and any(map(is_image, node.all_input_nodes))):
+        return False
+    if _is_unsafe(node):
+        return False
+    # Inputs of several ranks broadcast in ways that a memory format does not describe.
+    ranks = {value_of(each).dim() for each in (node, *node.all_input_nodes) if is_image(each)}
+    images = filter(is_image, (node, *results_of(node).values()))
+    can_be_restored = is_view(node) or all(packed_layout(value_of(each)) is not None for each in images)
+    return len(ranks) == 1 and can_be_restored and (node.target is not COPY or is_image(node))
+
+
+def _is_unsafe(node: Node) -> bool:
+    """Returns whether torch's channels-last kernel for it cannot be trusted.
+
+    That for the gradient of an average pool forgets the padding, in torch 2.11. Others count in 32 bits.
+    """
+    if node.target is aten.avg_pool2d_backward.default and any(node.args[4]):
+        return True
+    is_resampling = "pool" in node.target.__name__ or node.target in (INTERPOLATE, INTERPOLATE_BACKWARD)
+    images = filter(is_image, (node, *node.all_input_nodes))
+    return is_resampling and any(hint_of(value_of(each).numel()) >= 2**31 for each in images)
+
+
+def needs_strides(user: Node) -> bool:
+    return user.target not in _BLIND_TO_STRIDES
