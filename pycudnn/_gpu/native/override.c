@@ -5,6 +5,7 @@
 #include "torch.h"
 
 static const uint64_t TORCH_2_11 = (uint64_t)2 << 56 | (uint64_t)11 << 48;
+static const Word DOUBLE_ONE = 0x3ff0000000000000;
 enum { MOST_OPERATORS = 32 };
 
 Torch pycudnn_torch;
@@ -82,7 +83,7 @@ static bool read_key(Call *call, long settings) {
             case 'l': fits = add_list(key, unboxed(argument), UINT64_MAX); break;
             case 'M': fits = add_list(key, (List)argument, 1); break;
             case 'B': add(key, argument & 1); break;
-            case 'd': break;
+            case 'd': add(key, argument == DOUBLE_ONE); break;  // A program may be made for just that value.
             default: add(key, argument);
         }
     }
@@ -147,8 +148,10 @@ static bool may_write(const Call *call, const Work *work) {
 
 // Autograd must learn of a write, in case it has saved the tensor.
 static void advance_versions(const Call *call, const Work *work) {
-    for (int i = 0; work->versioned >> i; ++i)
-        if (work->versioned >> i & 1 && *torch.version_counter(tensor_at(call, i))) torch.bump_version(tensor_at(call, i));
+    for (int i = 0; work->versioned >> i; ++i) {
+        const Tensor tensor = work->versioned >> i & 1 ? tensor_at(call, i) : NULL;
+        if (tensor && *torch.version_counter(tensor)) torch.bump_version(tensor);
+    }
 }
 
 static bool allocate_at(const Work *work, const Form *form, Tensor *tensor, Word *address) {
@@ -183,12 +186,10 @@ static bool run(Call *call, const Work *work) {
     // A capture needs a handle of its own and keeps the program alive, which Python sees to.
     if (stream && (work->cuda->is_capturing(stream, &capture) || capture)) return false;
     if (stream && !is_of_our_context(work, stream)) return false;
-
     if (!may_write(call, work)) return false;
 
-    const double one = 1;
-    Word values[OPERANDS + MOST_OPERANDS] = {[STREAM] = (Word)stream, [CUDNN] = (Word)work->cudnn};
-    memcpy(&values[ALPHA], &one, sizeof one);
+    Word values[OPERANDS + MOST_OPERANDS] = {
+        [STREAM] = (Word)stream, [CUDNN] = (Word)work->cudnn, [ALPHA] = DOUBLE_ONE};
     for (int i = 0; call->op->arguments[i]; ++i) values[work->argument_slots[i]] = call->values[i];
     for (int i = 0; i < call->op->results; ++i) {
         const Form *form = &work->results[i];

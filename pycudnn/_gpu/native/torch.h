@@ -63,7 +63,7 @@ typedef struct {
     // A number for the settings in force, or OFF if every call is to be passed on to torch's own kernel.
     atomic_long settings;
     // A letter for each argument: a Tensor, an optional tensor, a List of integers, an optional list, a list of
-    // booleans (Mask), a Boolean, an Integer, a Double, or a double that the program takes and the key leaves out.
+    // booleans (Mask), a Boolean, an Integer, a Double, or a double that the program takes as its alpha.
     const char *arguments;
     int64_t results;
     // If an entry may serve sequences of many sizes, these are the places of x and dy among the arguments, or -1.
