@@ -73,14 +73,14 @@ def plain_case(name: str, layer: Layer, direction: str, backend: str, dtype: str
 def storage_cases(usual: Case, out: bool) -> list[Case]:
     shapes = {name: storage.shape for name, storage in usual.operands.items()}
     distinct: dict[tuple[Storage, ...], Case] = {}
-    for name, operands in _storages(shapes, {"out": usual.result_shape} if out else {}):
+    for name, operands in storage_mixes(shapes, {"out": usual.result_shape} if out else {}):
         # torch has no negative strides.
         if usual.backend != "torch" or all(min(storage.strides) >= 0 for storage in operands.values()):
             distinct.setdefault(tuple(operands.values()), replace(usual, name=f"{usual}, {name}", operands=operands))
     return list(distinct.values())
 
 
-def _storages(inputs: Mapping[str, Shape], out: Mapping[str, Shape]) -> Iterator[tuple[str, dict[str, Storage]]]:
+def storage_mixes(inputs: Mapping[str, Shape], out: Mapping[str, Shape]) -> Iterator[tuple[str, dict[str, Storage]]]:
     """Every mix of the two layouts. Then, within each layout, one operand at a time in odd storage, and all at once."""
     everything = {**inputs, **out}
     for shapes in (inputs, everything):

@@ -1,5 +1,7 @@
 """The norms' kernels on a GPU."""
 
+import os
+
 import pytest
 
 import pycudnn
@@ -38,6 +40,8 @@ def test_verify_reaches_them(gpu, backward):
 @pytest.mark.parametrize(
     ("channels", "last", "groups"), [(3, False, None), (8, True, None), (1, False, 1), (8, True, 2)]
 )
+@pytest.mark.needs_memory
+@pytest.mark.skipif("PYCUDNN_TEST_SANITIZED" in os.environ, reason="it would take hours under compute-sanitizer")
 def test_tensors_past_2_to_the_31_elements(torch, most_of_the_gpu, channels, last, groups):
     """x repeats one short run, so the results must repeat those of that run. An odd count leaves no vectors."""
     run, repeats = 1009, 2**31 // 1009 // channels + 3 | 1

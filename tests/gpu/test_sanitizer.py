@@ -8,16 +8,24 @@ import pytest
 
 from pycudnn._gpu.source import kernel_files
 
+QUICK = ["-m", "quick", "-k"]
+
 
 @pytest.mark.parametrize(
-    ("tool", "selection"),
+    ("tool", "file", "selection"),
     [
-        ("memcheck", []),
-        ("racecheck", []),
-        pytest.param("memcheck", ["-m", "quick", "-k", "any_size or grouped or general"], marks=pytest.mark.quick),
+        *(
+            (tool, file, [])
+            for tool in ("memcheck", "racecheck")
+            for file in ("test_kernels.py", "test_norm_kernels.py")
+        ),
+        pytest.param(
+            "memcheck", "test_kernels.py", [*QUICK, "any_size or grouped or general"], marks=pytest.mark.quick
+        ),
+        pytest.param("racecheck", "test_norm_kernels.py", [*QUICK, "stays_in_its_set"], marks=pytest.mark.quick),
     ],
 )
-def test_compute_sanitizer_finds_nothing(tool, selection, pytestconfig):
+def test_compute_sanitizer_finds_nothing(tool, file, selection, pytestconfig):
     if shutil.which("compute-sanitizer") is None:
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
     ours = [f"--kernel-name=kne={name.removesuffix('.cu')}" for name in kernel_files() if name.endswith(".cu")]
@@ -25,7 +33,7 @@ def test_compute_sanitizer_finds_nothing(tool, selection, pytestconfig):
     sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no", *ours]
     tests = ["-m", "pytest", "-q", "--require-gpu", *selection, f"--seeds={pytestconfig.getoption('--seeds')}"]
     finished = subprocess.run(
-        [*sanitizer, sys.executable, *tests, "-p", "no:cacheprovider", Path(__file__).with_name("test_kernels.py")],
+        [*sanitizer, sys.executable, *tests, "-p", "no:cacheprovider", Path(__file__).with_name(file)],
         env=os.environ | {"PYCUDNN_TEST_SANITIZED": "1"},
         capture_output=True,
         text=True,

@@ -15,15 +15,7 @@ from tests.support.frontend.models import TestModels
 from tests.support.frontend.opinfo import TestOpInfo, worker
 from tests.support.frontend.switching import TestSwitching
 
-__all__ = [
-    "TestDerivatives",
-    "TestFunctions",
-    "TestModels",
-    "TestOpInfo",
-    "TestSwitching",
-    "route",
-    "worker",
-]
+__all__ = ["TestDerivatives", "TestFunctions", "TestModels", "TestOpInfo", "TestSwitching", "route", "worker"]
 
 
 @pytest.fixture
