@@ -231,9 +231,9 @@ def conv_double_backward(
     )
 
 
-_FORWARD = Function(("x", "w"), ("y",), bind_forward, optional=("bias", "residual"), resizes=True)
+_FORWARD = Function(("x", "w"), ("y",), bind_forward, optional=("bias", "residual"))
 _BACKWARD_DATA = Function(("dy", "w"), ("dx",), bind_convolution)
-_BACKWARD_FILTER = Function(("x", "dy"), ("dw",), bind_convolution, resizes=True)
+_BACKWARD_FILTER = Function(("x", "dy"), ("dw",), bind_convolution)
 _BACKWARD_BIAS = Function(("dy",), ("db",), bind_convolution)
-_BACKWARD = Function(("dy", "x", "w"), ("dx", "dw", "db"), bind_convolution, resizes=True)
+_BACKWARD = Function(("dy", "x", "w"), ("dx", "dw", "db"), bind_convolution)
 _DOUBLE_BACKWARD = Function(INPUTS[:3], OUTPUTS, bind_double_backward, optional=INPUTS[3:])

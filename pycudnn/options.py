@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, fields
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from pycudnn.problem import DIRECTIONS
 
 __all__ = ["Options"]
 
-FAMILIES = ("depthwise", "grouped", "graph", "fixed", "loop", "matmul")
+# Each family enters its name here when it is made.
+FAMILY_NAMES: set[str] = set()
 
 # By the value of $PYCUDNN_STORE, so that a chdir does not move it either.
 _named_stores = Cache[Path](16, "store folders")
@@ -31,15 +32,15 @@ class Options:
         allow_tf32: lets float32 operands be rounded to TF32 for the tensor cores.
         workspace_limit: the most scratch memory, in bytes, that an algorithm may ask for.
         algorithm: a family, a candidate's name, or a mapping from direction to either.
-        store: a folder of search results. The default is $PYCUDNN_STORE, else none.
+        store: a folder of search results, which is made absolute. The default is $PYCUDNN_STORE, else none.
         verify: check a candidate's values against a float64 reference before trusting it.
         copy: what happens when an operand must be repacked: "allow", "warn" or "error".
         allocator: `allocator(nbytes, device, stream)` returns scratch memory as an array or an address.
         time_budget: seconds after which a search for one problem settles for the best so far.
         allow_banded: admits the tensor-core kernels for large depthwise filters, and those that join groups of 2 or 4
             channels. Results are as exact either way.
-        specialize: when a kernel is compiled for a call. "auto" runs one for any size or a library's at once, and
-            compiles in the background for a shape that keeps coming; "now" compiles first; "never" keeps to the
+        specialize: when a kernel is compiled for a call. "auto" runs the best that is ready, and
+            compiles better ones in the background; "now" compiles first; "never" keeps to the
             kernels for any size.
     """
 
@@ -55,12 +56,6 @@ class Options:
     time_budget: float | None = None
     allow_banded: bool = True
     specialize: str = "auto"
-    # Puts first what stands in for a choice that takes longer to prepare.
-    _provisional: bool = field(default=False, repr=False)
-    # `store` as it was given, and its folder then. `dataclasses.replace` carries this along after a chdir.
-    _anchor: tuple[Any, Path] | None = field(default=None, repr=False, compare=False)
-    _store: Path | None = field(init=False, repr=False)
-    _key: str = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         checks.choice("search", self.search, ("heuristic", "exhaustive", "stored"))
@@ -80,13 +75,13 @@ class Options:
             raise ArgumentError(f"time_budget={self.time_budget} must be a number of seconds")
         if not isinstance(self.store, str | os.PathLike | None):
             raise ArgumentTypeError(f"store={self.store!r} must be the path of a folder")
-        if self.store is not None and not (self._anchor and self._anchor[0] is self.store):
-            vars(self)["_anchor"] = self.store, _absolute(self.store)
-        vars(self)["_store"] = self._anchor[1] if self._anchor and self.store is not None else None
-        folder = self._store_folder()
+        given = self.store
+        if given is not None:
+            vars(self)["store"] = str(_absolute(given)) if isinstance(given, str) else _absolute(given)
+        folder = store_folder(self)
         # Unlike Path.is_file, this does not raise for a folder that cannot be reached. The store warns of that.
-        if folder is not None and (self.store == "" or "\0" in str(folder) or os.path.isfile(folder)):  # noqa: PTH113
-            raise ArgumentError(f"store={str(self.store or folder)!r} must be the path of a folder")
+        if folder is not None and (given == "" or "\0" in str(folder) or os.path.isfile(folder)):  # noqa: PTH113
+            raise ArgumentError(f"store={str(folder if given is None else given)!r} must be the path of a folder")
         if self.search == "stored" and folder is None:
             raise ArgumentError("search='stored' needs store= or $PYCUDNN_STORE")
         if self.deterministic and self.search == "exhaustive" and folder is None:
@@ -94,18 +89,21 @@ class Options:
                 "search='exhaustive' with deterministic=True needs store= or $PYCUDNN_STORE, "
                 "because timing would pick differently from run to run"
             )
-        # Options are part of every call's cache key, so the key is worked out once. It is text because
-        # a string remembers its hash.
-        choice = (self.search, self.deterministic, self.allow_tf32, self.allow_banded, self.workspace_limit)
-        rest = (self.algorithm, self._store, self.verify, self.time_budget, self.copy)
-        vars(self)["_key"] = repr((choice, rest, self.specialize, self._provisional))
 
     def __hash__(self) -> int:
         return hash(self._key)
 
-    def _store_folder(self) -> Path | None:
-        named = os.environ.get("PYCUDNN_STORE")
-        return self._store or (_named_stores.get_or_build(named, partial(_absolute, named)) if named else None)
+    @cached_property
+    def _key(self) -> str:
+        """Returns the options' part of every call's cache key. It is text, because a string remembers its hash."""
+        return repr([getattr(self, each.name) for each in fields(self) if each.name != "allocator"])
+
+
+def store_folder(options: Options) -> Path | None:
+    if options.store is not None:
+        return Path(options.store)
+    named = os.environ.get("PYCUDNN_STORE")
+    return _named_stores.get_or_build(named, partial(_absolute, named)) if named else None
 
 
 def _absolute(store: str | os.PathLike[str]) -> Path:
@@ -129,8 +127,8 @@ def _checked_algorithm(algorithm: Any) -> str | Mapping[str, str] | None:
 def _checked_pin(name: str, pin: Any) -> str:
     if not isinstance(pin, str):
         raise ArgumentTypeError(f"{name}={pin!r} must be a family or a candidate's name")
-    if any(part.partition(":")[0] not in FAMILIES for part in pin.split("+")):
-        raise ArgumentError(f"{name}={pin!r} must be one of {', '.join(FAMILIES)}, or 'family:details'")
+    if any(part.partition(":")[0] not in FAMILY_NAMES for part in pin.split("+")):
+        raise ArgumentError(f"{name}={pin!r} must be one of {', '.join(sorted(FAMILY_NAMES))}, or 'family:details'")
     return pin
 
 

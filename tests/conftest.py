@@ -45,6 +45,14 @@ def private_folders(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def calls_wait_for_their_kernels():
+    from tests.support.building import without_a_builder
+
+    with without_a_builder():
+        yield
+
+
 @pytest.fixture(scope="session")
 def sanitized(tmp_path_factory):
     """A process under AddressSanitizer, whose cuDNN is the version-6 stand-in that computes on the host."""

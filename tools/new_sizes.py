@@ -114,7 +114,7 @@ def _memory_growth(name: str, layout: str, most_seconds: float) -> Row:
 def _settling(name: str, layout: str) -> Row:
     step, start = _trainer(name, layout)(224, 224), time.perf_counter()
     first = _seconds(step)
-    while tiering._background.unmet() and time.perf_counter() - start < _LONGEST_WAIT_S:
+    while tiering.pending_upgrades() and time.perf_counter() - start < _LONGEST_WAIT_S:
         _seconds(step)
     return {"first_s": first, "settled_s": time.perf_counter() - start}
 

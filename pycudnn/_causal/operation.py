@@ -61,10 +61,6 @@ class _Causal(Operation):
         inputs = (each for each in self._inputs() if each.name in self._given)
         return Operands.of((*inputs, *self._outputs()))
 
-    @property
-    def alignment(self) -> int:
-        return 1
-
     def candidates(self, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
         forms = {name: _with_three_axes(name, self.form_of(name)) for name in self.operands}
         task = programs.CausalTask(forms, self.silu, self.dilation)

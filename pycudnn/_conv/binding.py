@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from pycudnn._conv.double_backward import OUTPUTS, DoubleBackward
 from pycudnn._conv.operation import Convolution
+from pycudnn._conv.resizing import resizer_of, resizing
 from pycudnn._conv.task import lower
 from pycudnn._core import checks
 from pycudnn._core.operands import MAX_ALIGNMENT, Operands, Strided
@@ -24,16 +25,22 @@ Made = TypeVar("Made", bound=Operation)
 _SOURCES = {"ddy": ("ddx", "ddw", "ddb"), "dx": ("ddw",), "dw": ("ddx",)}
 
 
+@resizing
 def bind_convolution(arguments: Arguments) -> Call:
-    operation, results = laid_out(Convolution, problem_of(arguments, *arguments.keywords), arguments)
-    return bind(operation, arguments, results)
+    return _bind(problem_of(arguments, *arguments.keywords), arguments)
 
 
+@resizing
 def bind_forward(arguments: Arguments) -> Call:
     *keywords, activation, negative_slope = arguments.keywords
-    problem = with_epilogue(problem_of(arguments, *keywords), arguments, activation, negative_slope)
+    return _bind(with_epilogue(problem_of(arguments, *keywords), arguments, activation, negative_slope), arguments)
+
+
+def _bind(problem: Problem, arguments: Arguments) -> Call:
     operation, results = laid_out(Convolution, problem, arguments)
-    return bind(operation, arguments, results)
+    call = bind(operation, arguments, results)
+    call.resizer = resizer_of(call, operation, arguments)
+    return call
 
 
 def bind_double_backward(arguments: Arguments) -> Call:

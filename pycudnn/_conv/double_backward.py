@@ -3,7 +3,7 @@
 A convolution is linear in x and in w, so each term is a pass with ddx in the place of x or ddw in that of w.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pycudnn._conv.operation import Convolution
-from pycudnn._conv.sampling import sample_positions
 from pycudnn._conv.task import problem_operands
 from pycudnn._core.operands import Access, Operands
-from pycudnn._engine.candidate import Candidate, Choice
-from pycudnn._engine.operation import Choose, Expectation, Operation, Readable, Sample, Specialization, Values, together
-from pycudnn._gpu.device import Device, Limits
+from pycudnn._engine.candidate import Candidate, Choice, Tier
+from pycudnn._engine.operation import Choose, Expectation, Operation, Readable, Sample, Values
+from pycudnn._engine.positions import sample_positions
+from pycudnn._gpu.device import Device
 from pycudnn._gpu.launch.elementwise import epilogue, scaled_zero
 from pycudnn._gpu.launch.program import Program
 from pycudnn.options import Options
@@ -48,6 +48,10 @@ class DoubleBackward(Operation):
     def alignment(self) -> int:
         return Convolution(self.problem).alignment
 
+    @property
+    def layer(self) -> Hashable:
+        return Convolution(self.problem).layer, self.names
+
     @cached_property
     def operands(self) -> Operands:
         backward = problem_operands(replace(self.problem, direction="backward"))
@@ -64,12 +68,12 @@ class DoubleBackward(Operation):
     def candidates(self, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
         parts = [choose(each.convolution, options) for each in self._passes]
         name = "+".join(part.name for part in parts) or "depthwise:empty"
-        build, is_stand_in = partial(self._one_after_another, parts, device), any(p.is_stand_in for p in parts)
-        deterministic = all(part.deterministic for part in parts)
-        yield Candidate(name, build, deterministic, is_joined=True, verifiable=False, is_stand_in=is_stand_in)
+        build, deterministic = partial(self._one_after_another, parts, device), all(p.deterministic for p in parts)
+        yield Candidate(name, build, deterministic, is_joined=True, verifiable=False)
 
-    def specialization(self, options: Options, limits: Limits) -> Specialization | None:
-        return together([each.convolution.specialization(options, limits) for each in self._passes])
+    def fallbacks(self, tier: Tier, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
+        """`choose` picks the passes from the tier."""
+        return self.candidates(options, device, choose)
 
     def results(self, inputs: Mapping[str, Values], alpha: float) -> Mapping[str, Values]:
         return {name: alpha * self._reference(name, inputs) for name in self.operands.outputs}

@@ -3,44 +3,33 @@
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
-from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 from pycudnn import reference
-from pycudnn._conv import sampling
-from pycudnn._conv.families import depthwise, grouped, matmul, propose, stand_ins, unlisted
+from pycudnn._conv import families, sampling
+from pycudnn._conv.families import depthwise, matmul
 from pycudnn._conv.families.cudnn import errata_file
-from pycudnn._conv.families.depthwise import AnySize
+from pycudnn._conv.families.depthwise.space import size_class
+from pycudnn._conv.rewrites.unfused import FUSED
 from pycudnn._conv.task import TRANSPOSED_NAMES, Task, lower, problem_operands
 from pycudnn._core.activations import activated
 from pycudnn._core.operands import MAX_ALIGNMENT, Operands, Strided
 from pycudnn._core.slices import Slice
-from pycudnn._engine.candidate import Candidate, Choice, Objection, Reason
-from pycudnn._engine.operation import (
-    MINIATURE_BYTES,
-    Choose,
-    Operation,
-    Readable,
-    Sample,
-    Specialization,
-    Values,
-    together,
-)
+from pycudnn._engine.candidate import Candidate, Choice, Objection, Reason, Tier
+from pycudnn._engine.operation import MINIATURE_BYTES, Choose, Operation, Readable, Sample, Tunable, Values
 from pycudnn._gpu.device import Device, Limits
 from pycudnn._gpu.launch.elementwise import scaled_zero
 from pycudnn._gpu.launch.program import Program
 from pycudnn._gpu.launch.reduction import channel_sum
 from pycudnn.errors import NotSupportedError
-from pycudnn.options import Options, pin_for
+from pycudnn.options import DEFAULT_OPTIONS, Options, pin_for
 from pycudnn.problem import LAYOUTS, PASSES, Problem, arguments_of, variant_of
 
-# Those whose pins bear on direction="backward".
-JOINT_DIRECTIONS = (*PASSES[1:], "backward")
-_MOST_TAPS_HALVING = 25
+_EPILOGUE = ("bias", "bias_dtype", "residual", "activation")
 
 
 @dataclass(frozen=True)
-class Convolution(Operation):
+class Convolution(Tunable):
     problem: Problem
 
     def __str__(self) -> str:
@@ -76,36 +65,16 @@ class Convolution(Operation):
         return pin_for(options, self.problem.direction)
 
     def candidates(self, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
+        return self.fallbacks(Tier.BEST, options, device, choose)
+
+    def fallbacks(self, tier: Tier, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
         pin = self.pin(options)
         if self.problem.x_shape[0] == 0:
             yield Candidate(f"{(pin or 'depthwise').partition(':')[0]}:empty", partial(self._zeros, device))
         elif self.has_parts:
-            yield from self._backward_candidates(options, device, choose)
+            yield from self._backward_candidates(tier, options, device, choose)
         else:
-            yield from self._pinned(pin, options, device)
-
-    def likely_next(self, options: Options, device: Device) -> Iterator[Candidate]:
-        """The first kernel of the pass that follows a depthwise one.
-
-        After a data gradient, that is the filter gradient. After a forward pass it is only asked for in training.
-        """
-        problem = self.problem
-        if problem.direction == "backward_data" and pin_for(options, "backward_filter") in (None, "depthwise"):
-            yield from islice(self._part("backward_filter")._pinned("depthwise", options, device), 1)
-        elif problem.direction == "forward" and options._provisional and not self.task.has_epilogue:
-            yield from self._backward_kernels(options, device)
-            # A network with small unstrided filters nearly always halves its images with the same ones.
-            if problem.stride == (1, 1) and self.task.taps <= _MOST_TAPS_HALVING and not problem.transposed:
-                halving = Convolution(replace(problem, stride=(2, 2)))
-                yield from islice(halving._pinned("depthwise", options, device), 1)
-                yield from halving._backward_kernels(options, device)
-
-    def _backward_kernels(self, options: Options, device: Device) -> Iterator[Candidate]:
-        problem = self.problem
-        backward = Convolution(replace(problem, direction="backward", need=(True, True, problem.bias), bias=False))
-        kernels = [] if problem.transposed else list(islice(backward._pinned("depthwise", options, device), 1))
-        parts = (backward._part(each)._pinned("depthwise", options, device) for each in PASSES[1:])
-        yield from kernels or (each for part in parts for each in islice(part, 1))
+            yield from self._proposed(pin, tier, options, device)
 
     def reference(self, output: str, inputs: Mapping[str, Values]) -> Values:
         p = self.problem
@@ -134,34 +103,18 @@ class Convolution(Operation):
         if batch < 2 or self.operands.nbytes <= MINIATURE_BYTES:
             return self
         half = Convolution(replace(self.problem, x_shape=(batch // 2, *rest)))
-        is_alike = half.specialization(options, limits) == self.specialization(options, limits)
+        # Only the depthwise kernels depend on the batch.
+        is_alike = not depthwise.can_specialize(self.task) or size_class(half.task) == size_class(self.task)
         return half.miniature(options, limits) if is_alike else self
 
-    def specialization(self, options: Options, limits: Limits) -> Specialization | None:
-        problem, pins = self.problem, set(self._pins(options)) - {None}
-        if not self.has_rivals(options):
-            return None
-        if pins <= {"depthwise"} and (kernels := depthwise.specialization(self.task)):
-            parts = self.has_parts and (*problem.need, problem.transposed)
-            return Specialization("depthwise", (kernels, parts, options.allow_banded))
-        if not (pins <= {"grouped"} and grouped.suits(self.task)):
-            return None
-        if self.has_parts:
-            return together([self._part(each).specialization(options, limits) for each in self._needed_passes])
-        product = grouped.specialization(self.task, limits)
-        return Specialization("grouped", (product, options.allow_banded), serves_every_size=True) if product else None
-
     def slices(self, forms: Mapping[str, Strided]) -> dict[str, Slice]:
-        if not (forms and (self._is_only_bias or depthwise.specialization(self.task))):
+        if not (forms and (self._is_only_bias or depthwise.can_specialize(self.task))):
             return {}
         batched = (name for name, operand in self.operands.inputs.items() if operand.batch_axis is not None)
         slices = {name: Slice.of(forms[name], self.task.channels_last) for name in batched if name in forms}
         return {name: each for name, each in slices.items() if each.is_dense}
 
-    def plans_slowly(self, options: Options) -> bool:
-        return self.has_rivals(options) and not any(self._pins(options)) and matmul.can_stand_in(self.task)
-
-    def has_rivals(self, options: Options) -> bool:
+    def has_alternatives(self, options: Options) -> bool:
         return not (self.problem.x_shape[0] == 0 or self._is_only_bias or ":" in (self.pin(options) or ""))
 
     def store_key(self, options: Options) -> dict[str, Any]:
@@ -200,6 +153,18 @@ class Convolution(Operation):
         }
         return {"problem": described, "algorithm": self._pins(options)}
 
+    @classmethod
+    def from_description(cls, description: dict[str, Any]) -> tuple[Self, Options]:
+        operation = cls(described_problem(description))
+        pins = zip(operation._directions, description["algorithm"], strict=True)
+        algorithm = {direction: pin for direction, pin in pins if pin}
+        allowed = {"allow_tf32": description["allow_tf32"], "allow_banded": description.get("allow_banded", True)}
+        return operation, Options(algorithm=algorithm, **allowed)
+
+    def can_share(self, name: str, description: dict[str, Any]) -> bool:
+        """Layers that differ in what follows the convolution share an entry, but not its fused results."""
+        return FUSED not in name or _epilogue_of(description) == _epilogue_of(self.description(DEFAULT_OPTIONS))
+
     @property
     def _is_only_bias(self) -> bool:
         return self.has_parts and not any(self.problem.need[:2])
@@ -216,24 +181,19 @@ class Convolution(Operation):
         """Of direction="backward"."""
         return [direction for direction, needed in zip(PASSES[1:], self.problem.need, strict=False) if needed]
 
-    def _pins(self, options: Options) -> list[str | None]:
-        directions = JOINT_DIRECTIONS if self.has_parts else (self.problem.direction,)
-        return [pin_for(options, direction) for direction in directions]
+    @property
+    def _directions(self) -> tuple[str, ...]:
+        """Returns those whose pins bear on it."""
+        return (*PASSES[1:], "backward") if self.has_parts else (self.problem.direction,)
 
-    def _pinned(self, pin: str | None, options: Options, device: Device) -> Iterator[Candidate]:
-        family, _, details = (pin or "").partition(":")
-        task = self.task
-        if options._provisional and not pin and not depthwise.specialization(task):
-            candidates = stand_ins(task, device)
-        else:
-            candidates = propose(task, device, family or None, _place_of_any_size(pin, options))
-        for candidate in candidates:
-            if not details or candidate.name in (pin, f"{family}:none"):
-                yield (candidate if details else _unpinned(candidate, task)).wrapped(self._with_own_names)
-            if candidate.name == pin:
-                return
-        if pin:
-            yield from (candidate.wrapped(self._with_own_names) for candidate in unlisted(pin, task, device))
+    def _pins(self, options: Options) -> list[str | None]:
+        return [pin_for(options, direction) for direction in self._directions]
+
+    def _proposed(self, pin: str | None, tier: Tier, options: Options, device: Device) -> Iterator[Candidate]:
+        is_named = ":" in (pin or "")
+        may_specialize = pin != depthwise.ANY_SIZE if is_named else options.specialize != "never"
+        for candidate in families.propose(self.task, device, pin, Tier.BEST if is_named else tier, may_specialize):
+            yield (candidate if is_named else _unpinned(candidate, self.task)).wrapped(self._with_own_names)
 
     def _with_own_names(self, program: Program) -> Program:
         return program.bound(**TRANSPOSED_NAMES) if self.problem.transposed else program
@@ -241,7 +201,7 @@ class Convolution(Operation):
     def _zeros(self, device: Device) -> Program:
         return Program.joined(scaled_zero(operand, device) for operand in self.operands.outputs.values())
 
-    def _backward_candidates(self, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
+    def _backward_candidates(self, tier: Tier, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
         """Kernels that make dx and dw together, then the best of each pass, one after the other."""
         directions, joint = self._needed_passes, self.pin(options)
         pins = {direction: joint or pin_for(options, direction) for direction in directions}
@@ -251,7 +211,8 @@ class Convolution(Operation):
             # Without a stored result for the whole, search="stored" falls back on the stored parts.
             may_fuse = not self.problem.transposed and options.search != "stored"
             if may_fuse and set(pins.values()) <= {None, "depthwise", joint}:
-                yield from (each for each in self._pinned(joint or "depthwise", options, device) if not each.objection)
+                fused = self._proposed(joint or "depthwise", tier, options, device)
+                yield from (each for each in fused if not each.objection)
             if joint and ":" in joint:
                 return
 
@@ -266,7 +227,6 @@ class Convolution(Operation):
             "+".join(part.name for part in parts) or "depthwise:channel_sum",
             partial(self._one_after_another, parts, device),
             is_joined=True,
-            is_stand_in=any(part.is_stand_in for part in parts),
             deterministic=all(part.deterministic for part in parts),
             needs_tf32="a part rounds to TF32" if any(part.is_coarse for part in parts) else None,
         )
@@ -284,10 +244,14 @@ class Convolution(Operation):
         return Program.joined(programs)
 
 
-def _place_of_any_size(pin: str | None, options: Options) -> AnySize:
-    if pin and ":" in pin:
-        return AnySize.ALONE if pin == depthwise.ANY_SIZE else AnySize.LAST
-    return AnySize.ALONE if options.specialize == "never" else AnySize.FIRST if options._provisional else AnySize.LAST
+def described_problem(description: dict[str, Any]) -> Problem:
+    """A store's description has None for what its direction ignores."""
+    return Problem(**{name: value for name, value in description["problem"].items() if value is not None})
+
+
+def _epilogue_of(description: dict[str, Any]) -> list[Any]:
+    problem = description.get("problem")
+    return [problem.get(name) for name in _EPILOGUE] if isinstance(problem, dict) else []
 
 
 def _unpinned(candidate: Candidate, task: Task) -> Candidate:

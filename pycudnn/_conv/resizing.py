@@ -6,8 +6,9 @@ That skips the operation, the search and the program, which are nine tenths of t
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from copy import copy
+from dataclasses import replace
 from typing import NamedTuple
 
 from pycudnn._arrays.kind import Form
@@ -18,10 +19,10 @@ from pycudnn._core.operands import Operands
 from pycudnn._core.strides import power_of_two_below
 from pycudnn._engine.calls.arguments import Arguments
 from pycudnn._engine.calls.call import Call, GpuCall
-from pycudnn._engine.operation import Operation
-from pycudnn._gpu.launch.program import Program, Slot
+from pycudnn._gpu.launch.program import Slot
 from pycudnn._gpu.launch.replay import Replay
 from pycudnn._gpu.launch.routines import SequenceKernelCall
+from pycudnn.options import store_folder
 
 # The operands that have the length of x, and those that have the length of y.
 _LIKE_X, _LIKE_Y = ("x", "dx"), ("y", "dy", "residual")
@@ -44,21 +45,30 @@ class Span(NamedTuple):
     replays: tuple[Replay, ...]
 
 
-def resized_or_bound(
-    bind: Callable[[Arguments], Call], settings: Hashable, forms: Sequence[Form | None], arguments: Arguments
-) -> Call:
-    """`settings` and `forms` are the key of the call. Going by them spares describing and checking the arrays."""
-    named = dict(zip(arguments.arrays, forms, strict=False))
-    if (key := _layer_key(settings, named)) is None:
-        return bind(arguments)
-    known = _layers.get(key) or ()
-    for resizer in known:
-        if call := resizer.resized(named, arguments):
-            return call
-    call = bind(arguments)
-    if call.resizer:
-        _layers.put(key, (call.resizer, *known[: _MOST_CALLS - 1]))
-    return call
+def resizing(bind: Callable[[Arguments], Call]) -> Callable[[Arguments], Call]:
+    """Wraps a function that binds calls, so that it is asked only if no earlier call can be resized."""
+
+    def resize_or_bind(arguments: Arguments) -> Call:
+        # Going by the call's key spares describing and checking the arrays.
+        settings, forms = arguments.key
+        named = dict(zip(arguments.arrays, forms, strict=False))
+        if (key := _layer_key(settings, named)) is None:
+            return bind(arguments)
+        known = _layers.get(key) or ()
+        for resizer in known:
+            if call := resizer.resized(named, arguments):
+                # The sizes share a kernel, so each counts as the shape coming again.
+                if not (call.upgrade and (call.upgrade.is_due() or call.is_captured(arguments.stream))):
+                    return call
+                arguments = replace(arguments, is_warm=True, upgrade=call.upgrade)
+                known = tuple(each for each in known if each is not resizer)
+                break
+        call = bind(arguments)
+        if call.resizer:
+            _layers.put(key, (call.resizer, *known[: _MOST_CALLS - 1]))
+        return call
+
+    return resize_or_bind
 
 
 def _layer_key(settings: Hashable, forms: Mapping[str, Form | None]) -> Hashable | None:
@@ -75,20 +85,20 @@ def _layer_key(settings: Hashable, forms: Mapping[str, Form | None]) -> Hashable
     return tuple(key)
 
 
-def resizer_of(call: GpuCall, operation: Operation, program: Program, arguments: Arguments) -> "Resizer | None":
-    if not isinstance(operation, Convolution) or len(operation.task.axes) > 1 or operation.problem.transposed:
+def resizer_of(call: Call, operation: Convolution, arguments: Arguments) -> "Resizer | None":
+    if not isinstance(call, GpuCall) or len(operation.task.axes) > 1 or operation.problem.transposed:
         return None
     options = arguments.options
     # These promise a search, a check or the same bits for each problem, whichever came before it.
-    if options.search != "heuristic" or options.verify or options.deterministic or options._store_folder():
+    if options.search != "heuristic" or options.verify or options.deterministic or store_folder(options):
         return None
     batched = Operands.of(each for each in operation.operands.values() if each.batch_axis is not None)
-    for routine, given in (*program.launches, *program.plain_launches):
+    for routine, given in call.replay.launches:
         is_sized = any(isinstance(each, Slot) and each.name in batched for each in given)
         if is_sized and not isinstance(routine, SequenceKernelCall):
             return None
     x = arguments.arrays.get("x")
-    if x is None or not operation.has_rivals(options) or any(each.shape[2] < 2 for each in batched.values()):
+    if x is None or not operation.has_alternatives(options) or any(each.shape[2] < 2 for each in batched.values()):
         return None
     stride_unit = arguments.kind.form(x)[1][2] // batched["x"].strides[2]
     resizer = Resizer(copy(call), batched, operation.task.axes[0], stride_unit)
@@ -106,12 +116,7 @@ class Resizer(NamedTuple):
 
     def resized(self, forms: Mapping[str, Form | None], arguments: Arguments) -> Call | None:
         call = self.call
-        if not (sizes := self.sizes_of(forms)):
-            return None
-        # The sizes share a kernel, so each counts as the shape coming again. A capture allows no new search.
-        if call.demand and call.demand.review() and not call.is_captured(arguments.stream):
-            return None
-        if (replay := call.replay.resized(*sizes)) is None:
+        if not (sizes := self.sizes_of(forms)) or (replay := call.replay.resized(*sizes)) is None:
             return None
         batch, x_length, y_length = sizes
         results = Operands(call.results)
@@ -119,9 +124,9 @@ class Resizer(NamedTuple):
             if name in _SIZED:
                 length = x_length if name in _LIKE_X else y_length
                 results[name] = operand._replace(shape=(batch, operand.shape[1], length))
-        twin = call.resized(arguments, results, replay)
-        twin.resizer = self
-        return twin
+        resized = call.resized(arguments, results, replay)
+        resized.resizer = self
+        return resized
 
     def span_around(self, batch: int, x_length: int) -> Span | None:
         """Of contiguous sequences that `resized` gives a call for, and that `_layer_key` counts as one."""

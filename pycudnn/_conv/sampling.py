@@ -3,7 +3,6 @@
 It knows only the `Problem`: none of the lowering and rewriting that the candidates went through.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -13,15 +12,13 @@ import numpy as np
 from pycudnn._core.activations import activated, steepest_slope
 from pycudnn._core.dtypes import ROUNDING, accumulator
 from pycudnn._core.operands import Operands
-from pycudnn._core.strides import Shape
 from pycudnn._engine.operation import Expectation, Positions, Readable, Sample, Values
+from pycudnn._engine.positions import sample_positions
 from pycudnn.problem import Problem
 
 # As `Readable.read`.
 Reader = Callable[[Positions], Values]
 
-# The fewest and the most positions, and the products that they should take. By whether the sample is brief.
-_EFFORTS = {False: (256, 4096, 2**31), True: (64, 1024, 2**23)}
 # Each of the two factors may be truncated to TF32's ten bits.
 _TF32_ERROR = 2.0**-9
 
@@ -82,20 +79,6 @@ def _expectation(given: Sums, problem: Problem, dtype: str, runs: int) -> Expect
     summing = ROUNDING[accumulator(problem.dtype)] * (8 + 2 * math.sqrt(terms))
     bound = ROUNDING[dtype] * roundings + summing * largest
     return Expectation(output, positions, runs * once, bound, max(_TF32_ERROR - summing, 0.0) * largest)
-
-
-def sample_positions(shape: Shape, w_shape: Shape, is_brief: bool = False) -> Positions:
-    """All if they are few. Else the corners of the first and last sample, many near borders, and others at random."""
-    sizes, (fewest, most, products) = (shape[0], *shape[2:]), _EFFORTS[is_brief]
-    count = int(np.clip(products // math.prod(w_shape), fewest, most))
-    if math.prod(sizes) <= count:
-        return np.indices(sizes).reshape(len(sizes), -1).T
-    rng = np.random.default_rng(0)
-    drawn = rng.integers(sizes, size=(count, len(sizes)))
-    inward = np.minimum(rng.geometric(0.5, drawn.shape) - 1, np.subtract(sizes, 1))
-    near_border = np.where(rng.random(drawn.shape) < 0.5, inward, np.subtract(sizes, 1) - inward)
-    corners = list(itertools.product(*((0, size - 1) for size in sizes)))
-    return np.unique(np.vstack([corners, np.where(rng.random(drawn.shape) < 0.3, near_border, drawn)]), axis=0)
 
 
 def sums_at(problem: Problem, name: str, positions: Positions, read: Reader, w: Values) -> Sums:

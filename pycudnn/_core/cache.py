@@ -79,8 +79,8 @@ class Cache(Generic[Value]):
     def clear(self) -> None:
         with self._lock:
             evicted = list(self._slots.values())
-            self._slots.clear()
             self._queue.clear()
+            self._slots.clear()
         del evicted
 
     def _last_use_of(self, key: Hashable) -> int:

@@ -8,8 +8,15 @@ from typing import NamedTuple, NoReturn
 from pycudnn._gpu.launch.program import Program
 from pycudnn.errors import NotSupportedError
 
-# Follows the family in the name of a library's candidate that was made for one bias, residual and activation.
-FUSED = ":fused,"
+
+class Tier(Enum):
+    """Says how long a candidate may take to prepare. All but the first are fallbacks, which are ready sooner."""
+
+    BEST = auto()
+    # It takes little planning, and its kernel serves every size of a layer.
+    GENERIC = auto()
+    # It compiles in a moment, or is a library's.
+    BASELINE = auto()
 
 
 class Reason(Enum):
@@ -54,8 +61,6 @@ class Candidate:
     verifiable: bool = True
     # Whether it is a kernel of ours, which a cost model has ranked.
     is_own_kernel: bool = False
-    # Whether it, or a part of it, serves only until a better choice is ready.
-    is_stand_in: bool = False
     # Whether it is written for few input channels, so that no rewrite need make more of them.
     is_for_stems: bool = False
     # Whether building it has cuDNN compile, which takes about a second.
@@ -83,7 +88,6 @@ class Candidate:
 class Choice(NamedTuple):
     name: str
     program: Program
-    deterministic: bool
+    deterministic: bool = True
     # Whether it is only as precise as TF32.
-    is_coarse: bool
-    is_stand_in: bool
+    is_coarse: bool = False

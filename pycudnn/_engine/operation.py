@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pycudnn._core.dtypes import ITEMSIZE
 from pycudnn._core.operands import Operands, Strided
 from pycudnn._core.slices import Slice
-from pycudnn._engine.candidate import Candidate, Choice
+from pycudnn._engine.candidate import Candidate, Choice, Tier
 from pycudnn._gpu.device import Device, Limits
 from pycudnn.options import Options
 
@@ -58,31 +58,16 @@ class Sample(NamedTuple):
     accumulated: Sequence[Expectation] = ()
 
 
-class Specialization(NamedTuple):
-    """The kernels that an operation has compiled for it in the background."""
-
-    family: str
-    # Equal for operations that get the same kernels.
-    key: Hashable
-    # Whether they take their sizes at run time, so that all sizes of a layer get the same.
-    serves_every_size: bool = False
-
-
 class Operation(ABC):
-    """A frozen value, and so its own key in the caches. It prints as what users know it as."""
+    """An operation is a frozen value, and so its own key in the caches. It prints as what users know it as."""
 
     @property
     @abstractmethod
     def operands(self) -> Operands: ...
 
-    @property
-    @abstractmethod
-    def alignment(self) -> int:
-        """In bytes, of the operands that are `aligned`."""
-
     @abstractmethod
     def candidates(self, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
-        """In the heuristic order, and only those that the options' pin allows."""
+        """Yields the ways to compute it, in the heuristic order."""
 
     @abstractmethod
     def results(self, inputs: Mapping[str, Values], alpha: float) -> Mapping[str, Values]:
@@ -91,6 +76,20 @@ class Operation(ABC):
     @abstractmethod
     def samples(self, inputs: Mapping[str, Readable], is_brief: bool) -> Iterator[Sample]:
         """Says what to expect of some random operands. `is_brief` asks for less of it, since a call is waiting."""
+
+    @property
+    def alignment(self) -> int:
+        """Returns how many bytes the `aligned` operands are aligned to."""
+        return 1
+
+    @property
+    def layer(self) -> Hashable:
+        """Returns a key that is equal for operations that differ only in their batch and spatial sizes."""
+        return self
+
+    def fallbacks(self, tier: Tier, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
+        """Yields what may run while the first of `candidates` is not ready."""
+        return iter(())
 
     def miniature(self, options: Options, limits: Limits) -> "Operation":
         """Returns an operation on smaller operands that gets the same kernels, for verifying those."""
@@ -101,54 +100,53 @@ class Operation(ABC):
         operand = self.operands[name]
         return operand.strided._replace(alignment=max(self.alignment, ITEMSIZE[operand.dtype]))
 
-    def has_rivals(self, options: Options) -> bool:
-        """Not if it has one candidate at most, so that nothing is timed or kept."""
-        return False
-
-    def store_key(self, options: Options) -> dict[str, Any]:
-        """Its part of a search store's key: only what can change the ranking."""
-        return {}
-
-    def description(self, options: Options) -> dict[str, Any]:
-        """What a store's entry says was searched. Operations that differ here may share a key."""
-        return {}
-
-    def specialization(self, options: Options, limits: Limits) -> Specialization | None:
-        """None unless something can stand in for them."""
-        return None
-
     def slices(self, forms: Mapping[str, Strided]) -> dict[str, Slice]:
-        """Of some arrays that are not packed, those that its kernels may be able to read in place."""
+        """Takes some arrays that are not packed, and returns those that its kernels may be able to read in place."""
         return {}
 
-    def plans_slowly(self, options: Options) -> bool:
-        """Whether a stand-in spares time at a new size, although nothing is compiled."""
-        return False
 
+class Tunable(Operation):
+    """This is an operation whose candidates can be pinned, timed, and kept in a store."""
+
+    @abstractmethod
     def pin(self, options: Options) -> str | None:
-        return None
+        """Returns the family or the name that `candidates` keeps to."""
+
+    @abstractmethod
+    def has_alternatives(self, options: Options) -> bool:
+        """Returns False if it has one candidate at most. Then nothing is timed or stored."""
+
+    @abstractmethod
+    def store_key(self, options: Options) -> dict[str, Any]:
+        """Returns its part of a store's key, which is only what can change the ranking."""
+
+    @abstractmethod
+    def description(self, options: Options) -> dict[str, Any]:
+        """Returns what a store's entry says was searched. Operations that differ here may share a key."""
+
+    @classmethod
+    @abstractmethod
+    def from_description(cls, description: dict[str, Any]) -> tuple[Self, Options]:
+        """Returns the search that an entry describes. It may raise anything for an entry of another operation's."""
 
     @property
     def naming(self) -> str:
-        """A hint for someone whose pin names no candidate."""
+        """Returns a hint for someone whose pin names no candidate."""
         return "a search without a pin lists the names"
 
     @property
     def has_parts(self) -> bool:
-        """Whether a candidate is made of other operations, whose stored results will do in the place of its own."""
+        """Returns whether it is made of other operations, whose stored results will do in the place of its own."""
         return False
 
-    @property
-    def layer(self) -> Hashable:
-        """Equal for operations that differ only in their batch and spatial sizes."""
-        return self
-
-    def likely_next(self, options: Options, device: Device) -> Iterator[Candidate]:
-        """What is worth compiling on another core meanwhile."""
-        return iter(())
+    def can_share(self, name: str, description: dict[str, Any]) -> bool:
+        """Returns whether a candidate's result holds here, although another search with the same key found it."""
+        return True
 
 
-def together(parts: Sequence[Specialization | None]) -> Specialization | None:
-    """Of an operation that is made of others. One family must serve them all, since a pin is what builds them."""
-    families = {part and part.family for part in parts}
-    return first._replace(key=tuple(parts)) if len(families) == 1 and (first := parts[0]) else None
+def candidates_of(
+    operation: Operation, tier: Tier, options: Options, device: Device, choose: Choose
+) -> Iterator[Candidate]:
+    if tier is Tier.BEST:
+        return operation.candidates(options, device, choose)
+    return operation.fallbacks(tier, options, device, choose)

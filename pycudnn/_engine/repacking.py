@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from pycudnn._conv.sampling import sample_positions
 from pycudnn._core.operands import Access, Operand, Operands, Strided
 from pycudnn._engine.candidate import Candidate
 from pycudnn._engine.operation import MINIATURE_BYTES, Choose, Expectation, Operation, Readable, Sample, Values
+from pycudnn._engine.positions import sample_positions
 from pycudnn._gpu.device import Device, Limits
 from pycudnn._gpu.launch.copying import copy
 from pycudnn.options import Options
@@ -25,10 +25,6 @@ class Repacking(Operation):
     def operands(self) -> Operands:
         source = Operand("source", self.source.shape, self.source.dtype, aligned=False, in_place=True)
         return Operands.of((source, source._replace(name="target", access=Access.WRITE)))
-
-    @property
-    def alignment(self) -> int:
-        return 1
 
     def form_of(self, name: str) -> Strided:
         return self.source if name == "source" else self.target

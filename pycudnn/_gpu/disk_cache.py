@@ -28,7 +28,7 @@ _DIGEST_BYTES = 32
 _log = logging.getLogger("pycudnn")
 
 # By key, the contents that could not be written.
-unwritten = Cache[bytes](256, "unwritten files")
+unwritten = Cache[bytes](1024, "unwritten files")
 
 
 def folder() -> Path:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pycudnn._gpu import disk_cache
+from pycudnn._gpu.readiness import check_may_compile
 from pycudnn._gpu.source import Binary, Source
 from pycudnn.errors import CudaError, NotSupportedError, UnavailableError
 
@@ -25,6 +26,10 @@ os.register_at_fork(after_in_child=_compiling.clear)
 def compile_kernel(source: Source, arch: int) -> Binary:
     options = [f"--gpu-architecture=sm_{target(arch)}", "--std=c++17", "--device-as-default-execution-space"]
     key = hashlib.sha256(repr((toolchain(), options, source.text, source.files())).encode()).hexdigest()
+    if (binary := disk_cache.read(key)) is not None:
+        return binary
+    if not source.is_small:
+        check_may_compile(key)
     # A thread that wants what another is compiling waits for that.
     with _compiling.setdefault(key, threading.RLock()):
         if (binary := disk_cache.read(key)) is None:

@@ -25,6 +25,11 @@ class Source:
         defines = "".join(f"#define {macro} {_spelled(value)}\n" for macro, value in constants.items())
         return cls(name, f'{defines}#include "{name}.cu"\n')
 
+    @property
+    def is_small(self) -> bool:
+        """Returns whether it compiles so quickly that a call may wait for it, as those that all families share do."""
+        return (KERNELS / "common" / f"{self.name}.cu").exists()
+
     def files(self) -> dict[str, str]:
         """What it includes, directly or not."""
         found: dict[str, str] = {}

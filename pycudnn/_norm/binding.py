@@ -35,10 +35,11 @@ def bind_norm(arguments: Arguments) -> Call:
     return bound(problem_of(arguments, arguments.keywords), arguments)
 
 
-def bound(problem: NormProblem, arguments: Arguments) -> Call:
-    """A pinned algorithm is a convolution's, so it is ignored."""
-    unpinned = replace(arguments, options=replace(arguments.options, algorithm=None))
-    return bind(Norm(problem), unpinned, problem.operands.outputs)
+def bound(problem: NormProblem, arguments: Arguments, may_defer: bool = False) -> Call:
+    """Pins and timed searches are for convolutions, so they are ignored."""
+    if (options := arguments.options).algorithm is not None or options.search != "heuristic":
+        arguments = replace(arguments, options=replace(options, algorithm=None, search="heuristic"))
+    return bind(Norm(problem), arguments, problem.operands.outputs, may_defer)
 
 
 def problem_of(arguments: Arguments, layer: Layer, channels_last: bool | None = None) -> NormProblem:

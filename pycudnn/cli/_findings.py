@@ -11,7 +11,7 @@ from pycudnn._conv.families.cudnn import precision
 from pycudnn._conv.operation import Convolution
 from pycudnn._conv.task import lower
 from pycudnn._core.checks import INT64_MAX
-from pycudnn._engine.search.result import HANDICAPS
+from pycudnn._engine.search.result import handicap_of
 from pycudnn._workloads import Item
 from pycudnn.cli._card import Card
 from pycudnn.errors import Error, NotSupportedError
@@ -119,7 +119,7 @@ def _why_not(best: SearchResult, chosen: str, ranked: Sequence[SearchResult]) ->
     if best.name not in as_searched:
         return "the best is not among the candidates that a search tries"
     if _time_of(as_searched[best.name]) < _time_of(as_searched[chosen]):
-        lead = HANDICAPS.get(best.family, 1.0) - 1
+        lead = handicap_of(best.family) - 1
         return f"a call of the {best.family} family takes the host much longer, so it must lead by {lead:.0%}"
     return "the best came out ahead only when it was timed again on its own"
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from pycudnn import Options
 from pycudnn._core.files import drafted
 from pycudnn.errors import ArgumentError, Error
+from pycudnn.options import store_folder
 
 
 def checked_file(flag: str, path: Path, taken: list[Path]) -> Path:
@@ -28,7 +29,7 @@ def checked_file(flag: str, path: Path, taken: list[Path]) -> Path:
 
 def checked_store(given: Path | None) -> Path | None:
     """Returns the folder of --store or $PYCUDNN_STORE. It may be read-only, since results are also read there."""
-    if (folder := Options(store=given)._store_folder()) is None:
+    if (folder := store_folder(Options(store=given))) is None:
         return None
     try:
         try:

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from pycudnn._conv.operation import w_layout_matters
+from pycudnn._conv.operation import described_problem, w_layout_matters
 from pycudnn._cuda import driver
 from pycudnn._engine.search.entry import Entry
-from pycudnn._engine.search.store_key import described_problem, gpu_model, versions
+from pycudnn._engine.search.store_key import gpu_model, versions
 from pycudnn._gpu.gpu import gpu
 from pycudnn._workloads import describe
 from pycudnn.cli import _formatting, _store_files

@@ -93,5 +93,8 @@ STATE = State()
 
 
 def stats() -> dict[str, int]:
-    """Returns how many forward and backward convolutions "pycudnn" has computed, and has left to "torch"."""
+    """Returns how many forward and backward convolutions "pycudnn" has taken, and has left to "torch".
+
+    A call that it has taken may run a fallback while its kernel compiles, and that can be torch's kernel.
+    """
     return {name: count + STATE.native_counts[name].value for name, count in STATE.counts.items()}

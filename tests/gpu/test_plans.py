@@ -55,7 +55,7 @@ def test_knobs_that_the_heuristics_do_not_list_are_verified_and_run(torch, monke
     problem = replace(DEPTHWISE, w_shape=(16, 16, 3, 3), groups=1)
     usable = (result.name for result in pycudnn.search(problem, Options(algorithm="graph")) if result.status == "ok")
     pinned = Options(algorithm=next(name for name in usable if re.fullmatch(r"graph:engine\d+(,k\d+=\d+)+", name)))
-    monkeypatch.setattr(families, "_HEURISTIC_ORDER", ())
+    monkeypatch.setattr(families, "ORDER", ())
     (result,) = pycudnn.search(problem, pinned)
     assert (result.name, result.status, result.error is not None) == (pinned.algorithm, "ok", True)
     oracle = Oracle(problem)

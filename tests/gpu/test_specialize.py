@@ -36,21 +36,8 @@ def test_a_capture_takes_the_specialised_kernel(torch, route, x_shape):
     assert torch.equal(captured, expected)
 
 
-def test_a_capture_takes_the_grouped_kernels(torch):
-    x, w = (whole_numbers("cuda", *shape).bfloat16() for shape in ((4, 16, 12, 13), (16, 8, 3, 3)))
-    with cold() as chosen:
-        expected = pycudnn.conv_backward(x, x, w, (True, True, False), padding=1, groups=2)
-        assert "grouped" not in chosen
-        chosen.clear()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            captured = pycudnn.conv_backward(x, x, w, (True, True, False), padding=1, groups=2)
-        assert set(chosen) == {"grouped"}
-    graph.replay()
-    assert all(map(torch.equal, captured[:2], expected[:2]))
-
-
 @pytest.mark.quick
-def test_cublas_stands_in_for_a_pointwise_layer_of_many_sizes_until_one_keeps_coming(torch):
+def test_cublas_is_the_fallback_of_a_pointwise_layer_of_many_sizes_until_one_keeps_coming(torch):
     w = whole_numbers("cuda", 24, 16, 1, 1)
 
     def convolve(side):
@@ -66,6 +53,7 @@ def test_cublas_stands_in_for_a_pointwise_layer_of_many_sizes_until_one_keeps_co
             captured = torch.nn.functional.conv2d(x, w)
         graph.replay()
         assert torch.equal(captured, torch.nn.functional.conv2d(x, w))
-        keep_calling(lambda: convolve(8), lambda: len(chosen) > 5)
         assert chosen[5:] == ["graph"]
-        assert sum(call.demand is not None for _, call in CALLS.items()) == 1
+        keep_calling(lambda: convolve(7), lambda: len(chosen) > 6)
+        assert chosen[6:] == ["graph"]
+        assert not any(call.upgrade for _, call in CALLS.items())

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 import pycudnn
-from pycudnn._conv import operation as convolution
+from pycudnn._conv import families
 from pycudnn.testing import check_strides, stride_cases
 from pycudnn.testing._cases import LAYERS, Layer, layer_of, plain_case, storage_cases
 from tests.support.suite import FUNCTIONS, assert_all_right
@@ -91,12 +91,12 @@ def test_narrow_groups_stems_heads_and_patchify_pass(name, direction):
 @pytest.fixture
 def banded_first(monkeypatch):
     """The tensor-core kernels run wherever they apply, even on images too small for them to be the first choice."""
-    propose = convolution.propose
+    propose = families.propose
 
     def reordered(*arguments, **keywords):
         return sorted(propose(*arguments, **keywords), key=lambda each: not each.name.startswith("depthwise:banded"))
 
-    monkeypatch.setattr(convolution, "propose", reordered)
+    monkeypatch.setattr(families, "propose", reordered)
     pycudnn.clear_caches()
     yield
     pycudnn.clear_caches()

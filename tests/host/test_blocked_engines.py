@@ -8,7 +8,7 @@ import pytest
 
 import pycudnn
 from pycudnn import Options, Problem
-from pycudnn._conv.families import matmul, stand_ins
+from pycudnn._conv.families import matmul
 from pycudnn._conv.families.cudnn import errata
 from pycudnn._conv.task import lower
 from pycudnn._engine.search.result import attempt
@@ -50,7 +50,7 @@ def test_a_fixed_function_call_is_blocked_where_it_may_crash_in_cublas(taps, arc
     assert bool(errata.objection_to_fixed("gemm", task, (9, 24, 0), arch)) == is_blocked
 
 
-@pytest.mark.parametrize("propose", [matmul.propose, matmul.propose_fused, stand_ins])
+@pytest.mark.parametrize("propose", [matmul.propose, matmul.propose_fused, matmul.propose_generic])
 @pytest.mark.parametrize(
     ("arch", "version", "is_blocked"),
     [(120, (13, 6, 0), True), (120, (12, 9, 1), True), (120, (13, 6, 1), False), (90, (13, 1, 0), False)],

@@ -12,6 +12,7 @@ import pytest
 import pycudnn
 from pycudnn._conv import families
 from pycudnn._engine.candidate import Candidate, Objection, Reason
+from pycudnn._engine.family import FAMILIES
 from pycudnn._gpu.launch.program import Program
 from pycudnn._workloads import Item, Workload
 from pycudnn.cli import _report, _search
@@ -38,7 +39,7 @@ def gpu(monkeypatch, tmp_path):
         for name, (_, nbytes, traits) in CANDIDATES.items():
             yield Candidate(name, lambda nbytes=nbytes: Program((), nbytes), **traits)
 
-    monkeypatch.setattr(families, "_HEURISTIC_ORDER", [("graph", propose)])
+    monkeypatch.setattr(families, "ORDER", [FAMILIES["graph"].offering(propose)])
     monkeypatch.chdir(tmp_path)
     with simulated_gpu() as device:
         device.times = {name: time_us for name, (time_us, _, _) in CANDIDATES.items()}

@@ -16,6 +16,7 @@ from pycudnn.errors import UnavailableError
 from tests.support.command import command, refusal
 
 PROBLEM = Problem((2, 4, 9, 9), (6, 4, 3, 3), dtype="float32")
+OPERATION = Convolution(PROBLEM)
 
 
 def key(**changes):
@@ -27,12 +28,14 @@ def shelve(folder, count=1, **changes):
     paths = []
     for number in range(count):
         result = SearchResult(f"graph:number{number}", "graph", 5.0 + number, 100 - number, True, "ok", "")
-        paths.append(Entries(folder, key(**changes)).add([result], Options(workspace_limit=100 - number)).path)
+        paths.append(
+            Entries(folder, key(**changes), OPERATION).add([result], Options(workspace_limit=100 - number)).path
+        )
     return paths
 
 
 def served(folder, number):
-    entry = Entries(folder, key()).find(Options(workspace_limit=100 - number))
+    entry = Entries(folder, key(), OPERATION).find(Options(workspace_limit=100 - number))
     return entry and entry.results[0].name
 
 
@@ -47,7 +50,7 @@ def states(folder):
 def test_list_shows_each_entry_under_its_gpu_and_versions(tmp_path, monkeypatch):
     shelve(tmp_path)
     shelve(tmp_path, gpu=["[red]Other\x1b[2J", 80, 108], deterministic=True)
-    Entries(tmp_path, Subject({}, {"problem": 3})).add([], Options())
+    Entries(tmp_path, Subject({}, {"problem": 3}), OPERATION).add([], Options())
     monkeypatch.setenv("PYCUDNN_STORE", str(tmp_path))
     text = command("store", "list").stdout
     for words in (r"[red]Other\x1b[2J, cuDNN 9", "forward 2x4x9x9 * 6x4x3x3", "deterministic", "5.0 us", "3 entries"):
@@ -110,7 +113,7 @@ def test_entries_for_other_versions_and_gpus_go_only_when_asked(tmp_path, monkey
     ours += shelve(tmp_path, kernels="earlier ones")
     shelve(tmp_path, 2, nvrtc=[11, 8])
     beaten = SearchResult("depthwise:general", "depthwise", 1.0, 0, True, "ok", "")
-    Entries(tmp_path, key(kernels="the first ones")).add([beaten], Options())
+    Entries(tmp_path, key(kernels="the first ones"), OPERATION).add([beaten], Options())
     command("store", "prune", tmp_path, "--other-versions")
     assert set(tmp_path.iterdir()) == {*ours, *other_gpu}
     command("store", "prune", tmp_path, "--other-gpus")

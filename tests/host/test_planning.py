@@ -88,7 +88,7 @@ def test_cudnn_gets_no_image_of_2_to_the_31_positions():
 def test_knobs_that_the_heuristics_do_not_list_can_be_pinned(monkeypatch):
     listed = [result for result in search(DENSE, algorithm="graph") if result.status == "ok"]
     expected = next(result for result in listed if re.fullmatch(r"graph:engine\d+(,k\d+=\d+)+", result.name))
-    monkeypatch.setattr(families, "_HEURISTIC_ORDER", ())
+    monkeypatch.setattr(families, "ORDER", ())
     assert search(DENSE, algorithm=expected.name) == [expected]
     assert [result.status for result in search(DENSE, algorithm="graph:engine999")] == ["unsupported"]
 
@@ -111,7 +111,7 @@ def test_a_tile_that_nvrtc_does_not_unroll_is_not_ranked_but_can_be_pinned(direc
     name = next(each.name for each in all_tilings(task, device.limits) if each.name.startswith("tiled,tile=1x2x11,"))
     assert all(each.thread.is_unrolled for each in ranked_tilings(task, device.limits))
     assert not any(each.thread.is_unrolled for each in all_tilings(task, device.limits) if each.name == name)
-    assert [each.name for each in depthwise.unlisted(f"depthwise:{name}", task, device)] == [f"depthwise:{name}"]
+    assert [each.name for each in depthwise.FAMILY.rebuild(f"depthwise:{name}", task, device)] == [f"depthwise:{name}"]
 
 
 def default_kinds(problem, device, **options):

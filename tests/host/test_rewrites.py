@@ -16,6 +16,7 @@ from pycudnn._conv.families.cudnn import fixed
 from pycudnn._conv.rewrites import large, patches, reshaped
 from pycudnn._conv.task import TRANSPOSED_NAMES, lower
 from pycudnn._engine.candidate import Candidate
+from pycudnn._engine.family import FAMILIES
 from pycudnn._gpu.launch.program import Program
 from pycudnn.problem import LAYOUTS, PASSES
 from tests.support.grouped import without_grouped_kernels
@@ -156,7 +157,7 @@ def _check_shortage():
 
     host_device()
     with (
-        mock.patch.object(families, "_HEURISTIC_ORDER", [("graph", propose)]),
+        mock.patch.object(families, "ORDER", [FAMILIES["graph"].offering(propose)]),
         mock.patch.object(logging.getLogger("pycudnn"), "warning") as warning,
     ):
         for available in (500, 2000, 5000):

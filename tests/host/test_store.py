@@ -19,6 +19,7 @@ from pycudnn import Options, Problem
 from pycudnn._conv import families
 from pycudnn._conv.operation import Convolution
 from pycudnn._engine.candidate import Candidate
+from pycudnn._engine.family import FAMILIES, Family
 from pycudnn._engine.search import Testbed, choose, search, store_key, tuner
 from pycudnn._engine.search.entry import parse_entry, stem_of
 from pycudnn._engine.search.store import Entries
@@ -51,7 +52,7 @@ def world(monkeypatch, tmp_path):
         options = Options(**{"search": search, "store": state.folder} | options)
         return choose(Convolution(problem), options, device or described_h100(), TESTBED).name
 
-    monkeypatch.setattr(families, "_HEURISTIC_ORDER", [(name, propose) for name in ("depthwise", "grouped", "graph")])
+    monkeypatch.setattr(families, "ORDER", [Family(name, propose) for name in ("depthwise", "grouped", "graph")])
     monkeypatch.setattr(tuner, "timed", timed)
     state.pick = pick
     with warnings.catch_warnings():
@@ -151,7 +152,7 @@ def test_a_new_version_of_a_family_outdates_only_the_entries_that_it_won(world, 
     world.times |= {"depthwise:ours": ours_us, "grouped:ours": 1.7}
     winner = world.pick()
     with monkeypatch.context() as patch:
-        patch.setitem(store_key.FAMILY_VERSIONS, family, 1000)
+        patch.setitem(FAMILIES, family, replace(FAMILIES["grouped"], version=1000))
         assert world.pick() == world.pick("stored") == winner
     assert (world.pick("stored"), world.searches) == (winner, searches)
 
@@ -184,7 +185,7 @@ def test_a_relative_store_stays_where_it_was_first_named(world, tmp_path, monkey
     both = Convolution(replace(PROBLEM, direction="backward", need=(True, False, False)))
     choose(both, replace(options, time_budget=9), described_h100(), TESTBED)
     assert (len(list((tmp_path / "tuning").iterdir())), list(later.iterdir())) == (2, [])
-    assert replace(options, store="other")._store_folder() == later / "other"
+    assert replace(options, store="other").store == str(later / "other")
 
 
 @pytest.mark.parametrize("name", ["x" * 300, "file/store", "loop"], ids=["long", "in a file", "link to itself"])
@@ -298,14 +299,16 @@ def test_an_entry_in_format_1_opens_whole():
     [("528cc52236af75b5", 1, True), ("528cc52236af75b5", 2, False), ("0" * 16, 1, False)],
 )
 def test_the_released_hash_of_the_sources_means_version_1(world, monkeypatch, version, family, kernels, today, serves):
-    monkeypatch.setitem(store_key.FAMILY_VERSIONS, family, today)
+    monkeypatch.setitem(FAMILIES, family, replace(FAMILIES[family], version=today))
     world.times[winner := f"{family}:ours"] = 0.5
     if version == 1:
         saved_in_format_1(world.folder, winner=winner, kernels=kernels)
     else:
         key, description = store_key.subject_of(Convolution(PROBLEM), Options(), described_h100())
         result = pycudnn.SearchResult(winner, family, 0.5, 0, True, "ok", "")
-        Entries(world.folder, Subject(key, description | {"kernels": kernels})).add([result], Options())
+        Entries(world.folder, Subject(key, description | {"kernels": kernels}), Convolution(PROBLEM)).add(
+            [result], Options()
+        )
     assert world.pick("heuristic") == (winner if serves else "graph:first")
 
 
@@ -338,7 +341,7 @@ def test_a_stale_entry_in_format_1_is_replaced(world):
 
 
 def entries_of(folder, key):
-    return Entries(folder, Subject({"key": key}, {}))
+    return Entries(folder, Subject({"key": key}, {}), Convolution(PROBLEM))
 
 
 def test_an_entry_keeps_the_spread_the_build_time_and_the_error(tmp_path):

@@ -8,6 +8,7 @@ import pycudnn
 from pycudnn import Options
 from pycudnn._conv import families
 from pycudnn._engine.candidate import Candidate
+from pycudnn._engine.family import FAMILIES
 from pycudnn._gpu.launch.program import Program
 from tests.support.simulated_gpu import simulated_gpu
 
@@ -30,7 +31,7 @@ def world(monkeypatch):
     def propose(task, _):
         return [Candidate(name, lambda name=name: build(name), **traits) for name, traits in TRAITS.items()]
 
-    monkeypatch.setattr(families, "_HEURISTIC_ORDER", [("graph", propose)])
+    monkeypatch.setattr(families, "ORDER", [FAMILIES["graph"].offering(propose)])
     with simulated_gpu() as device:
         device.built = set()
         yield device
@@ -77,16 +78,6 @@ def test_results_go_by_time_while_a_store_keeps_the_choice(world, tmp_path):
         results = pycudnn.search(PROBLEM, Options(search=search, store=tmp_path), device=0)
         assert [result.name for result in results[:2]] == ["loop:twenty", "graph:suspect"]
     assert winner(world, times, store=tmp_path) == "graph:suspect"
-
-
-def test_a_depthwise_data_gradient_compiles_the_filter_gradient_too():
-    kernels = []
-    with simulated_gpu() as device:
-        device.time_us = lambda *_: 4.0
-        for direction in ("forward", "backward_data", "backward_filter"):
-            pycudnn.Plan(replace(PROBLEM, direction=direction), Options(search="exhaustive"), device=0)
-            kernels.append(pycudnn.cache_info().kernels)
-    assert kernels == [1, 4, 4]  # The filter gradient has a fold.
 
 
 def test_search_itself_leaves_nothing_out(world):

@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from pycudnn import Options, Problem
-from pycudnn._conv.families import grouped, matmul, stand_ins
+from pycudnn._conv.families import grouped, matmul, propose
 from pycudnn._conv.families.cudnn import graph
 from pycudnn._conv.operation import Convolution
 from pycudnn._conv.task import lower
 from pycudnn._core.checks import INT64_MAX
+from pycudnn._engine.candidate import Tier
 from pycudnn._engine.search import choose
 from pycudnn._gpu.device import described_h100
 from pycudnn.problem import LAYOUTS, PASSES
@@ -44,7 +45,7 @@ def test_a_pointwise_fallback_needs_no_more_scratch_than_its_operands(monkeypatc
     """cuBLASLt ranks nothing without a GPU, so a call is made up."""
     monkeypatch.setattr(matmul, "_ranked_calls", lambda *_: [SimpleNamespace(workspace_bytes=0)])
     task = lower(Problem((256, 1024, rows, 7), (2048, 1024, 1, 1), dtype="bfloat16", direction="backward_filter"))
-    candidate = next(stand_ins(task, described_h100()))
+    candidate = next(propose(task, described_h100(), tier=Tier.GENERIC))
     assert candidate.family == "matmul"
     assert candidate.build().workspace_bytes <= task.x.nbytes + task.y.nbytes
 

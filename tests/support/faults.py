@@ -10,6 +10,7 @@ from pycudnn._conv import families
 from pycudnn._conv.families.depthwise import general
 from pycudnn._core.operands import Operand
 from pycudnn._engine.candidate import Candidate
+from pycudnn._engine.family import Family
 from pycudnn._gpu.launch.elementwise import epilogue, scaled_zero
 from pycudnn._gpu.launch.program import WORKSPACE, Program, Slot
 
@@ -56,7 +57,7 @@ def _faulty(task, device):
 @contextmanager
 def faulty_candidates():
     pycudnn.clear_caches()
-    with mock.patch.object(families, "_HEURISTIC_ORDER", [("depthwise", _faulty)]):
+    with mock.patch.object(families, "ORDER", [Family("depthwise", _faulty, version=1)]):
         yield
     pycudnn.clear_caches()
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from unittest import mock
 
 import pycudnn
-from pycudnn._conv.families import grouped
+from pycudnn._conv import families
 from pycudnn._conv.families.compiling import without_spills
 from pycudnn._conv.families.grouped import space
 from pycudnn._conv.families.grouped.boxes import Boxing, Sizes
@@ -93,4 +93,4 @@ def check_random_boxing(seed, device, memory=None, with_epilogue=False, joined=F
 
 def without_grouped_kernels():
     """As on a card before Ampere."""
-    return mock.patch.object(grouped, "may_apply", mock.Mock(return_value=False))
+    return mock.patch.object(families, "ORDER", [each for each in families.ORDER if each.name != "grouped"])

@@ -13,17 +13,21 @@ import numpy as np
 
 import pycudnn
 from pycudnn._engine import tiering
-from pycudnn._gpu import gpu, native
+from pycudnn._gpu import disk_cache, gpu, native
 from pycudnn._gpu.device import Device, Kernel, described_h100
 from pycudnn._gpu.handles import Handles
 from pycudnn._gpu.launch.routines import KernelCall
+from pycudnn._gpu.readiness import check_may_compile
 from pycudnn._gpu.source import KERNELS
+from tests.support.building import without_a_builder
 
 SHIM = Path(__file__).parent / "shim"
 INCLUDES = [f"-I{folder}" for folder in (SHIM, *KERNELS.iterdir())]
 SANITIZE = ["-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
 # The process has the other libraries loaded, and reading them is most of the linker's work.
 LINK = ["-nodefaultlibs", "-lubsan", "-lgcc"]
+
+_compiled = set()
 
 
 class HostKernel(Kernel):
@@ -67,6 +71,10 @@ class HostDevice(Device):
         return SimpleNamespace(ptr=address, memory=memory)
 
     def _load(self, source):
+        # As on a GPU, a depthwise kernel is not ready until it has been compiled for this cache folder.
+        if source.name.startswith("depthwise") and (key := (disk_cache.folder(), source)) not in _compiled:
+            check_may_compile(repr(key))
+            _compiled.add(key)
         return HostKernel(source)
 
     @cached_property
@@ -108,4 +116,5 @@ def host_device():
     native.require()
     # g++ is so slow that every shape would seem to keep coming.
     tiering._PERIOD_NS = 10**14
+    without_a_builder().start()
     return gpu._gpus.setdefault(0, HostDevice())

@@ -25,9 +25,9 @@ def chosen_algorithms():
     names, choose = [], tiering.choose_for_call
 
     def noting(*arguments):
-        choice, demand = choose(*arguments)
+        choice, upgrade = choose(*arguments)
         names.append(choice.name)
-        return choice, demand
+        return choice, upgrade
 
     CALLS.clear()
     resizing._layers.clear()

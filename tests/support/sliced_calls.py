@@ -17,7 +17,7 @@ from tests.support.specializing import ANY_SIZE, SPECIALISED, cold, keep_calling
 
 def copies():
     """How many launches of the cached calls repack something."""
-    launches = (launch for _, call in CALLS.items() for launch in call.replay._launches)
+    launches = (launch for _, call in CALLS.items() for launch in call.replay.launches)
     return sum(str(launch).startswith(("copy", "transpose")) for launch in launches)
 
 
@@ -32,7 +32,7 @@ def channel_slice(device):
 
 
 def a_slice_is_copied_until_it_keeps_coming(device):
-    """Under enable(), and with the real background process."""
+    """Under enable()."""
     call = partial(convolve, channel_slice(device), conv=conv2d)
     with cold(period_ns=20_000_000) as chosen, pycudnn.torch.enable():
         call()
@@ -46,11 +46,10 @@ def a_slice_is_copied_until_it_keeps_coming(device):
 
 def the_first_slice_of_a_specialised_shape_waits_for_no_twin(device):
     x = channel_slice(device)
-    with cold() as chosen, mock.patch.object(gpu(0), "_load", wraps=gpu(0)._load) as load:
+    with cold() as chosen:
         convolve(x.contiguous(), options=Options(specialize="now"))
-        load.reset_mock()
         convolve(x)
-        assert ([each.args[-1].name for each in load.call_args_list], set(chosen)) == (["copy"], {SPECIALISED})
+        assert (copies(), set(chosen)) == (1, {SPECIALISED})
         pycudnn.wait_for_builds()
         convolve(x)
         assert copies() == 0

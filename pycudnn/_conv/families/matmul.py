@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 from pycudnn._conv import rewrites
 from pycudnn._conv.families.cudnn import errata
-from pycudnn._conv.rewrites import reshaped, unfused
+from pycudnn._conv.rewrites import patches, reshaped, unfused
+from pycudnn._conv.rewrites.unfused import FUSED
 from pycudnn._conv.task import Axis, Task
 from pycudnn._core.dtypes import ITEMSIZE
 from pycudnn._core.operands import MAX_ALIGNMENT
-from pycudnn._engine.candidate import FUSED, Candidate
+from pycudnn._engine.candidate import Candidate
+from pycudnn._engine.family import Family
 from pycudnn._gpu.cublas import Matrix, Product
 from pycudnn._gpu.device import Device
 from pycudnn._gpu.launch.program import WORKSPACE, Program
@@ -73,14 +75,15 @@ def propose_fused(task: Task, device: Device) -> Iterator[Candidate]:
         yield from propose(task, device, splits=(not is_tiny, is_tiny))
 
 
+def propose_generic(task: Task, device: Device) -> Iterator[Candidate]:
+    """Yields a single library call that runs about as cuDNN's choice would. cuBLASLt plans faster than cuDNN."""
+    if applies(task) and not (task.has_epilogue or reshaped.is_huge(task)):
+        yield from propose(task, device, splits=[True])
+
+
 def applies(task: Task) -> bool:
     is_pointwise = all(axis == Axis(axis.x_size, axis.x_size, dilation=axis.dilation) for axis in task.axes)
     return is_pointwise and task.groups == 1 and task.dtype != "float64" and max(task.x.size, task.y.size) < 2**31
-
-
-def can_stand_in(task: Task) -> bool:
-    """Whether it is one library call that runs about as cuDNN's choice would."""
-    return applies(task) and not (task.has_epilogue or reshaped.is_huge(task))
 
 
 def suits(task: Task) -> bool:
@@ -156,3 +159,8 @@ def _build(
     else:
         raise NotSupportedError("cuBLASLt has no algorithm for the product alone")
     return rewrites.through_copies(complete, outer, inner, device)
+
+
+FAMILY = Family[Task](
+    "matmul", propose, applies=lambda task, _: applies(task) or patches.applies(task), generic=propose_generic
+)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from pycudnn._gpu import disk_cache
+from pycudnn._gpu.readiness import check_may_compile
 from pycudnn._gpu.source import kernel_files
 
 
@@ -25,6 +26,7 @@ def remembered(
     key = hashlib.sha256(repr((fingerprint(), facts)).encode()).hexdigest()
     if (note := disk_cache.read_note(key)) is not None:
         return tuple(map(from_spelling, json.loads(note)))
+    check_may_compile(key)
     ranked = tuple(rank())
     disk_cache.write_note(key, json.dumps([each.spelling for each in ranked]).encode())
     return ranked

@@ -11,12 +11,13 @@ from pycudnn._conv.task import Axis, Task
 from pycudnn._core.dtypes import ITEMSIZE
 from pycudnn._core.operands import MAX_ALIGNMENT, Operand, Strided
 from pycudnn._core.strides import layouts_coincide, packed_strides, round_up
+from pycudnn._engine import family
 from pycudnn._engine.candidate import Candidate
 from pycudnn._gpu.device import Device
 from pycudnn._gpu.launch.copying import copy
 from pycudnn._gpu.launch.program import Program, Slot
 
-Proposer = Callable[[Task, Device], Iterator[Candidate]]
+Proposer = family.Proposer[Task]
 
 # Past this, the fixed-function API refuses some tensors and the graph API has been wrong about others.
 _CUDNN_LIMIT_BYTES = 2**31

@@ -1,6 +1,6 @@
 """The activation, the residual and a float32 bias as a pass of their own, after a convolution that lacks them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from pycudnn._conv.rewrites.reshaped import Proposer
 from pycudnn._conv.task import Task
@@ -8,6 +8,9 @@ from pycudnn._engine.candidate import Candidate
 from pycudnn._gpu.device import Device
 from pycudnn._gpu.launch.elementwise import epilogue
 from pycudnn._gpu.launch.program import Program
+
+# This follows the family in the name of a library's candidate that was made for one bias, residual and activation.
+FUSED = ":fused,"
 
 # Our ReLU and ReLU6 pass a NaN on, which one that is written with fmax does not. A library's takes the place of ours
 # only on the architectures where tests/gpu/test_fused_graphs.py has shown that it does the same.
@@ -24,7 +27,7 @@ def can_gain(task: Task) -> bool:
     return (task.bias or task.has_epilogue) and not (task.accumulate or task.scaled)
 
 
-def propose(propose_bare: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
+def propose(propose_bare: Proposer, task: Task, device: Device) -> Iterable[Candidate]:
     """The candidates keep their names, so a pin or a stored winner serves a layer with any epilogue."""
     if not task.has_epilogue:
         return propose_bare(task, device)

@@ -1,15 +1,16 @@
 """`Arguments`: what the first call of its kind brings, and the checks of it."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from pycudnn._arrays.kind import Kind
+from pycudnn._arrays.kind import Form, Kind
 from pycudnn._core.dtypes import FLOATS, INTEGERS, ITEMSIZE, dtype_name
 from pycudnn._core.operands import MAX_ALIGNMENT, Operands, Strided
 from pycudnn._core.strides import overlaps_itself
+from pycudnn._engine.tiering import Upgrade
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.options import Options
 
@@ -31,8 +32,12 @@ class Arguments:
     options: Options
     # The names of those that hold integers.
     indices: Collection[str] = ()
-    # Whether a call of this kind has run already, with a stand-in.
-    has_run: bool = False
+    # This is the call's key in the cache: what it has beside the arrays, and then their forms.
+    key: tuple[Hashable, tuple[Form | None, ...]] = (None, ())
+    # A call of this kind may have run before, so a capture is no reason to refuse it.
+    is_warm: bool = False
+    # This is the upgrade of the call that the new one is to replace.
+    upgrade: Upgrade | None = None
 
     @cached_property
     def given(self) -> dict[str, Strided]:

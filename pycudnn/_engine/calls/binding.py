@@ -3,12 +3,11 @@
 import logging
 from collections.abc import Container, Iterable, Mapping
 
-from pycudnn._conv.resizing import resizer_of
 from pycudnn._core.cache import Cache
 from pycudnn._core.operands import Operands, Strided
 from pycudnn._engine import tiering
 from pycudnn._engine.calls.arguments import Arguments
-from pycudnn._engine.calls.call import Call, GpuCall, new_testbed
+from pycudnn._engine.calls.call import Call, DeferredCall, GpuCall, new_testbed
 from pycudnn._engine.calls.host import HostCall
 from pycudnn._engine.operation import Operation
 from pycudnn._engine.search import may_read_in_place, verify_copies
@@ -23,8 +22,11 @@ from pycudnn.problem import LAYOUTS
 CALLS = Cache[Call](4096, "calls")
 
 
-def bind(operation: Operation, arguments: Arguments, results: Operands) -> Call:
-    """`results` are the outputs as the caller gets them, whose layout need not be the one that is computed in."""
+def bind(operation: Operation, arguments: Arguments, results: Operands, may_defer: bool = False) -> Call:
+    """`results` are the outputs as the caller gets them, whose layout need not be the one that is computed in.
+
+    With `may_defer`, a `DeferredCall` is returned while our kernels are being compiled.
+    """
     options, device, operands = arguments.options, arguments.device, operation.operands
     arguments.check(operands)
     if device is None:
@@ -40,11 +42,14 @@ def bind(operation: Operation, arguments: Arguments, results: Operands) -> Call:
     stream = arguments.kind.current_stream(device) if arguments.stream is None else arguments.stream
     target = gpu(device, stream)
     testbed = new_testbed(arguments.kind, options, target, stream)
-    is_training = getattr(arguments.arrays.get("x"), "requires_grad", False) and "dy" not in arguments.arrays
-    choice, demand = tiering.choose_for_call(
-        operation, slices, options, target, testbed, arguments.has_run, is_training
-    )
-    program, in_place = reading_in_place(choice.program, slices) if slices and not demand else (choice.program, ())
+    if arguments.is_warm and testbed.is_captured:
+        choice, upgrade = tiering.choose_for_capture(operation, options, testbed), None
+    else:
+        ready, upgrade = tiering.choose_for_call(operation, slices, options, testbed, arguments.upgrade, may_defer)
+        if ready is None:
+            return DeferredCall(arguments, target, upgrade)
+        choice = ready
+    program, in_place = reading_in_place(choice.program, slices) if slices and not upgrade else (choice.program, ())
 
     def changes_of(names: Iterable[str]) -> dict[str, tuple[Strided, Strided]]:
         return {name: (forms[name], operands[name].strided) for name in names}
@@ -58,13 +63,12 @@ def bind(operation: Operation, arguments: Arguments, results: Operands) -> Call:
     if copied and complete.verdict_keys:
         verify_copies(operands, changes_of(copied), testbed)
     call = GpuCall.of(operation, arguments, results, target, complete)
-    call.demand = demand
+    call.upgrade = upgrade
     if reasons and options.copy == "warn":
         call.copy_warning = f"a copy is made: {reasons}"
     # Another algorithm would give other bits.
     if program.workspace_bytes and not options.deterministic:
         call.fallback_limit = program.workspace_bytes // 2
-    call.resizer = resizer_of(call, operation, complete, arguments)
     return call
 
 

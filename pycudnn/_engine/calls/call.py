@@ -5,7 +5,7 @@ import traceback
 import warnings
 from abc import ABC, abstractmethod
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pycudnn._arrays.kind import Kind
 from pycudnn._arrays.scratch import owns_memory, scratch_address
@@ -15,15 +15,12 @@ from pycudnn._engine.calls.arguments import Arguments
 from pycudnn._engine.calls.overlap import OverlapGuard
 from pycudnn._engine.operation import Operation
 from pycudnn._engine.search import Testbed
-from pycudnn._engine.tiering import Demand
+from pycudnn._engine.tiering import Upgrade
 from pycudnn._gpu.gpu import Gpu
 from pycudnn._gpu.launch.program import Program
 from pycudnn._gpu.launch.replay import Replay, is_plain
 from pycudnn.errors import CopyWarning, OutOfMemoryError
 from pycudnn.options import Options
-
-if TYPE_CHECKING:
-    from pycudnn._conv.resizing import Resizer
 
 
 class OtherContext(Exception):
@@ -40,10 +37,10 @@ class ScratchShortage(OutOfMemoryError):
 class Call(ABC):
     # The workspace limit to try next if scratch memory runs out, where another algorithm may take this one's place.
     fallback_limit: int | None = None
-    # For its better choice, while it runs a stand-in.
-    demand: Demand | None = None
-    # Gives the calls for arrays that differ from its own only in batch and length.
-    resizer: "Resizer | None" = None
+    # It has one while it runs a fallback.
+    upgrade: Upgrade | None = None
+    # Its operation may put something here that makes the calls for other sizes from this one.
+    resizer: Any = None
 
     def __init__(self, arguments: Arguments, results: Operands) -> None:
         self._kind, names = arguments.kind, list(arguments.arrays)
@@ -73,6 +70,20 @@ class Call(ABC):
         """Puts the outputs that it allocates in their places in `arrays`."""
 
 
+class DeferredCall(Call):
+    """Computes nothing. Until its upgrade is due, the caller runs a kernel of its own."""
+
+    def __init__(self, arguments: Arguments, gpu: Gpu, upgrade: Upgrade | None) -> None:
+        self.upgrade, self._gpu, self._kind = upgrade, gpu, arguments.kind
+
+    def is_captured(self, stream: int | None) -> bool:
+        stream = self._kind.current_stream(self._gpu.index) if stream is None else stream
+        return stream != 0 and self._gpu.is_capturing(stream)
+
+    def run(self, *_: Any, **__: Any) -> None:
+        pass
+
+
 class GpuCall(Call):
     copy_warning: str | None = None
 
@@ -89,16 +100,16 @@ class GpuCall(Call):
 
     def resized(self, arguments: Arguments, results: Operands, replay: Replay) -> "GpuCall":
         """For arrays that differ from its own only in their sizes."""
-        twin = object.__new__(GpuCall)
-        vars(twin).update(vars(self), results=results, replay=replay)
+        resized = object.__new__(GpuCall)
+        vars(resized).update(vars(self), results=results, replay=replay)
         allocated = (operand for name, operand in results.items() if arguments.arrays[name] is None)
-        twin._to_allocate = tuple(
+        resized._to_allocate = tuple(
             (at, self._kind.allocator(operand, self.gpu.index))
             for (at, _), operand in zip(self._to_allocate, allocated, strict=True)
         )
         if self._given:
-            twin._guard = OverlapGuard(arguments, self._given)
-        return twin
+            resized._guard = OverlapGuard(arguments, self._given)
+        return resized
 
     def is_captured(self, stream: int | None) -> bool:
         stream = self._current_stream() if stream is None else stream

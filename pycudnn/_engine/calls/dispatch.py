@@ -5,11 +5,11 @@ import operator
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, SupportsIndex
 
 from pycudnn._arrays.intake import KINDS, borrowed_kind, borrowing, direct_kind
 from pycudnn._arrays.kind import Kind
-from pycudnn._conv.resizing import resized_or_bound
 from pycudnn._core import checks
 from pycudnn._core.cache import Cache
 from pycudnn._engine.calls.arguments import Arguments
@@ -26,7 +26,7 @@ class Function:
     """The arrays that a function or plan takes, and how its calls are bound.
 
     `keyed` says that its keywords can be a key as they are. A user's own cannot; see `_snapshot`. `indices` names
-    the arrays that hold integers. `resizes` lets a call of a convolution serve similar sequences too.
+    the arrays that hold integers.
     """
 
     def __init__(
@@ -38,12 +38,11 @@ class Function:
         calls: Cache[Call] = CALLS,
         keyed: bool = False,
         indices: Sequence[str] = (),
-        resizes: bool = False,
     ) -> None:
         labels = ("out",) if len(outputs) == 1 else tuple(f"out[{index}]" for index in range(len(outputs)))
         self._labels = dict(zip((*inputs, *optional, *outputs), (*inputs, *optional, *labels), strict=True))
         self._required, self._bind, self._calls, self._keyed = inputs, bind, calls, keyed
-        self._indices, self._resizes = indices, resizes
+        self._indices = indices
 
     def invoke(
         self,
@@ -65,22 +64,23 @@ class Function:
             alpha, beta = checks.real("alpha", alpha), checks.real("beta", beta)
         if stream is not None:
             stream = checks.stream(stream)
-        key = [keywords if self._keyed else _snapshot(keywords), options._key, beta != 0.0, alpha != 1.0]
+        key: list[Any] = [keywords if self._keyed else _snapshot(keywords), options._key, beta != 0.0, alpha != 1.0]
         if gpu is not None:
             key[0] = key[0], gpu
         kind = kind or KINDS.get(type(arrays[0]))
         if kind is None or (addresses := kind.read(arrays, key)) is None:
             return self._invoke_any(arrays, keywords, alpha, beta, stream, options, workspace)
         call = self._calls.get(frozen := tuple(key))
-        if call is None or (call.demand is not None and (call.demand.review() or call.is_captured(stream))):
-            named, has_run = self._named(arrays), call is not None
-            arguments = Arguments(
-                named, self._labels, kind, keywords, alpha, beta, stream, options, self._indices, has_run
-            )
-            call = self._bound(frozen, arguments) if call is None else self._rebound(frozen, arguments, call)
-            # override.c may have run a resized call many times without Python seeing it.
-            if not has_run and call.resizer and call.demand and call.is_captured(stream):
-                call = self._rebound(frozen, replace(arguments, has_run=True), call)
+        if call is None or (call.upgrade is not None and (call.upgrade.is_due() or call.is_captured(stream))):
+            # A full cache may have evicted the call.
+            is_warm = call is not None or len(self._calls) >= self._calls.limit
+            upgrade = call.upgrade if call else None
+            given = self._named(arrays), self._labels, kind, keywords, alpha, beta, stream, options
+            arguments = Arguments(*given, self._indices, (frozen[:4], frozen[4:]), is_warm, upgrade)
+            if call is None:
+                call = self._calls.get_or_build(frozen, partial(self._bind, arguments))
+            else:
+                call = self._rebound(frozen, arguments, call)
         try:
             call.run(arrays, addresses, alpha, beta, stream, options, workspace)
             return call
@@ -99,18 +99,13 @@ class Function:
         _log.warning("used an algorithm that needs less memory, since %s", shortage)
         return call
 
-    def _bound(self, key: tuple[Any, ...], arguments: Arguments) -> Call:
-        if self._resizes:
-            return self._calls.get_or_build(key, lambda: resized_or_bound(self._bind, key[:4], key[4:], arguments))
-        return self._calls.get_or_build(key, lambda: self._bind(arguments))
-
-    def _rebound(self, key: tuple[Any, ...], arguments: Arguments, stand_in: Call) -> Call:
-        """With the choice that the stand-in stood in for."""
+    def _rebound(self, key: tuple[Any, ...], arguments: Arguments, fallback: Call) -> Call:
+        """Replaces a call that runs a fallback."""
         try:
             self._calls.put(key, call := self._bind(arguments))
         except Error as error:
-            _log.warning("the stand-in stays in place, since %s", error)
-            call, stand_in.demand = stand_in, None
+            _log.warning("the fallback stays in place, since %s", error)
+            call, fallback.upgrade = fallback, None
         return call
 
     def _named(self, arrays: list[Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pycudnn._engine.candidate import FUSED
+from pycudnn._engine.operation import Tunable
 from pycudnn._engine.search.result import STATUSES, SearchResult, within_limit
 from pycudnn._engine.search.store_key import Subject, outdated_families
 from pycudnn.options import Options
@@ -19,7 +19,6 @@ MOST_BYTES = 4 << 20
 # The stem, and the number among the entries that share it. A stem of format 1 lacks the prefix.
 ENTRY_NAME = re.compile(r"((?:v2-)?[0-9a-f]{32})\.(0|[1-9][0-9]*)\.json")
 _PREFIXES = {1: "", 2: "v2-"}
-_EPILOGUE = ("bias", "bias_dtype", "residual", "activation")
 
 _RESULT_TYPES: dict[str, tuple[type, ...]] = {
     "name": (str,),
@@ -65,17 +64,10 @@ class Entry(NamedTuple):
         unusable = (each for each in self.results if each.status != "ok" and not _families_in(each) & outdated)
         return self._replace(results=(*ahead, *unusable))
 
-    def with_epilogue_of(self, description: dict[str, Any]) -> "Entry":
-        """Layers that differ in what follows the convolution share an entry, but not its fused results."""
-        unfused = tuple(each for each in self.results if FUSED not in each.name)
-        if unfused == self.results or _epilogue(description) == _epilogue(self.description):
-            return self
-        return self._replace(results=unfused)
-
-
-def _epilogue(description: dict[str, Any]) -> list[Any]:
-    problem = description.get("problem")
-    return [problem.get(name) for name in _EPILOGUE] if isinstance(problem, dict) else []
+    def shared_with(self, operation: Tunable) -> "Entry":
+        """Drops the results that do not hold for an operation which has the same key."""
+        shared = (each for each in self.results if operation.can_share(each.name, self.description))
+        return self._replace(results=tuple(shared))
 
 
 def _families_in(result: SearchResult) -> set[str]:

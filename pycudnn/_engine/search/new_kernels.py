@@ -112,8 +112,8 @@ def _fault_in(
     # Only the kernels that a GPU has loaded need verdicts.
     gpu, new, fault = cast(Gpu, device), _unverified(program), None
     with gpu.current():
-        if testbed is None or (testbed.stream != 0 and gpu.is_capturing(testbed.stream)):
-            testbed = _aside(gpu)
+        if testbed is None or testbed.is_captured:
+            testbed = Testbed.aside(gpu)
         try:
             check(testbed)
         except Fault as error:
@@ -123,13 +123,3 @@ def _fault_in(
     if fault and new and is_all_ours:
         verdicts.record(verdicts.joint_key(new if len(new) == 1 else program.verdict_keys), fault)
     return fault
-
-
-def _aside(gpu: Gpu) -> Testbed:
-    """Returns a testbed that needs nothing of the caller's."""
-
-    def allocate(nbytes: int) -> tuple[int, object]:
-        block = gpu.memory.allocate(nbytes, gpu.verifying_stream)
-        return block.ptr, block
-
-    return Testbed(gpu, gpu.verifying_stream, allocate)

@@ -10,9 +10,9 @@ from itertools import chain
 from typing import NamedTuple
 
 from pycudnn._core.cache import Cache
-from pycudnn._engine.candidate import Candidate, Choice, Reason
-from pycudnn._engine.operation import Operation
-from pycudnn._engine.search import new_kernels, on_disk
+from pycudnn._engine.candidate import Candidate, Choice, Reason, Tier
+from pycudnn._engine.operation import Operation, Tunable, candidates_of
+from pycudnn._engine.search import new_kernels
 from pycudnn._engine.search.entry import Entry
 from pycudnn._engine.search.result import SearchResult, Trial, within_limit
 from pycudnn._engine.search.store import Entries, warn_once
@@ -20,8 +20,9 @@ from pycudnn._engine.search.store_key import subject_of
 from pycudnn._engine.search.testbed import Testbed
 from pycudnn._engine.search.tuner import Tuner
 from pycudnn._gpu.device import Device
+from pycudnn._gpu.readiness import with_compiling
 from pycudnn.errors import CaptureError, Error, NotSupportedError, OutOfMemoryError, StoreError
-from pycudnn.options import Options
+from pycudnn.options import Options, store_folder
 
 _log = logging.getLogger("pycudnn")
 _choices = Cache[Choice](4096, "plans")
@@ -45,25 +46,24 @@ def search(operation: Operation, options: Options, device: Device, testbed: Test
         return _Search(operation, options, device, testbed).ranking()
 
 
-def choose(operation: Operation, options: Options, device: Device, testbed: Testbed | None) -> Choice:
-    """The best candidate, built. Remembered per operation, options and device."""
+def choose(
+    operation: Operation, options: Options, device: Device, testbed: Testbed | None, tier: Tier = Tier.BEST
+) -> Choice:
+    """Returns the best candidate of a tier, built. It is remembered for the operation, options and device."""
 
     def on_miss() -> Choice:
         with device.current():
-            choice = _Search(operation, options, device, testbed).choice()
-        if not (choice.is_stand_in or options.specialize == "never"):
-            on_disk.note(on_disk.key_of(operation.specialization(options, device.limits), device.limits))
-        return choice
+            return _Search(operation, options, device, testbed, tier).choice()
 
-    return _choices.get_or_build(_key(operation, options, device), on_miss)
+    return _choices.get_or_build(_key(operation, options, device, tier), on_miss)
 
 
 def is_chosen(operation: Operation, options: Options, device: Device) -> bool:
-    return _choices.get(_key(operation, options, device)) is not None
+    return _choices.get(_key(operation, options, device, Tier.BEST)) is not None
 
 
-def _key(operation: Operation, options: Options, device: Device) -> Hashable:
-    return operation, options._key, options._store_folder(), device
+def _key(operation: Operation, options: Options, device: Device, tier: Tier) -> Hashable:
+    return operation, options._key, store_folder(options), device, tier
 
 
 def _by_time(result: SearchResult) -> tuple[bool, float]:
@@ -88,18 +88,22 @@ def _summary(rejected: Sequence[SearchResult]) -> str:
 
 
 class _Search:
-    def __init__(self, operation: Operation, options: Options, device: Device, testbed: Testbed | None) -> None:
-        if testbed and testbed.gpu.is_capturing(testbed.stream):
+    def __init__(
+        self, operation: Operation, options: Options, device: Device, testbed: Testbed | None, tier: Tier = Tier.BEST
+    ) -> None:
+        if testbed and testbed.is_captured:
             raise CaptureError(
                 f"no plan exists yet for {operation}, and none can be made while a CUDA graph is being captured; "
                 "make the same call once before capturing"
             )
         self._operation, self._options, self._device, self._testbed = operation, options, device, testbed
         self._tuner = Tuner(operation, options, device, testbed)
-        self._has_a_choice = operation.has_rivals(options)
+        self._tier, self._tunable = tier, operation if isinstance(operation, Tunable) else None
+        self._has_a_choice = self._tunable is not None and self._tunable.has_alternatives(options)
         self._is_open = testbed is not None and self._has_a_choice
-        folder = options._store_folder() if self._is_open else None
-        self._entries = None if folder is None else Entries(folder, subject_of(operation, options, device))
+        self._entries = None
+        if self._tunable and self._is_open and tier is Tier.BEST and (folder := store_folder(options)):
+            self._entries = Entries(folder, subject_of(self._tunable, options, device), self._tunable)
 
     def ranking(self) -> Ranking:
         trials: list[Trial] = []
@@ -114,11 +118,13 @@ class _Search:
 
     def choice(self) -> Choice:
         while entry := self._find():
-            if trial := self._adopt(entry):
+            # A stored choice must not depend on what the disk cache holds.
+            if trial := with_compiling(self._adopt, entry):
                 return self._announced(trial, f"stored in {entry.path}", was_stored=True)
         if self._options.search != "exhaustive" or not self._is_open:
             attempts = map(self._tuner.attempt, self._candidates())
             why = "first in the heuristic order" if self._has_a_choice else "the only candidate"
+            why = why if self._tier is Tier.BEST else "a fallback"
             return self._announced(self._first_usable(map(self._tuner.verified, attempts)), why)
         trials = self._tuner.contenders_ranked(self._candidates(), with_runners_up=self._entries is not None)
         trials = self._with_verified_leader(trials)
@@ -128,9 +134,13 @@ class _Search:
                 return self._announced(trial, f"timed now, and stored in {entry.path}")
         return self._announced(self._first_usable(trials), "the fastest")
 
+    @property
+    def _pin(self) -> str | None:
+        return self._tunable.pin(self._options) if self._tunable else None
+
     def _candidates(self, options: Options | None = None) -> Iterator[Candidate]:
-        choose_part = partial(choose, device=self._device, testbed=self._testbed)
-        return self._operation.candidates(options or self._options, self._device, choose_part)
+        choose_part = partial(choose, device=self._device, testbed=self._testbed, tier=self._tier)
+        return candidates_of(self._operation, self._tier, options or self._options, self._device, choose_part)
 
     def _first_usable(self, trials: Iterable[Trial]) -> Trial:
         rejected = []
@@ -155,15 +165,16 @@ class _Search:
 
     def _with_kernels_verified(self, trial: Trial) -> Trial:
         def rebuild(operation: Operation) -> Trial | None:
-            search = _Search(operation, self._options, self._device, self._testbed)
-            if operation.has_rivals(self._options) or operation.pin(self._options):
+            search = _Search(operation, self._options, self._device, self._testbed, self._tier)
+            if search._has_a_choice or search._pin:
                 return search._rebuilt(trial.result.name)
             return next(map(search._tuner.attempt, search._candidates()), None)
 
-        return new_kernels.verified(trial, self._operation, self._options, self._device, self._testbed, rebuild)
+        return with_compiling(
+            new_kernels.verified, trial, self._operation, self._options, self._device, self._testbed, rebuild
+        )
 
     def _announced(self, trial: Trial, why: str, was_stored: bool = False) -> Choice:
-        assert trial.program is not None
         result = trial.result
         why += "" if result.time_us is None else f", at {result.time_us:.1f} us"
         if trial.candidate.is_joined and result.time_us is None:
@@ -171,12 +182,12 @@ class _Search:
         else:
             _log.info("chose %s: %s; for %s%s", result.name, why, self._operation, self._counted(was_stored))
         _log.debug("its program:\n%s", trial.program)
-        return Choice(result.name, trial.program, result.deterministic, trial.is_coarse, trial.candidate.is_stand_in)
+        return trial.choice
 
     def _counted(self, was_stored: bool) -> str:
         if self._entries is None:
             return ""
-        tally = _tallies.get_or_build(self._options._store_folder(), Counter)
+        tally = _tallies.get_or_build(store_folder(self._options), Counter)
         tally[was_stored] += 1
         return f"; {tally[True]} of {tally.total()} choices so far came from the store"
 
@@ -184,17 +195,17 @@ class _Search:
         reasons = _summary([trial.result for trial in rejected])
         if _any_for(Reason.OUT_OF_MEMORY, rejected):
             return OutOfMemoryError(f"device memory ran out while trying the algorithms for {self._operation}{reasons}")
-        pin = self._operation.pin(self._options)
-        subject = "no algorithm applies" if pin is None else f"algorithm={pin!r} does not apply"
-        reasons = reasons or f": no candidate has that name; {self._operation.naming}"
+        subject = "no algorithm applies" if self._pin is None else f"algorithm={self._pin!r} does not apply"
+        if self._tunable and not reasons:
+            reasons = f": no candidate has that name; {self._tunable.naming}"
         return NotSupportedError(f"{subject} to {self._operation}{reasons}")
 
     def _find(self) -> Entry | None:
         entry = self._entries.find(self._options) if self._entries else None
-        is_required = self._is_open and self._options.search == "stored" and not self._operation.has_parts
-        if is_required and not entry:
+        has_parts = self._tunable is not None and self._tunable.has_parts
+        if self._is_open and self._options.search == "stored" and not (entry or has_parts):
             raise StoreError(
-                f"search='stored', but store={str(self._options._store_folder())!r} has no result for these options "
+                f"search='stored', but store={str(store_folder(self._options))!r} has no result for these options "
                 f"on this GPU and these library versions, for {self._operation}"
             )
         return entry
@@ -211,7 +222,7 @@ class _Search:
         try:
             return self._entries.add(results, self._options)
         except OSError as error:
-            folder = self._options._store_folder()
+            folder = store_folder(self._options)
             message = f"a search result cannot be written to store={str(folder)!r}: {error}"
             if self._options.deterministic:
                 raise StoreError(f"{message}; with deterministic=True, a choice that is not kept is refused") from error

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from pycudnn._engine.candidate import Candidate, Objection, Reason
+from pycudnn._engine.candidate import Candidate, Choice, Objection, Reason
+from pycudnn._engine.family import FAMILIES
 from pycudnn._gpu import verdicts
 from pycudnn._gpu.device import Device
 from pycudnn._gpu.launch.program import Program
@@ -14,9 +15,6 @@ from pycudnn.errors import Error, NotSupportedError, OutOfMemoryError
 from pycudnn.options import Options
 
 STATUSES = {"ok", *(reason.status for reason in Reason)}
-# A fixed-function call takes the host five times as long as a graph engine's, and often runs the same kernel.
-# So it must win by more than the noise.
-HANDICAPS = {"fixed": 1.05, "loop": 1.05}
 
 
 @dataclass(frozen=True)
@@ -56,6 +54,11 @@ class Trial(NamedTuple):
     @property
     def is_coarse(self) -> bool:
         return self.candidate.needs_tf32 is not None
+
+    @property
+    def choice(self) -> Choice:
+        assert self.program is not None
+        return Choice(self.result.name, self.program, self.result.deterministic, self.is_coarse)
 
     def rejected(self, reason: Reason, detail: str) -> "Trial":
         result = replace(self.result, status=reason.status, reason=detail, time_us=None, spread_us=None)
@@ -105,9 +108,13 @@ def tried(trial: Trial, run: Callable[[Trial, Program], Trial]) -> Trial:
         return trial.failed(error)
 
 
+def handicap_of(family: str) -> float:
+    return FAMILIES[family].handicap if family in FAMILIES else 1.0
+
+
 def handicapped_us(result: SearchResult) -> float:
     """Of the usable results, the one with the least is chosen."""
-    return (result.time_us or math.inf) * HANDICAPS.get(result.family, 1.0)
+    return (result.time_us or math.inf) * handicap_of(result.family)
 
 
 def within_limit(result: SearchResult, options: Options) -> SearchResult:

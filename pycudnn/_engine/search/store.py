@@ -17,6 +17,7 @@ from pathlib import Path
 
 from pycudnn._core.cache import Cache
 from pycudnn._core.files import drafted
+from pycudnn._engine.operation import Tunable
 from pycudnn._engine.search.entry import MOST_BYTES, Entry, entry_text, is_of_format_1, parse_entry, read_text, stem_of
 from pycudnn._engine.search.result import SearchResult
 from pycudnn._engine.search.store_key import VERSION_1_HASH, Subject, key_of_format_1
@@ -24,15 +25,15 @@ from pycudnn.errors import StoreWarning
 from pycudnn.options import Options
 
 _warned = Cache[bool](1024, "store warnings")
-# By folder, and then by the stem that each would have today.
+# By folder and kind of operation, and then by the stem that each would have today.
 _format_1_paths = Cache[dict[str, list[Path]]](16, "store indices")
 
 
 class Entries:
     """The entries of one key, numbered in the order of writing. Everyone takes the first that serves them."""
 
-    def __init__(self, folder: Path, subject: Subject) -> None:
-        self._folder, self._subject = folder, subject
+    def __init__(self, folder: Path, subject: Subject, operation: Tunable) -> None:
+        self._folder, self._subject, self._operation = folder, subject, operation
         self._stem = stem_of(subject.key)
         self._bad: dict[Path, bytes] = {}
 
@@ -77,7 +78,8 @@ class Entries:
 
     def _of_format_1(self) -> list[Entry]:
         """Those for this very search come first, so that whoever they served keeps the same winner."""
-        paths = _format_1_paths.get_or_build(self._folder, partial(_index_format_1, self._folder)).get(self._stem, ())
+        key = self._folder, type(self._operation)
+        paths = _format_1_paths.get_or_build(key, partial(_index_format_1, *key)).get(self._stem, ())
         entries = filter(None, map(self._read, paths))
         this_search = self._subject.description | {"kernels": VERSION_1_HASH}
         return sorted(entries, key=lambda entry: entry.description != this_search)
@@ -88,7 +90,7 @@ class Entries:
             text = read_text(path)
             if self._bad.get(path) == text:
                 return None
-            return parse_entry(path, text).without_outdated().with_epilogue_of(self._subject.description)
+            return parse_entry(path, text).without_outdated().shared_with(self._operation)
         except FileNotFoundError:
             return None
         except (OSError, ValueError) as error:
@@ -96,7 +98,7 @@ class Entries:
             return None
 
 
-def _index_format_1(folder: Path) -> dict[str, list[Path]]:
+def _index_format_1(folder: Path, kind: type[Tunable]) -> dict[str, list[Path]]:
     """Their names follow from more than today's key, so each must be read. `pycudnn store check` reports bad ones."""
     index = defaultdict(list)
     with contextlib.suppress(OSError):
@@ -104,7 +106,7 @@ def _index_format_1(folder: Path) -> dict[str, list[Path]]:
         # Length first, so that 10 comes after 9.
         for path in sorted(paths, key=lambda path: (len(path.name), path.name)):
             with contextlib.suppress(OSError, ValueError):
-                if key := key_of_format_1(parse_entry(path, read_text(path)).description):
+                if key := key_of_format_1(kind, parse_entry(path, read_text(path)).description):
                     index[stem_of(key)].append(path)
     return index
 

@@ -5,19 +5,16 @@ import os
 from functools import cache
 from typing import Any, NamedTuple
 
-from pycudnn._conv.operation import JOINT_DIRECTIONS, Convolution
-from pycudnn._engine.operation import Operation
+from pycudnn._engine.family import FAMILIES
+from pycudnn._engine.operation import Tunable
 from pycudnn._gpu import nvrtc
 from pycudnn._gpu.device import Device
 from pycudnn.cudnn._library import library
 from pycudnn.errors import Error, UnavailableError
 from pycudnn.options import Options
-from pycudnn.problem import Problem
 
 # The part of a description that is in the key as it stands.
 _SETTING = ("deterministic", "NVIDIA_TF32_OVERRIDE", "gpu", "cudnn", "nvrtc")
-# Raise a family's version when its stored winners are no longer among the fastest, or their names change meaning.
-FAMILY_VERSIONS = {"depthwise": 1, "grouped": 1}
 # Entries that were written before families had versions record this hash of the sources. It means version 1 of each.
 VERSION_1_HASH = "528cc52236af75b5"
 
@@ -30,7 +27,7 @@ class Subject(NamedTuple):
     description: dict[str, Any]
 
 
-def subject_of(operation: Operation, options: Options, device: Device) -> Subject:
+def subject_of(operation: Tunable, options: Options, device: Device) -> Subject:
     description = {
         **operation.description(options),
         "deterministic": options.deterministic,
@@ -39,33 +36,21 @@ def subject_of(operation: Operation, options: Options, device: Device) -> Subjec
         "NVIDIA_TF32_OVERRIDE": os.environ.get("NVIDIA_TF32_OVERRIDE"),
         "gpu": gpu_model(device),
         **versions(),
-        "kernels": " ".join(f"{family}.{version}" for family, version in FAMILY_VERSIONS.items()),
+        "kernels": " ".join(_family_versions().values()),
     }
     return Subject(*json.loads(json.dumps([_key(operation, options, description), description])))
 
 
-def key_of_format_1(description: dict[str, Any]) -> dict[str, Any] | None:
-    """Format 1 had only convolutions, and took the whole description for the key. None if this is not one."""
+def key_of_format_1(kind: type[Tunable], description: dict[str, Any]) -> dict[str, Any] | None:
+    """Format 1 took the whole description for the key. Returns today's key, or None if it describes something else."""
     try:
-        problem = described_problem(description)
-        directions = JOINT_DIRECTIONS if problem.direction == "backward" else (problem.direction,)
-        options = Options(
-            algorithm={each: pin for each, pin in zip(directions, description["algorithm"], strict=True) if pin},
-            allow_tf32=description["allow_tf32"],
-            allow_banded=description.get("allow_banded", True),
-        )
         # Its search obeyed no errata file.
-        return _key(Convolution(problem), options, description) | {"errata": []}
+        return _key(*kind.from_description(description), description) | {"errata": []}
     except (AttributeError, Error, KeyError, TypeError, ValueError):
         return None
 
 
-def described_problem(description: dict[str, Any]) -> Problem:
-    """A description has None for what its direction ignores."""
-    return Problem(**{name: value for name, value in description["problem"].items() if value is not None})
-
-
-def _key(operation: Operation, options: Options, description: dict[str, Any]) -> dict[str, Any]:
+def _key(operation: Tunable, options: Options, description: dict[str, Any]) -> dict[str, Any]:
     return operation.store_key(options) | {name: description[name] for name in _SETTING}
 
 
@@ -86,4 +71,8 @@ def outdated_families(description: dict[str, Any]) -> set[str]:
     """Returns the families of ours whose version today is not the one that a description records."""
     kernels = description.get("kernels")
     recorded = ("depthwise.1 grouped.1" if kernels == VERSION_1_HASH else str(kernels)).split()
-    return {family for family, version in FAMILY_VERSIONS.items() if f"{family}.{version}" not in recorded}
+    return {family for family, version in _family_versions().items() if version not in recorded}
+
+
+def _family_versions() -> dict[str, str]:
+    return {name: f"{name}.{each.version}" for name, each in sorted(FAMILIES.items()) if not each.is_library}

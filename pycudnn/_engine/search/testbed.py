@@ -14,6 +14,21 @@ class Testbed(NamedTuple):
     # Takes a number of bytes, and returns an address and the object that owns the memory.
     allocate: Callable[[int], tuple[int, Any]]
 
+    @classmethod
+    def aside(cls, gpu: Gpu) -> "Testbed":
+        """Returns a testbed that needs nothing of the caller's. The GPU must be current."""
+
+        def allocate(nbytes: int) -> tuple[int, object]:
+            block = gpu.memory.allocate(nbytes, gpu.verifying_stream)
+            return block.ptr, block
+
+        return cls(gpu, gpu.verifying_stream, allocate)
+
+    @property
+    def is_captured(self) -> bool:
+        # The default stream cannot be captured.
+        return self.stream != 0 and self.gpu.is_capturing(self.stream)
+
     def run(self, program: Program, **addresses: int) -> None:
         """For the search's own kernels, which need no workspace."""
         Replay(program, tuple(addresses), self.gpu, False)(tuple(addresses.values()), 0, self.stream, 1.0, 0.0, False)

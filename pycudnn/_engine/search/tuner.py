@@ -56,7 +56,7 @@ class Tuner:
         rest = list(islice(candidates, 1))
         # Trying anything beside a kernel of ours takes as long again as compiling it.
         if rest and rest[0].is_own_kernel and not with_runners_up:
-            trials = self._trusted(self._ranked(self._built_looking_ahead(rest.pop())))
+            trials = self._trusted(self._ranked([self._verified_if_asked(self.attempt(rest.pop()))]))
             if self._is_near_a_copy(trials, _OWN_FACTOR, _OWN_MARGIN_US):
                 return trials
         rest += candidates
@@ -73,12 +73,6 @@ class Tuner:
         if not newcomers or (self._out_of_time() and _best_us(trials) < math.inf):
             return trials
         return self._trusted(self._ranked([*trials, *self._built(newcomers, self._verified_if_asked)]))
-
-    def _built_looking_ahead(self, candidate: Candidate) -> list[Trial]:
-        """One kernel compiles on one core, so another core fills the cache with the kernel that is wanted next."""
-        with ThreadPoolExecutor(1) as aside:
-            aside.submit(list, map(self.attempt, self._operation.likely_next(self._options, self._device)))
-            return [self._verified_if_asked(self.attempt(candidate))]
 
     def _verified_if_asked(self, trial: Trial) -> Trial:
         return self.verified(trial) if self._options.verify else trial

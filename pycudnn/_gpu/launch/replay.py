@@ -44,21 +44,21 @@ class Replay:
 
     def __init__(self, program: Program, names: Sequence[str], gpu: Gpu, plain: bool) -> None:
         self.workspace_bytes = program.workspace_bytes
-        self._launches = program.plain_launches if plain else program.launches
+        self.launches = program.plain_launches if plain else program.launches
         self._gpu = gpu
         self._queue = _queues.get(gpu) or _queues.setdefault(gpu, _Queue())
         self._values = struct.Struct(f"3Q2d{1 + len(names)}Q")
         # The place of each slot among the values of a call.
         self.slots = {name: index for index, name in enumerate((*_LEADING, *names))}
-        uses_cudnn = any(launch.routine.uses_cudnn for launch in self._launches)
+        uses_cudnn = any(launch.routine.uses_cudnn for launch in self.launches)
         self.cudnn = address_of(gpu.handles.eager) if uses_cudnn else 0
         self._set_stream = library().address("cudnnSetStream") if uses_cudnn else 0
         self._native = native.library()
 
-        flat = array("Q", (self._queue.address, self._set_stream, len(self._launches)))
+        flat = array("Q", (self._queue.address, self._set_stream, len(self.launches)))
         # Where each launch's pairs lie in the code.
         self._places = []
-        for launch in self._launches:
+        for launch in self.launches:
             pairs = _pairs(launch, self.slots)
             flat.extend((launch.routine.kind, len(pairs) // 2, *pairs))
             self._places.append((len(flat) - len(pairs), len(flat)))
@@ -71,12 +71,12 @@ class Replay:
 
     @property
     def sequence_kernels(self) -> list[SequenceKernelCall]:
-        return [routine for routine, _ in self._launches if isinstance(routine, SequenceKernelCall)]
+        return [routine for routine, _ in self.launches if isinstance(routine, SequenceKernelCall)]
 
     def resized(self, batch: int, x_length: int, y_length: int) -> "Replay | None":
         """The same launches, with those of sequence kernels told of other sizes. None if one cannot take them."""
         flat = self._flat[:]
-        for (routine, _), (_, end) in zip(self._launches, self._places, strict=True):
+        for (routine, _), (_, end) in zip(self.launches, self._places, strict=True):
             if isinstance(routine, SequenceKernelCall):
                 if (constants := routine.constants_for(batch, x_length, y_length)) is None:
                     return None
@@ -96,11 +96,11 @@ class Replay:
             self._in_python(memoryview(values).cast("Q").tolist(), cudnn, stream)
         elif failure := self._native.pycudnn_run(self.code, values):
             index, status = divmod(failure, 1 << 32)
-            raise self._launches[index].routine.failure(status)
+            raise self.launches[index].routine.failure(status)
 
     def _in_python(self, values: Sequence[int], cudnn: int, stream: int) -> None:
         flat = self._flat
-        for (routine, _), (start, end) in zip(self._launches, self._places, strict=True):
+        for (routine, _), (start, end) in zip(self.launches, self._places, strict=True):
             words = [values[flat[at]] + flat[at + 1] for at in range(start, end, 2)]
             if routine.kind == KernelCall.kind:
                 status = routine.call(words, cudnn, stream)

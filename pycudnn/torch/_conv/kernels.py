@@ -12,6 +12,7 @@ import torch
 
 from pycudnn._conv.binding import laid_out, problem_of, with_epilogue
 from pycudnn._conv.operation import Convolution
+from pycudnn._conv.resizing import resizer_of, resizing
 from pycudnn._core import torch_private as private
 from pycudnn._core.activations import NEGATIVE_SLOPE
 from pycudnn._core.dtypes import FLOATS
@@ -22,7 +23,7 @@ from pycudnn._engine.calls.call import Call
 from pycudnn._engine.calls.dispatch import Function
 from pycudnn.errors import ArgumentError, ArgumentTypeError, NotSupportedError
 from pycudnn.problem import Problem
-from pycudnn.torch._fallback import Refusal, attempt
+from pycudnn.torch._fallback import Refusal, attempt, deferred_at_new_size, may_defer
 from pycudnn.torch._override import Operator, Outcome, Tensor
 from pycudnn.torch._state import Flags, Settings
 
@@ -86,57 +87,69 @@ def _run(function: Function, settings: Settings, flags: Flags, w: Tensor, arrays
     return Outcome(tuple(arrays[3:]) if function is _BACKWARD else arrays[-1], call)
 
 
+@resizing
 def _bind(arguments: Arguments) -> Call:
     settings, (*per_axis, transposed, groups, need, activation, negative_slope) = arguments.keywords
     x, w = arguments.arrays["x"], arguments.arrays["w"]
     if not x.numel():
         return Refusal("the input is empty")
+    is_fused = "residual" in arguments.arrays
+    # A sequence that must be copied cannot be resized, and binding takes many times as long as torch's kernel.
+    is_copied = x.dim() == 3 and groups == x.shape[1] and not x.is_contiguous()
+    if is_copied and not (is_fused or settings.only) and (deferred := deferred_at_new_size(arguments)):
+        return deferred
     # For torch, a list of one entry stands for every axis.
     stride, padding, dilation, output_padding = (each * (x.dim() - 2) if len(each) == 1 else each for each in per_axis)
     geometry = stride, padding, dilation, groups, transposed, output_padding
     try:
         arguments.device  # noqa: B018 (it raises if they are on several)
         problem = problem_of(arguments, "backward" if need else "forward", *geometry, need)
-        if "residual" in arguments.arrays:
+        if is_fused:
             problem = with_epilogue(problem, arguments, activation, negative_slope)
-        operation, results = laid_out(Convolution, problem, arguments, _torch_gives_channels_last(x, w, problem))
+        backend = _torchs_backend(x, w, problem)
+        operation, results = laid_out(Convolution, problem, arguments, _gives_channels_last(backend, x, w))
         arguments.check(operation.operands)
     except (ArgumentError, ArgumentTypeError) as error:
         return Refusal(error)
     if not settings.admits(operation.problem):
         return Refusal(f"only= declines {operation}")
+    # cuDNN's depthwise engines can take seconds to prepare for each size, which is longer than our kernels do.
+    stalls = operation.task.is_depthwise and groups > 1 and backend.name.startswith("Cudnn")
     try:
-        call = bind(operation, arguments, results)
+        call = bind(operation, arguments, results, may_defer(arguments) and not (is_fused or stalls))
     except NotSupportedError as error:
         if settings.options is not None:
             raise
         return Refusal(error)
     # `only` is asked about every problem. And for a filter with other strides, torch's layout may vary with the sizes.
-    if settings.only or w.stride() != packed_strides(w.shape, False):
-        call.resizer = None
+    if not settings.only and w.stride() == packed_strides(w.shape, False):
+        call.resizer = resizer_of(call, operation, arguments)
     return call
 
 
-def _torch_gives_channels_last(x: Tensor, w: Tensor, problem: Problem) -> bool:
-    """The layout of y, dx and dw depends on the backend that torch would pick, and compiled code relies on it.
-
-    So torch is asked, through the two functions that its fake tensors use.
-    """
+def _torchs_backend(x: Tensor, w: Tensor, problem: Problem) -> Any:
     padding = [before for before, _ in problem.padding]
     geometry = (problem.stride, padding, problem.dilation, problem.transposed, problem.output_padding, problem.groups)
     try:
-        backend = private.select_conv_backend(x, w, None, *geometry)
+        return private.select_conv_backend(x, w, None, *geometry)
     except RuntimeError as error:
         raise ArgumentError(f"torch refuses it: {error}") from None
+
+
+def _gives_channels_last(backend: Any, x: Tensor, w: Tensor) -> bool:
+    """The layout of y, dx and dw depends on torch's backend, and compiled code relies on it.
+
+    So torch is asked, through the two functions that its fake tensors use.
+    """
     if x.dim() == 3:
         # It computes a 1-D convolution as a 2-D one, of a contiguous input.
         x, w = x.contiguous().unsqueeze(2), w.unsqueeze(2)
     return bool(private.memory_format_of_backend(x, w, backend) != torch.contiguous_format)
 
 
-_FORWARD = Function(("x", "w"), ("y",), _bind, optional=("bias",), keyed=True, resizes=True)
-_FUSED = Function(("x", "w"), ("y",), _bind, optional=("bias", "residual"), keyed=True, resizes=True)
-_BACKWARD = Function(("dy", "x", "w"), ("dx", "dw", "db"), _bind, keyed=True, resizes=True)
+_FORWARD = Function(("x", "w"), ("y",), _bind, optional=("bias",), keyed=True)
+_FUSED = Function(("x", "w"), ("y",), _bind, optional=("bias", "residual"), keyed=True)
+_BACKWARD = Function(("dy", "x", "w"), ("dx", "dw", "db"), _bind, keyed=True)
 
 CONVOLUTION = Operator(
     "aten::convolution",

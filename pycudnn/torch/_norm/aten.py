@@ -21,7 +21,7 @@ from pycudnn._norm.binding import Layer, bound, problem_of
 from pycudnn._norm.problem import RUNNING, STATISTICS
 from pycudnn.errors import ArgumentError, ArgumentTypeError, NotSupportedError
 from pycudnn.torch import _override
-from pycudnn.torch._fallback import Refusal, attempt
+from pycudnn.torch._fallback import Refusal, attempt, deferred_at_new_size, may_defer
 from pycudnn.torch._override import Operator, Outcome, Tensor
 from pycudnn.torch._state import STATE, Flags, Settings
 
@@ -135,7 +135,7 @@ def _torchs_results(operator: str, named: Mapping[str, Tensor]) -> tuple[_Form |
 def _bind(arguments: Arguments) -> Call:
     _, layer = arguments.keywords
     try:
-        return bound(problem_of(arguments, layer), arguments)
+        return deferred_at_new_size(arguments) or bound(problem_of(arguments, layer), arguments, may_defer(arguments))
     except (ArgumentError, ArgumentTypeError, NotSupportedError) as error:
         return Refusal(error)
 

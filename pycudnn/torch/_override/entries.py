@@ -81,7 +81,7 @@ class _EntryOwner:
     """Owns an entry of the table, and keeps what the entry points into alive until no thread is using it."""
 
     def __init__(self, entry: _Entry, call: GpuCall | None, span: Span | None) -> None:
-        self.entry, self.call, self._pointed_into = entry, call, (call and call.demand, span)
+        self.entry, self.call, self._pointed_into = entry, call, (call and call.upgrade, span)
         self._forget = partial(native.require().pycudnn_forget, ctypes.byref(entry))
         native.require().pycudnn_keep(ctypes.byref(entry))
 
@@ -104,7 +104,7 @@ def keep(operator: Operator, miss: Miss, arguments: Sequence[Any], outcome: Outc
         slots = [operator.operands.get(each.name, "") for each in private.schema_of(operator.overload).arguments]
         entry.work = _work(call, slots, operator.results, outcome.result)
         _describe_writes(entry.work, call, slots, arguments, operator.advances_versions)
-        entry.due_ns = ctypes.addressof(demand.due_ns) if (demand := call.demand) else None
+        entry.due_ns = ctypes.addressof(upgrade.due_ns) if (upgrade := call.upgrade) else None
         if call.resizer and miss.unsized.length:
             batch, _, length = arguments[slots.index("x")].shape
             span = call.resizer.span_around(batch, length)
@@ -117,7 +117,7 @@ def keep(operator: Operator, miss: Miss, arguments: Sequence[Any], outcome: Outc
     if counter := operator.counter_for(outcome):
         entry.counter = ctypes.addressof(STATE.native_counts[counter])
     key = *entry.key.words[: entry.key.length], span and span[:3]
-    # A call that has an entry comes here under capture, for a review of its demand, or when memory ran out.
+    # A call that has an entry comes here under capture, for a review of its upgrade, or when memory ran out.
     if (owner := _entries.get(key)) is None or owner.call is not call or owner.entry.due_ns != entry.due_ns:
         _entries.put(key, _EntryOwner(entry, call, span))
 

@@ -17,7 +17,8 @@ class Outcome(NamedTuple):
 
     # It is a tensor, or a tuple unless the operator has just one result.
     result: Any = None
-    # The call that computed the result, if it did nothing else, so that C can repeat it.
+    # The call that computed the result, if it did nothing else, so that C can repeat it. Without a result, it is
+    # a deferred call, which counts as pycudnn's.
     call: Call | None = None
     # Whether every call with these forms, settings and flags goes the same way.
     repeats: bool = True
@@ -68,7 +69,7 @@ class Operator:
         """Returns the key of `stats()` that counts a call with this outcome, if one does."""
         if not self.is_counted:
             return None
-        return "pycudnn" if outcome.result is not None else "torch" if self.aten_name else None
+        return "pycudnn" if outcome.result is not None or outcome.call else "torch" if self.aten_name else None
 
     def run(
         self, settings: Settings, flags: Flags, fallback: Callable[..., Any], arguments: Sequence[Any]

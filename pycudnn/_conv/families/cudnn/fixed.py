@@ -10,6 +10,7 @@ from pycudnn._conv.families.cudnn.group_loop import GroupLoop
 from pycudnn._conv.task import Task
 from pycudnn._core.dtypes import accumulator
 from pycudnn._engine.candidate import Candidate
+from pycudnn._engine.family import Family
 from pycudnn._gpu.device import Device
 from pycudnn._gpu.launch.program import ALPHA, BETA, WORKSPACE, Program
 from pycudnn._gpu.launch.routines import FixedFunctionCall
@@ -101,3 +102,10 @@ class _Described:
         looped = self._loop.program(share, self._device)
         complete = rewrites.with_bias(looped, self._inner, self._device)
         return rewrites.through_copies(complete, self._outer, self._inner, self._device)
+
+
+# A fixed-function call takes the host five times as long as a graph engine's, and often runs the same kernel.
+# So it must win by more than the noise.
+FAMILY = Family("fixed", propose_fixed, handicap=1.05)
+# With one group, the loop is the fixed family again.
+LOOP_FAMILY = Family[Task]("loop", propose_loop, applies=lambda task, _: task.groups > 1, handicap=FAMILY.handicap)

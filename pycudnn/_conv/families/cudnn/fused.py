@@ -12,10 +12,11 @@ from pycudnn._conv.families import matmul
 from pycudnn._conv.families.cudnn import errata, graph, precision
 from pycudnn._conv.families.cudnn.task_graph import Step, TaskGraph, inner_task
 from pycudnn._conv.rewrites import reshaped, unfused
+from pycudnn._conv.rewrites.unfused import FUSED
 from pycudnn._conv.task import Task
 from pycudnn._core.dtypes import ITEMSIZE
 from pycudnn._core.operands import Operand
-from pycudnn._engine.candidate import FUSED, Candidate, Objection, Reason
+from pycudnn._engine.candidate import Candidate, Objection, Reason
 from pycudnn._gpu.device import Device
 from pycudnn._gpu.launch.elementwise import scaled_zero
 from pycudnn._gpu.launch.program import Program

@@ -11,8 +11,10 @@ from pycudnn._conv import rewrites
 from pycudnn._conv.families import matmul
 from pycudnn._conv.families.cudnn import errata, precision
 from pycudnn._conv.families.cudnn.task_graph import TaskGraph, inner_task
+from pycudnn._conv.rewrites import unfused
 from pycudnn._conv.task import Task
 from pycudnn._engine.candidate import Candidate, Reason
+from pycudnn._engine.family import Family
 from pycudnn._gpu.device import Device
 from pycudnn._gpu.launch.program import Program
 from pycudnn.errors import Error, NotSupportedError, OutOfMemoryError, UnavailableError
@@ -75,8 +77,12 @@ def _workspace_bytes(engine: cudnn.Engine, graph: TaskGraph) -> int:
         return 1  # Building the candidate will say what is wrong.
 
 
-def unlisted(name: str, task: Task, device: Device) -> Iterator[Candidate]:
-    """The engine and knobs that a name spells, as from another program's log."""
+def _rebuild(name: str, task: Task, device: Device) -> Iterable[Candidate]:
+    return unfused.propose(partial(_named_engine, name), task, device)
+
+
+def _named_engine(name: str, task: Task, device: Device) -> Iterator[Candidate]:
+    """Yields the engine with the knobs that a name gives, as one from another program's log does."""
     if not (engine := engine_of(name)):
         return
     try:
@@ -119,3 +125,6 @@ def _build(engine: cudnn.Engine, outer: Task, graph: TaskGraph) -> Program:
     # alpha and beta are fixed when a graph is built, but a call may bring any.
     complete = rewrites.with_scales(graph.program(engine), graph.task, graph.device)
     return rewrites.through_copies(complete, outer, graph.task, graph.device)
+
+
+FAMILY = Family("graph", propose, rebuild=_rebuild)

@@ -1,18 +1,27 @@
-"""The `depthwise` family: our own kernels, for groups with a single channel on one side."""
+"""The `depthwise` family has our own kernels for groups with a single channel on one side.
+
+Its variants, from the fastest to the one that is ready soonest:
+
+- A *specialised* kernel, tiled or banded, has the channels and the image size compiled in.
+- The tiled kernel for *any size* takes them at run time, so one serves every layer with the same filter.
+- The *general* kernel takes the filter at run time too. It also serves where no tiling fits.
+
+The first two can be *fused*: given a task with direction="backward", they make dx and dw from one reading of dy.
+A specialised kernel also has a *sliced* variant, which binding puts in to read a crop in place; see slices.py.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from enum import Enum, auto
 from functools import partial
 from itertools import chain, islice
 
-from pycudnn._conv.families import rankings
 from pycudnn._conv.families.depthwise import any_size, banded, choice, cost, general, space, tiled
 from pycudnn._conv.families.depthwise.banding import Banding
 from pycudnn._conv.families.depthwise.tiling import Tiling
 from pycudnn._conv.task import Task
 from pycudnn._engine.candidate import Candidate
+from pycudnn._engine.family import Family
 from pycudnn._gpu.device import Device, Limits
 from pycudnn.errors import NotSupportedError
 
@@ -21,34 +30,32 @@ ANY_SIZE = "depthwise:any_size"
 _Variant = Tiling | Banding
 
 
-class AnySize(Enum):
-    """Where the kernel for any size stands among the specialised ones."""
-
-    LAST = auto()
-    FIRST = auto()
-    ALONE = auto()
-
-
-def propose_fast(task: Task, device: Device, place: AnySize) -> Iterator[Candidate]:
+def propose(task: Task, device: Device) -> Iterator[Candidate]:
     _require_depthwise(task)
-    if place is not AnySize.LAST:
-        yield from _for_any_size(task, device)
-    # Two passes can stand in for a fused kernel, and beat one that is not specialised.
-    is_fused = task.direction == "backward"
-    if place is AnySize.LAST or (place is AnySize.FIRST and not is_fused):
-        yield from _specialised(task, device)
-    if place is AnySize.LAST and not is_fused:
+    yield from _specialised(task, device)
+    # Two specialised passes beat a fused kernel that is not specialised.
+    if task.direction != "backward":
         yield from _for_any_size(task, device)
 
 
-def specialization(task: Task) -> tuple[str, Task] | None:
-    """What the specialised kernels of a task depend on. None if it has none."""
-    return (rankings.fingerprint(), space.size_class(task)) if task.is_depthwise and space.can_be_tiled(task) else None
+def can_specialize(task: Task) -> bool:
+    return task.is_depthwise and space.can_be_tiled(task)
+
+
+def _unspecialized(task: Task, device: Device) -> Iterator[Candidate]:
+    _require_depthwise(task)
+    return _for_any_size(task, device)
 
 
 def _for_any_size(task: Task, device: Device) -> Iterator[Candidate]:
-    if tiling := any_size.tiling_for(task, device.limits):
-        yield Candidate(ANY_SIZE, partial(tiled.build, task, tiling, device), is_own_kernel=True, is_stand_in=True)
+    if task.is_depthwise and (tiling := any_size.tiling_for(task, device.limits)):
+        yield Candidate(ANY_SIZE, partial(tiled.build, task, tiling, device), is_own_kernel=True)
+
+
+def _baseline(task: Task, device: Device) -> Iterator[Candidate]:
+    """cuDNN is no use here, since its depthwise engines can take seconds to prepare for each size."""
+    if task.is_depthwise and task.direction != "backward":
+        yield from propose_general(task, device)
 
 
 def _specialised(task: Task, device: Device) -> Iterator[Candidate]:
@@ -61,9 +68,9 @@ def _specialised(task: Task, device: Device) -> Iterator[Candidate]:
     yield from (_candidate(each, task, device) for each in variants)
 
 
-def unlisted(name: str, task: Task, device: Device) -> Iterator[Candidate]:
+def _rebuild(name: str, task: Task, device: Device) -> Iterator[Candidate]:
     """The specialised kernel of that name, wherever it ranks. So a pin outlives a change of the cost models."""
-    if task.is_depthwise and name.startswith("depthwise:"):
+    if task.is_depthwise:
         limits = device.limits
         variants = chain[_Variant](banded.all_bandings(task, limits), choice.all_tilings(task, limits))
         named = (each for each in variants if f"depthwise:{each.name}" == name)
@@ -109,3 +116,8 @@ def propose_general(task: Task, device: Device) -> Iterator[Candidate]:
 def _require_depthwise(task: Task) -> None:
     if not task.is_depthwise:
         raise NotSupportedError(f"groups={task.groups} is not one group per input or output channel")
+
+
+FAMILY = Family("depthwise", propose, version=1, rebuild=_rebuild, generic=_for_any_size, baseline=_baseline)
+# This takes its place under specialize="never".
+UNSPECIALIZED = FAMILY.offering(_unspecialized)

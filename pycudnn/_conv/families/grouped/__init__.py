@@ -1,10 +1,10 @@
 """The `grouped` family: our own kernels for narrow groups, and for stems and heads, which are one such group."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
-from pycudnn._conv.families import matmul, rankings
+from pycudnn._conv.families import matmul
 from pycudnn._conv.families.grouped import choice, launch, space
 from pycudnn._conv.families.grouped.product import CHUNK, MOST_FOLDED
 from pycudnn._conv.families.grouped.tiling import Tiling
@@ -12,6 +12,7 @@ from pycudnn._conv.rewrites import patches, reshaped
 from pycudnn._conv.task import Task
 from pycudnn._core.dtypes import ITEMSIZE
 from pycudnn._engine.candidate import Candidate
+from pycudnn._engine.family import Family
 from pycudnn._gpu.device import Device, Limits
 from pycudnn._gpu.launch.program import Program
 from pycudnn.errors import NotSupportedError
@@ -45,12 +46,11 @@ def propose_if_it_wins(task: Task, device: Device) -> Iterator[Candidate]:
         yield from propose(task, device)
 
 
-def stand_ins(task: Task, device: Device) -> Iterator[Candidate]:
-    """The kernels that other sizes have loaded, with a box that is guessed."""
+def _propose_generic(task: Task, device: Device) -> Iterator[Candidate]:
+    """Yields the same kernels with a box that is guessed, which spares comparing boxes."""
     for product in space.products(task) if wins(task, device.limits) else ():
-        if found := launch.loaded.get((product, device)):
-            tiling, kernel = found
-            yield _candidate(tiling, partial(launch.build_stand_in, task, tiling, kernel, device))
+        for tiling in choice.ranked_tilings(product, device.limits):
+            yield _candidate(tiling, partial(launch.build_with_likely_box, task, tiling, device))
 
 
 def _candidate(tiling: Tiling, build: Callable[[], Program]) -> Candidate:
@@ -126,6 +126,4 @@ def wins(task: Task, limits: Limits) -> bool:
     return any(space.has_tilings(product, limits) for product in space.products(task))
 
 
-def specialization(task: Task, limits: Limits) -> Hashable | None:
-    """What its kernels depend on, where they win. That leaves out the sizes."""
-    return (rankings.fingerprint(), space.products(task)[0]) if wins(task, limits) else None
+FAMILY = Family("grouped", propose, version=1, applies=may_apply, generic=_propose_generic)

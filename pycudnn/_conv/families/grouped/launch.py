@@ -20,20 +20,24 @@ from pycudnn.errors import NotSupportedError
 
 _LINES = "sums of the filter's lines"
 
-# By product and device: the first that was built.
-loaded = Cache[tuple[Tiling, Kernel]](1024, "grouped kernels")
+# Every size of a layer has the same kernel, and writing out its source takes longer than laying out a box.
+_kernels = Cache[Kernel](1024, "grouped kernels")
 
 
 def build(task: Task, tiling: Tiling, device: Device) -> Program:
-    kernel = without_spills(tiling, task.bias, device)
-    loaded.get_or_build((tiling.product, device), lambda: (tiling, kernel))
+    kernel = _kernel(tiling, task.bias, device)
     _, boxing = choice.best_boxing(tiling, Sizes.of(task, tiling.product), kernel.registers, device.limits)
     return _in_one_wave(task, boxing, kernel, device)
 
 
-def build_stand_in(task: Task, tiling: Tiling, kernel: Kernel, device: Device) -> Program:
+def build_with_likely_box(task: Task, tiling: Tiling, device: Device) -> Program:
+    kernel = _kernel(tiling, task.bias, device)
     boxing = choice.likely_boxing(tiling, Sizes.of(task, tiling.product), kernel.registers, device.limits)
     return _in_one_wave(task, boxing, kernel, device)
+
+
+def _kernel(tiling: Tiling, bias: bool, device: Device) -> Kernel:
+    return _kernels.get_or_build((tiling, bias, device), lambda: without_spills(tiling, bias, device))
 
 
 def _in_one_wave(task: Task, boxing: Boxing | None, kernel: Kernel, device: Device) -> Program:

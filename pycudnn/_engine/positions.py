@@ -1,0 +1,26 @@
+"""Picks the positions at which a large output is compared with the reference."""
+
+import itertools
+import math
+
+import numpy as np
+
+from pycudnn._core.strides import Shape
+from pycudnn._engine.operation import Positions
+
+# The fewest and the most positions, and the products that they should take. By whether the sample is brief.
+_EFFORTS = {False: (256, 4096, 2**31), True: (64, 1024, 2**23)}
+
+
+def sample_positions(shape: Shape, w_shape: Shape, is_brief: bool = False) -> Positions:
+    """All if they are few. Else the corners of the first and last sample, many near borders, and others at random."""
+    sizes, (fewest, most, products) = (shape[0], *shape[2:]), _EFFORTS[is_brief]
+    count = int(np.clip(products // math.prod(w_shape), fewest, most))
+    if math.prod(sizes) <= count:
+        return np.indices(sizes).reshape(len(sizes), -1).T
+    rng = np.random.default_rng(0)
+    drawn = rng.integers(sizes, size=(count, len(sizes)))
+    inward = np.minimum(rng.geometric(0.5, drawn.shape) - 1, np.subtract(sizes, 1))
+    near_border = np.where(rng.random(drawn.shape) < 0.5, inward, np.subtract(sizes, 1) - inward)
+    corners = list(itertools.product(*((0, size - 1) for size in sizes)))
+    return np.unique(np.vstack([corners, np.where(rng.random(drawn.shape) < 0.3, near_border, drawn)]), axis=0)
