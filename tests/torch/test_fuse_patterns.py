@@ -288,3 +288,18 @@ def test_blocks_that_share_a_trace_each_have_their_own_weights(device):
         f"{n}.{name}" for n in "012" for name in ("depthwise", "project.0")
     ]
     assert_same(fused, model, x)
+
+
+@pytest.mark.quick_when(device="cuda")
+def test_norms_that_cannot_be_folded_and_doublings_are_fused_too(device):
+    before = nn.BatchNorm2d(8), nn.ReLU(), nn.Upsample(scale_factor=2), nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8)
+    model = prepared(nn.Sequential(*before, nn.GroupNorm(2, 8), nn.SiLU()), device)
+    fused = fuse(model, images(device))
+    assert fused.fusions == (("3", True, False, None),)
+    assert_same(fused, model, x := images(device, (3, 8, 5, 7)))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile, torch.no_grad():
+        fused(x)
+    names = [each.name for each in profile.events()]
+    assert not {"aten::batch_norm", "aten::group_norm", "aten::silu", "aten::upsample_nearest2d", "aten::flip"} & {
+        *names
+    }

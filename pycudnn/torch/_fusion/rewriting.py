@@ -15,7 +15,9 @@ from pycudnn.torch._graphs.calls import Node, call_of, is_dense, readers_of, val
 from pycudnn.torch._graphs.convolutions import Convolution, UnsupportedError, convolution_of, is_convolution
 from pycudnn.torch._graphs.epilogues import Epilogue, epilogue_after, next_step, replace
 from pycudnn.torch._graphs.memory import Memory
+from pycudnn.torch._graphs.norms import fuse_norms
 from pycudnn.torch._graphs.tidying import tidy
+from pycudnn.torch._graphs.upsampling import fold_upsampling
 
 
 class Outcome(NamedTuple):
@@ -39,11 +41,13 @@ class _Match(NamedTuple):
 def rewrite(graph: Any) -> list[Outcome]:
     """The graph then takes a first input more: for each outcome, the function that computes its layer."""
     tidy(graph)
+    fold_upsampling(graph)
     rewriter = _Rewriter(graph)
     nodes = list(filter(is_convolution, graph.nodes))
     # Of two convolutions that are added up, the later takes the sum.
     outcomes = [rewriter.plan(node) for node in reversed(nodes)][::-1]
     rewriter.apply(dict(zip(nodes, outcomes, strict=True)))
+    fuse_norms(graph)
     return outcomes
 
 
