@@ -113,14 +113,16 @@ def unroll(sequential: Any, name: str) -> Callable[..., Any]:
 
     Dynamo gives up on a whole loop for one graph break in it, and does not start a trace in torch's own modules.
     """
+    unique = f"sequential_{next(_numbers)}"
     lines = [
-        f"def {name}(self, input):",
+        f"def {unique}(self, input):",
         "    modules = [*self]",
         f"    if len(modules) != {len(sequential)}:",
         "        return Sequential.forward(self, input)",
         *(f"    input = modules[{at}](input)" for at in range(len(sequential))),
         "    return input",
     ]
-    names = {"__name__": __name__, "Sequential": torch.nn.Sequential}
-    exec(compile("\n".join(lines), f"{__file__}:{next(_numbers)}", "exec"), names)
-    return types.MethodType(names[name], sequential)
+    names: dict[str, Any] = {"__name__": __name__, "Sequential": torch.nn.Sequential}
+    exec(compile("\n".join(lines), f"{__file__}:{unique}", "exec"), names)
+    names[unique].__name__ = name
+    return types.MethodType(names[unique], sequential)
