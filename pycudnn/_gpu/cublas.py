@@ -131,8 +131,8 @@ def _layout(matrix: Matrix, batch: int) -> _Object:
 
 
 def new_handle() -> Resource:
-    """For the current device. It holds no stream, and threads may use it at once."""
-    return Resource(_function("Create"), _function("Destroy"))
+    """Makes a handle for the current device, which is never destroyed. Threads may use it at once."""
+    return Resource(_function("Create"), int)
 
 
 @cache
@@ -143,10 +143,11 @@ def version() -> tuple[int, int, int]:
 
 @cache
 def _function(name: str) -> Any:
-    """cublasLt<name>, raising on failure."""
+    """Returns the function cublasLt<name>, which raises on failure."""
     bound: Any = _library()[f"cublasLt{name}"]
     bound.argtypes = _FUNCTIONS[name]
-    bound.errcheck = partial(_check, name)
+    if "Destroy" not in name:  # A finaliser must run no Python code.
+        bound.errcheck = partial(_check, name)
     return bound
 
 

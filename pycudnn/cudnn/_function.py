@@ -29,7 +29,10 @@ def checked_function(name: str) -> Callable[..., Any]:
             checked = [*map(_checked, parameters, parameters.values(), arguments)]
         except (ArgumentError, ArgumentTypeError) as error:
             raise type(error)(f"{name}: {error}") from None
-        return getattr(library(), name)(*checked)
+        returned = getattr(library(), name)(*checked)
+        if "Destroy" in name and returned:
+            raise library().error(name, returned)
+        return returned
 
     function.__module__, function.__name__, function.__qualname__ = "pycudnn.cudnn.raw", name, name
     function.__doc__ = f"{result} {name}({', '.join(f'{c_type} {each}' for each, c_type in parameters.items())})"

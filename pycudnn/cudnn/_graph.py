@@ -1,7 +1,6 @@
 """`Graph`: operations that run as one, and the engines that cuDNN has for them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from itertools import chain
 
 from pycudnn._core import checks
@@ -99,6 +98,9 @@ def _distinct_engines(graph: DescribedGraph, fallbacks: bool) -> Iterator[Engine
 
 
 def _ranking(graph: DescribedGraph) -> Iterator[Engine]:
-    """There may be none, as for float64."""
-    with suppress(CudnnNotSupportedError, CudnnArgumentError):
+    """Yields the engines that the heuristic ranks. There may be none, as for float64."""
+    # Closing a generator inside a `with` statement would run Python code, where Ctrl-C is swallowed.
+    try:
         yield from listed_engines(graph, raw.CUDNN_HEUR_MODE_INSTANT)
+    except (CudnnNotSupportedError, CudnnArgumentError):
+        return

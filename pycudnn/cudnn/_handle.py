@@ -1,10 +1,13 @@
 """The cuDNN handle, and the fixed-function convolutions that run on it."""
 
 import contextlib
+import os
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_double, c_float, c_int, c_size_t
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from pycudnn._core import checks
@@ -79,6 +82,12 @@ def fixed_call(
     return FixedCall(function, pass_.order, tensors, conv._with_math(algorithm.math), algorithm, is_double)
 
 
+def _destroy_handle(process: int, address: int, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+    # A forked child inherits the Python object but not the CUDA context. At exit the driver may be gone already.
+    if not is_finalizing() and os.getpid() == process:
+        library().cudnnDestroy(address)
+
+
 class Handle(GpuResource):
     """A cuDNN handle on the current device. Threads may share one; their calls take turns."""
 
@@ -86,7 +95,7 @@ class Handle(GpuResource):
         cudnn, context = library(), current_context()
         try:
             with context.pushed() if context else contextlib.nullcontext():
-                super().__init__(cudnn.cudnnCreate, cudnn.cudnnDestroy)
+                super().__init__(cudnn.cudnnCreate, partial(_destroy_handle, os.getpid()))
         except CudnnError as error:
             if error.status not in _NOT_INITIALIZED:
                 raise

@@ -53,7 +53,8 @@ class Library:
         if name not in _FUNCTIONS:
             raise AttributeError(name)
         function = self._unchecked(name)
-        if _FUNCTIONS[name][0] == "cudnnStatus_t":
+        # A finaliser must run no Python code, and has nobody to report a failure to.
+        if _FUNCTIONS[name][0] == "cudnnStatus_t" and "Destroy" not in name:
             function.errcheck = self._check
         setattr(self, name, function)
         return function  # type: ignore[no-any-return]

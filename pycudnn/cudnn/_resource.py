@@ -1,10 +1,9 @@
 """Ownership of cuDNN's opaque objects."""
 
 import ctypes
-import os
-import sys
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any, NoReturn, Self
 
 from pycudnn._cuda import driver
@@ -16,16 +15,20 @@ from pycudnn.errors import ArgumentError, ArgumentTypeError
 class Resource:
     """The one owner of a cuDNN object. It takes charge before anything is configured, so nothing can leak."""
 
+    # Python swallows a Ctrl-C that arrives in a finaliser, and ctypes turns one into its own error while it converts an
+    # argument. So neither runs any Python code here. `int` is a C function that does nothing.
+    _destroy: Callable[[], object] = int
+    __del__ = property(attrgetter("_destroy"))
+
     def __init__(self, create: Callable[[Any], object], destroy: Callable[[int], object]) -> None:
-        pointer = ctypes.c_void_p()
-        create(ctypes.byref(pointer))
-        self._address = pointer.value or 0
-        self._destroy, self._process = destroy, os.getpid()
+        # ctypes passes this for the object. Without `argtypes`, it would cut an int to 32 bits.
+        self._as_parameter_ = ctypes.c_void_p()
+        create(ctypes.byref(self._as_parameter_))
+        self._destroy = partial(destroy, self._address)
 
     @property
-    def _as_parameter_(self) -> ctypes.c_void_p:
-        """What ctypes passes for this object. Without `argtypes`, it would cut an int to 32 bits."""
-        return ctypes.c_void_p(self._address)
+    def _address(self) -> int:
+        return self._as_parameter_.value or 0
 
     def _require_open(self, name: str) -> None:
         if not self._address:
@@ -35,16 +38,8 @@ class Resource:
         """Frees the object now, without waiting for the garbage collector. May be called again."""
         # Of several threads, only one gets it.
         if destroy := vars(self).pop("_destroy", None):
-            address, self._address = self._address, 0
-            # A forked child inherits the Python object but not the CUDA context.
-            if os.getpid() == self._process:
-                destroy(address)
-
-    # Not weakref.finalize: a plan keeps a dozen descriptors, and its four objects for each slow every collection.
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        # At exit the driver may be gone already, and the process frees everything anyway.
-        if not is_finalizing():
-            Resource.close(self)
+            self._as_parameter_ = ctypes.c_void_p()
+            destroy()
 
     def __enter__(self) -> Self:
         return self
@@ -70,8 +65,8 @@ class GpuResource(Resource):
         """From now on it is destroyed in that context, without harm to any capture, and before `needed` is dropped."""
         if context is not None and self._context is None:
             self._context, self._share = context, _Share()
-            context.release_with(self._share, partial(_destroy_before, self._destroy, self._address, [*needed]))
-            self._destroy = lambda _: None
+            context.release_with(self._share, partial(_destroy_before, self._destroy, [*needed]))
+            self._destroy = int
 
     def _share_with_graph(self, stream: int) -> None:
         """Lets the graph keep it alive, if the stream is being captured."""
@@ -84,8 +79,8 @@ class GpuResource(Resource):
         self._share = None
 
 
-def _destroy_before(destroy: Callable[[int], object], address: int, needed: list[object]) -> None:
-    destroy(address)
+def _destroy_before(destroy: Callable[[], object], needed: list[object]) -> None:
+    destroy()
     needed.clear()
 
 

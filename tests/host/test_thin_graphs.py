@@ -1,6 +1,7 @@
 """The graph API of the thin layer, with the real cuDNN planning for a described H100."""
 
 import copy
+import ctypes
 import re
 import threading
 from unittest import mock
@@ -130,7 +131,7 @@ def test_run_checks_its_arguments_and_gives_each_tensor_its_address(target):
     graph, named = fused_layer(residual=True)
     plan, executed = cudnn.Plan(precompiled(graph, target)), []
     plan.workspace_bytes, plan._target = 64, cudnn.Handle.__new__(cudnn.Handle)
-    vars(plan._target).update(_address=1, _lock=threading.Lock())
+    vars(plan._target).update(_as_parameter_=ctypes.c_void_p(1), _lock=threading.Lock())
     pointers = {each: 256 * number for number, each in enumerate(reversed(named.values()), 1)}
     good = {"pointers": pointers, "workspace": (4096, 64), "stream": 5}
 

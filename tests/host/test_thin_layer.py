@@ -146,6 +146,6 @@ def test_a_library_that_cannot_be_used_is_named(tmp_path, source, message):
 def test_a_descriptor_reaches_a_function_without_argtypes_whole():
     descriptor, printed = TensorDescriptor((1, 2, 3), (6, 3, 1), "float32"), ctypes.create_string_buffer(32)
     descriptor.close()
-    descriptor._address = 0x7F12_3456_7890
+    descriptor._as_parameter_.value = 0x7F12_3456_7890
     ctypes.CDLL(None).sprintf(printed, b"%p", descriptor)
     assert printed.value == b"0x7f1234567890"

@@ -1,6 +1,12 @@
 """What a call runs while its kernels are not ready, on the described H100. The tests play builder and compiler."""
 
+import random
+import signal
+import sys
+import time
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice, product
 from types import SimpleNamespace
 
 import pytest
@@ -18,6 +24,7 @@ from pycudnn._norm.problem import NormProblem
 
 DEPTHWISE = Problem((2, 8, 9, 10), (8, 1, 3, 3), dtype="float32", padding=1, groups=8)
 GROUPED = Problem((2, 16, 9, 10), (16, 8, 3, 3), dtype="bfloat16", layout="channels_last", groups=2)
+DENSE = Problem((2, 64, 9, 10), (64, 64, 3, 3), dtype="bfloat16")
 NORM = Norm(NormProblem(("x", "y", "mean", "inv_std"), (64, 32, 200, 200), *["float32"] * 4))
 
 
@@ -105,7 +112,7 @@ def test_both_gradients_are_built_by_one_job(world):
 
 
 def test_a_dense_layer_waits_for_no_build(world):
-    call = Caller(Problem((2, 64, 9, 10), (64, 64, 3, 3), dtype="bfloat16"), may_defer=True)
+    call = Caller(DENSE, may_defer=True)
     assert (call.runs, call.upgrade, BUILDER.unfinished()) == ("graph:engine", None, [])
 
 
@@ -153,3 +160,28 @@ def test_kernels_that_were_built_ahead_are_ready_at_the_first_call(world):
     assert (len(BUILDER.unfinished()), world.compiled) == (2, [])
     world.build()
     assert [Caller(each, may_defer=True).upgrade for each in operations] == [None] * 3
+
+
+@pytest.mark.parametrize("problem", [DEPTHWISE, GROUPED, DENSE], ids=["depthwise", "grouped", "dense"])
+def test_ctrl_c_at_any_moment_of_a_new_size_arrives_as_it_is(world, monkeypatch, problem):
+    swallowed, rng = [], random.Random(0)
+    monkeypatch.setattr(sys, "unraisablehook", lambda error: swallowed.append((error.exc_type, error.object)))
+    sizes = (replace(problem, x_shape=(*problem.x_shape[:2], *sides)) for sides in product(range(5, 300), repeat=2))
+    Caller(problem)
+    world.build()
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for _ in range(150):
+            batch = list(islice(sizes, 20))
+            with suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 3e-3))
+                for each in batch:
+                    Caller(each)
+                time.sleep(0.1)
+                pytest.fail(f"the interrupt was lost in {swallowed}")
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    call = Caller(problem)
+    pycudnn.wait_for_builds()
+    assert (call() == Caller(problem, specialize="now").runs, call.upgrade) == (True, None)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -52,14 +51,21 @@ def propose(task: Task, device: Device, with_matmul: bool = False) -> Iterator[C
         workspace_bytes = _workspace_bytes(engine, graph)
         may_sum_narrowly = precision.may_sum_narrowly(engine, graph.task, workspace_bytes)
         if with_matmul and (may_sum_narrowly or matmul.fuses_bias(task)):
-            with suppress(NotSupportedError, UnavailableError):
-                yield from matmul.propose(task, device, splits=[workspace_bytes > 0])
+            yield from _products(task, device, may_split=workspace_bytes > 0)
         if may_sum_narrowly:
             # That spares an untimed first call its verification.
             postponed.append(replace(candidate, suspect=True))
         else:
             yield candidate
     yield from postponed
+
+
+def _products(task: Task, device: Device, may_split: bool) -> Iterator[Candidate]:
+    """Yields the candidates of `matmul`, if it has any."""
+    try:
+        yield from matmul.propose(task, device, splits=[may_split])
+    except (NotSupportedError, UnavailableError):
+        return
 
 
 def _engines(graph: TaskGraph) -> Iterator[cudnn.Engine]:
