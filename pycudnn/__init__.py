@@ -1,4 +1,7 @@
-"""GPU convolution for framework authors. Importing this loads no CUDA library and no array library but NumPy."""
+"""pycudnn is GPU convolution for framework authors.
+
+Importing it loads no CUDA library, nor any array library but NumPy.
+"""
 
 import importlib
 from types import ModuleType

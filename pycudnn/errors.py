@@ -16,7 +16,7 @@ __all__ = [
 
 
 class Error(Exception):
-    """Base of pycudnn's exceptions."""
+    """This is the base of pycudnn's exceptions."""
 
 
 class ArgumentError(Error, ValueError):

@@ -1,4 +1,4 @@
-"""Convolution and its gradients as functions of arrays.
+"""Offers convolution and its gradients as functions of arrays.
 
 All of them take these keywords:
 
@@ -45,7 +45,7 @@ _ALL = (True, True, True)
 
 
 class DoubleGradients(NamedTuple):
-    """None where a gradient was not needed, or no term contributes to it."""
+    """A gradient is None where it was not needed, or where no term contributes to it."""
 
     ddy: Any
     dx: Any
@@ -70,7 +70,7 @@ def conv(
     stream: Any = None,
     options: Options | None = None,
 ) -> Any:
-    """The cross-correlation of x (N, C, ...) with w (K, C/groups, ...), plus bias (K,)."""
+    """Returns the cross-correlation of x (N, C, ...) with w (K, C/groups, ...), plus bias (K,)."""
     keywords = ("forward", stride, padding, dilation, groups, activation, negative_slope)
     options = DEFAULT_OPTIONS if options is None else checked_options(options)
     _FORWARD.invoke(arrays := [x, w, bias, residual, out], keywords, alpha, beta, stream, options)
@@ -96,7 +96,7 @@ def conv_transpose(
     stream: Any = None,
     options: Options | None = None,
 ) -> Any:
-    """The transposed convolution of x (N, C, ...) with w (C, K/groups, ...), plus bias (K,)."""
+    """Returns the transposed convolution of x (N, C, ...) with w (C, K/groups, ...), plus bias (K,)."""
     keywords = ("forward", stride, padding, dilation, groups, True, output_padding, activation, negative_slope)
     _FORWARD.invoke(arrays := [x, w, bias, residual, out], keywords, alpha, beta, stream, checked_options(options))
     return arrays[-1]
@@ -119,7 +119,7 @@ def conv_backward_data(
     stream: Any = None,
     options: Options | None = None,
 ) -> Any:
-    """The gradient with respect to x."""
+    """Returns the gradient with respect to x."""
     keywords = ("backward_data", stride, padding, dilation, groups, transposed, output_padding, x_shape)
     _BACKWARD_DATA.invoke(arrays := [dy, w, out], keywords, alpha, beta, stream, checked_options(options))
     return arrays[-1]
@@ -142,7 +142,7 @@ def conv_backward_filter(
     stream: Any = None,
     options: Options | None = None,
 ) -> Any:
-    """The gradient with respect to w. For 16-bit operands, `out` may be float32."""
+    """Returns the gradient with respect to w. For 16-bit operands, `out` may be float32."""
     keywords = ("backward_filter", stride, padding, dilation, groups, transposed, output_padding, w_shape)
     _BACKWARD_FILTER.invoke(arrays := [x, dy, out], keywords, alpha, beta, stream, checked_options(options))
     return arrays[-1]
@@ -157,7 +157,7 @@ def conv_backward_bias(
     stream: Any = None,
     options: Options | None = None,
 ) -> Any:
-    """The gradient with respect to the bias. For a 16-bit dy, `out` may be float32."""
+    """Returns the gradient with respect to the bias. For a 16-bit dy, `out` may be float32."""
     _BACKWARD_BIAS.invoke(arrays := [dy, out], ("backward_bias",), alpha, beta, stream, checked_options(options))
     return arrays[-1]
 
@@ -180,7 +180,7 @@ def conv_backward(
     stream: Any = None,
     options: Options | None = None,
 ) -> Gradients:
-    """Those of (dx, dw, db) that `need` asks for. `out` is a triple, with None for any to be allocated."""
+    """Returns those of (dx, dw, db) that `need` asks for. `out` is a triple, with None for any to be allocated."""
     keywords = ("backward", stride, padding, dilation, groups, transposed, output_padding, need)
     arrays = [dy, x, w, *triple_of_outputs(out, need)]
     if need is not _ALL and not any(checks.triple_of_flags("need", need)):
@@ -210,7 +210,7 @@ def conv_double_backward(
     stream: Any = None,
     options: Options | None = None,
 ) -> DoubleGradients:
-    """The gradients with respect to the dy, x and w of `conv_backward`, given those with respect to its results.
+    """Returns the gradients with respect to the dy, x and w of `conv_backward`, given those of its results.
 
         ddy = conv(ddx, w) + conv(x, ddw) + ddb
         dx = conv_backward_data(dy, ddw)

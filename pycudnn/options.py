@@ -1,4 +1,4 @@
-"""`Options`: how an algorithm is chosen and what it may do."""
+"""`Options` say how an algorithm is chosen and what it may do."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -23,7 +23,7 @@ _named_stores = Cache[Path](16, "store folders")
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """How an algorithm is chosen and what it may do.
+    """Says how an algorithm is chosen and what it may do.
 
     Args:
         search: what happens if the store has no result: "heuristic" takes an untimed first choice,

@@ -1,4 +1,4 @@
-"""`search` and `Plan`: the choice of algorithm, seen and kept."""
+"""`search` shows the choice of algorithm, and a `Plan` keeps it."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ DESCRIBED_H100 = "described-h100"
 
 
 class Gradients(NamedTuple):
-    """None where a gradient was not needed."""
+    """A gradient is None where it was not needed."""
 
     dx: Any
     dw: Any
@@ -38,7 +38,7 @@ class Gradients(NamedTuple):
 
 
 def search(problem: Problem, options: Options | None = None, *, device: Any = None) -> list[SearchResult]:
-    """Every candidate for a problem, best first, and then those that cannot be used, each with its reason.
+    """Returns every candidate for a problem, best first, and then those that cannot be used, each with its reason.
 
     They come from the store, else are timed if the search is exhaustive, else come in the heuristic order. `device` is
     a GPU's index, None for the current one, or "described-h100", which needs no GPU and times nothing.
@@ -48,7 +48,7 @@ def search(problem: Problem, options: Options | None = None, *, device: Any = No
 
 
 def ranking(problem: Problem, options: Options | None, device: Any) -> _search.Ranking:
-    """What `search` finds, and its winner."""
+    """Returns what `search` finds, and its winner."""
     operation, options = _operation(problem), checked_options(options)
     if isinstance(device, str) and device == DESCRIBED_H100:
         return _search.search(operation, options, described_h100(), None)
@@ -57,14 +57,14 @@ def ranking(problem: Problem, options: Options | None, device: Any) -> _search.R
 
 
 def copy_time_us(problem: Problem, device: Any = None) -> float:
-    """How long the GPU takes just to move the problem's bytes."""
+    """Returns how long the GPU takes just to move the problem's bytes."""
     target = _gpu_named(device)
     with target.current():
         return _search.copy_time(Convolution(problem), _own_testbed(target, DEFAULT_OPTIONS))
 
 
 class Plan:
-    """A problem with its algorithm chosen and compiled.
+    """A plan is a problem with its algorithm chosen and compiled.
 
     Call it with (x, w[, bias][, residual]), (dy, w), (x, dy) or (dy, x, w), by direction; the residual may also be a
     keyword. The operands must match the problem exactly; nothing is copied for them. Threads may share a plan. Given
@@ -87,7 +87,7 @@ class Plan:
 
     @property
     def algorithm(self) -> str:
-        """The chosen candidate's name."""
+        """Returns the chosen candidate's name."""
         return self._choice.name
 
     @property
@@ -157,7 +157,7 @@ def _operation(problem: Any) -> Convolution:
 
 
 def _gpu_named(device: Any) -> Gpu:
-    """An index, or whatever prints as "cuda" or "cuda:1", as torch's devices do."""
+    """Takes an index, or whatever prints as "cuda" or "cuda:1", as torch's devices do."""
     kind, _, index = str(device).partition(":")
     if kind == "cuda" and (index.isdecimal() or not index):
         return gpu(int(index) if index else None)
@@ -169,7 +169,7 @@ def _own_testbed(target: Gpu, options: Options) -> _search.Testbed:
 
 
 class CacheInfo(NamedTuple):
-    """How many entries each cache holds, and how much device memory the workspace cache does."""
+    """Says how many entries each cache holds, and how much device memory the workspace cache does."""
 
     calls: int
     plans: int

@@ -1,4 +1,4 @@
-"""`Problem`: one pass of one convolution, as a validated value."""
+"""A `Problem` is one pass of one convolution, as a validated value."""
 
 import math
 from collections.abc import Sequence
@@ -140,11 +140,11 @@ class Problem:
 
     @property
     def _reach(self) -> Shape:
-        """How many input positions the dilated filter spans, per axis."""
+        """Returns how many input positions the dilated filter spans, per axis."""
         return tuple(d * (k - 1) + 1 for k, d in zip(self.w_shape[2:], self.dilation, strict=True))
 
     def _check_epilogue(self) -> None:
-        """A gradient that ignored the activation would be wrong."""
+        """Refuses an epilogue that does not fit. A gradient that ignored the activation would be wrong."""
         for name, value in (("activation", self.activation), ("residual", self.residual)):
             if value and self.direction != "forward":
                 raise ArgumentError(f"{name}={value!r} needs direction='forward', not {self.direction!r}")
@@ -221,7 +221,7 @@ class Problem:
 
 
 def arguments_of(problem: Problem) -> dict[str, Any]:
-    """What `Problem(**arguments)` makes the same problem from. Stores and reports name only an epilogue in use."""
+    """Returns what `Problem(**arguments)` makes the same problem from. It names an epilogue only if there is one."""
     arguments = {each.name: getattr(problem, each.name) for each in fields(problem) if each.init}
     if problem.activation != "leaky_relu":
         del arguments["negative_slope"]
@@ -229,7 +229,7 @@ def arguments_of(problem: Problem) -> dict[str, Any]:
 
 
 def variant_of(problem: Problem, **changes: Any) -> Problem:
-    """`dataclasses.replace` without the checks, which take long. For valid values that bear on no shape."""
+    """Works like `dataclasses.replace` without the slow checks. It is for valid values that bear on no shape."""
     variant, values = object.__new__(Problem), vars(problem) | changes
     vars(variant).update(values, _w_channels_last=(values["w_layout"] or values["layout"]) == "channels_last")
     return variant

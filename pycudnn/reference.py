@@ -1,4 +1,4 @@
-"""Convolution in plain NumPy, accumulated and returned in float64.
+"""Computes convolution in plain NumPy, accumulated and returned in float64.
 
 This is the oracle for the tests and the implementation behind `pycudnn.conv` for arrays in host memory.
 It shares nothing with the GPU paths but argument checking. Operands may have any real dtype.
@@ -34,7 +34,7 @@ def conv(
     negative_slope: float = NEGATIVE_SLOPE,
     residual: ArrayLike | None = None,
 ) -> _Array:
-    """The cross-correlation of x (N, C, ...) with w (K, C/groups, ...), plus bias and residual, activated."""
+    """Returns the cross-correlation of x (N, C, ...) with w (K, C/groups, ...), plus bias and residual, activated."""
     x, w = _as_float64("x", x), _as_float64("w", w)
     problem = _problem(x.shape, w.shape, stride, padding, dilation, groups, False, 0)
     return _epilogue(_gather(x, w, problem, problem.y_shape), bias, residual, activation, negative_slope)
@@ -54,7 +54,7 @@ def conv_transpose(
     negative_slope: float = NEGATIVE_SLOPE,
     residual: ArrayLike | None = None,
 ) -> _Array:
-    """The transposed convolution of x (N, C, ...) with w (C, K/groups, ...), plus bias and residual, activated."""
+    """Returns the transposed convolution of x (N, C, ...) with w (C, K/groups, ...), with the epilogue of `conv`."""
     x, w = _as_float64("x", x), _as_float64("w", w)
     problem = _problem(x.shape, w.shape, stride, padding, dilation, groups, True, output_padding)
     return _epilogue(_scatter(x, w, problem, problem.y_shape), bias, residual, activation, negative_slope)
@@ -72,7 +72,7 @@ def conv_backward_data(
     transposed: bool = False,
     output_padding: PerAxis = 0,
 ) -> _Array:
-    """The gradient with respect to x."""
+    """Returns the gradient with respect to x."""
     dy, w = _as_float64("dy", dy), _as_float64("w", w)
     problem = _problem(x_shape, w.shape, stride, padding, dilation, groups, transposed, output_padding)
     _check_shape("dy", dy, problem.y_shape)
@@ -91,7 +91,7 @@ def conv_backward_filter(
     transposed: bool = False,
     output_padding: PerAxis = 0,
 ) -> _Array:
-    """The gradient with respect to w."""
+    """Returns the gradient with respect to w."""
     x, dy = _as_float64("x", x), _as_float64("dy", dy)
     problem = _problem(x.shape, w_shape, stride, padding, dilation, groups, transposed, output_padding)
     _check_shape("dy", dy, problem.y_shape)
@@ -104,7 +104,7 @@ def conv_backward_filter(
 
 
 def conv_backward_bias(dy: ArrayLike) -> _Array:
-    """The gradient with respect to the bias: dy summed over all axes but the channels."""
+    """Returns the gradient with respect to the bias: dy summed over all axes but the channels."""
     dy = _as_float64("dy", dy)
     if not 3 <= dy.ndim <= 5:
         raise ArgumentError(f"dy.shape={dy.shape} must be N, K and then one to three spatial axes")
@@ -132,7 +132,7 @@ def _scatter(features: _Array, w: _Array, problem: Problem, shape: Shape) -> _Ar
 
 
 def _taps(problem: Problem, image: Shape, features: Shape) -> Iterator[tuple[_Index, _Index, _Index]]:
-    """For each filter tap that meets the image: its index, and the slices of both tensors that it links."""
+    """Yields, for each filter tap that meets the image, its index and the slices of both tensors that it links."""
     if image[0] == 0:
         return
     for tap in np.ndindex(problem.w_shape[2:]):
@@ -151,7 +151,7 @@ def _taps(problem: Problem, image: Shape, features: Shape) -> Iterator[tuple[_In
 
 
 def _by_group(tensor: _Array, groups: int) -> _Array:
-    """(N, C, *spatial) as (groups, C/groups, positions)."""
+    """Reshapes (N, C, *spatial) to (groups, C/groups, positions)."""
     return tensor.swapaxes(0, 1).reshape(groups, tensor.shape[1] // groups, -1)
 
 

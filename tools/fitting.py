@@ -21,13 +21,13 @@ class Timings:
     def __init__(self, model: Any, cases: Sequence[Sequence[Timing]]) -> None:
         work, schedule, us = zip(*(timing for case in cases for timing in case), strict=True)
         self._model, self._measured = model, np.log(np.array(us) * CYCLES_PER_US)
-        self._demand = model.Work(*np.array(work, float).T), model.Schedule(*np.array(schedule, float).T)
+        self._work = model.Work(*np.array(work, float).T), model.Schedule(*np.array(schedule, float).T)
         self._case_of = np.repeat(range(len(cases)), [len(case) for case in cases])
         self._ends = np.cumsum([len(case) for case in cases])[:-1]
         self._excess = np.concatenate([each - each.min() for each in np.split(self._measured, self._ends)])
 
     def _predicted(self, weights: Any) -> Any:
-        return np.log(self._model.cycles(*self._demand, self._model.Weights(*weights)))
+        return np.log(self._model.cycles(*self._work, self._model.Weights(*weights)))
 
     def regrets(self, weights: Any) -> list[float]:
         """For each case, the time of the model's pick over that of the fastest variant."""

@@ -73,14 +73,14 @@ class Tunable(Protocol):
     def predictions(self, task: Task, rng: random.Random) -> dict[Any, float]:
         """For all variants, or for many at random."""
 
-    def variant_of(self, task: Task, spelled: list[Any]) -> Any: ...
+    def variant_of(self, task: Task, parameters: list[Any]) -> Any: ...
 
     def compiled(self, task: Task, variant: Any, device: Device) -> Kernel: ...
 
     def programs(self, task: Task, variant: Any, device: Device) -> dict[int, Program]:
         """By partitions: the grids that it may get."""
 
-    def demand(self, task: Task, variant: Any, registers: int, partitions: int) -> tuple[Any, Any]: ...
+    def cost_terms(self, task: Task, variant: Any, registers: int, partitions: int) -> tuple[Any, Any]: ...
 
 
 @dataclass
@@ -89,7 +89,7 @@ class Depthwise:
     cost: Any
     ranked: Callable[[Task, Limits], Sequence[Any]]
     some_variants: Callable[[Task, random.Random], Iterable[Any]]
-    from_spelling: Callable[[Task, list[Any]], Any]
+    from_parameters: Callable[[Task, list[Any]], Any]
 
     @property
     def weights(self) -> Mapping[str, Any]:
@@ -105,8 +105,8 @@ class Depthwise:
         variants = self.some_variants(space.size_class(task), rng)
         return {each: self.cost.best_grid(each, task, LIMITS, each.resident_blocks(LIMITS))[0] for each in variants}
 
-    def variant_of(self, task: Task, spelled: list[Any]) -> Any:
-        return self.from_spelling(space.size_class(task), spelled)
+    def variant_of(self, task: Task, parameters: list[Any]) -> Any:
+        return self.from_parameters(space.size_class(task), parameters)
 
     def compiled(self, task: Task, variant: Any, device: Device) -> Kernel:
         return without_spills(variant, task.bias, device)
@@ -117,9 +117,9 @@ class Depthwise:
         grids = self.cost.grids(variant, variant.items(task), device.limits, resident)
         return {partitions: self.launch.build(task, variant, device, partitions) for partitions in grids}
 
-    def demand(self, task: Task, variant: Any, registers: int, partitions: int) -> tuple[Any, Any]:
+    def cost_terms(self, task: Task, variant: Any, registers: int, partitions: int) -> tuple[Any, Any]:
         resident = LIMITS.resident_blocks(variant.threads, registers, variant.shared_bytes)
-        work, schedule = self.cost.demand(variant, task, LIMITS, resident, partitions)
+        work, schedule = self.cost.cost_terms(variant, task, LIMITS, resident, partitions)
         return work, schedule
 
 
@@ -149,8 +149,8 @@ class Grouped:
                 )
         return found
 
-    def variant_of(self, task: Task, spelled: list[Any]) -> Any:
-        product, (tiling, box) = grouped_space.products(task)[0], spelled
+    def variant_of(self, task: Task, parameters: list[Any]) -> Any:
+        product, (tiling, box) = grouped_space.products(task)[0], parameters
         return Boxing(GroupedTiling.of(product, tiling), Sizes.of(task, product), tuple(box))
 
     def compiled(self, task: Task, variant: Any, device: Device) -> Kernel:
@@ -164,8 +164,8 @@ class Grouped:
         }
         return {partitions: program_of(task, variant, kernel, partitions, device) for partitions in grids}
 
-    def demand(self, task: Task, variant: Any, registers: int, partitions: int) -> tuple[Any, Any]:
-        return grouped_cost.demand(variant, LIMITS, variant.resident_blocks(registers, LIMITS), partitions)
+    def cost_terms(self, task: Task, variant: Any, registers: int, partitions: int) -> tuple[Any, Any]:
+        return grouped_cost.cost_terms(variant, LIMITS, variant.resident_blocks(registers, LIMITS), partitions)
 
 
 def draw(name: str, case: layers.Case, count: int, seed: int) -> list[Sample]:
@@ -182,7 +182,7 @@ def draw(name: str, case: layers.Case, count: int, seed: int) -> list[Sample]:
     for variant in list(dict.fromkeys([*favourites, *others]))[:count]:
         with suppress(pycudnn.NotSupportedError):
             registers = kernel.compiled(task, variant, described_h100()).registers
-            samples.append({**shared, "variant": variant.spelling, "registers": registers})
+            samples.append({**shared, "variant": variant.parameters, "registers": registers})
     return samples
 
 
@@ -197,8 +197,8 @@ def _some_bandings(task: Task, _: random.Random) -> Iterable[Banding]:
     return bandings(task, LIMITS)
 
 
-def _banding_of(task: Task, spelled: list[Any]) -> Banding:
-    return Banding(task, *spelled)
+def _banding_of(task: Task, parameters: list[Any]) -> Banding:
+    return Banding(task, *parameters)
 
 
 KERNELS: dict[str, Tunable] = {
@@ -231,7 +231,7 @@ def fit(kernel: Tunable, samples: list[Sample]) -> None:
         variant = kernel.variant_of(task, sample["variant"])
         of_layer = layers_by_set[kernel.set_of(task)].setdefault(layers.layer_name(problem), defaultdict(list))
         of_layer[sample["file"] + sample["case"]] += [
-            (*kernel.demand(task, variant, sample["registers"], count), us) for count, us in sample["times"]
+            (*kernel.cost_terms(task, variant, sample["registers"], count), us) for count, us in sample["times"]
         ]
     columns = [
         fitted_weights(kernel.cost, name, weights, [list(each.values()) for each in layers_by_set[name].values()])

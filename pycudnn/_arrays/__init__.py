@@ -1,1 +1,1 @@
-"""Foreign arrays in, results out."""
+"""Reads the arrays of other libraries, and allocates results in them."""

@@ -1,4 +1,4 @@
-"""CuPy arrays. Imported only once one has been seen."""
+"""Adapts CuPy arrays. It is imported only once one has been seen."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager

@@ -1,10 +1,10 @@
-"""DLPack capsules, read and written with ctypes."""
+"""Reads and writes DLPack capsules with ctypes."""
 
 import ctypes
 from ctypes import POINTER, Structure, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from pycudnn._core.dtypes import ALL, spelled
+from pycudnn._core.dtypes import ALL, listed
 from pycudnn._core.operands import Strided
 from pycudnn._core.strides import packed_strides
 from pycudnn.errors import ArgumentError, ArgumentTypeError
@@ -56,7 +56,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p
 
 
 def _contents(capsule: Any) -> tuple[_Tensor, int]:
-    """The tensor and its flags. A producer may return either kind of capsule, whichever was asked for."""
+    """Returns the tensor and its flags. A producer may return either kind of capsule, whichever was asked for."""
     name = _capsule_name(capsule)
     if name == b"dltensor":
         return _Tensor.from_address(_capsule_pointer(capsule, name)), 0
@@ -76,7 +76,10 @@ def device_of(name: str, array: Any) -> int | None:
 
 
 def borrow(name: str, array: Any, stream: int) -> tuple[int, Strided, Any]:
-    """The address, the description and the capsule, which keeps the memory alive. `stream` waits for the data."""
+    """Returns the address, the description and the capsule, which keeps the memory alive.
+
+    `stream` waits for the data.
+    """
     try:
         device = device_of(name, array)
         ordering = {} if device is None else {"stream": int(stream) or LEGACY_STREAM}
@@ -90,7 +93,7 @@ def borrow(name: str, array: Any, stream: int) -> tuple[int, Strided, Any]:
     dtype = next((known for known, code in _DTYPES.items() if code == (tensor.code, tensor.bits)), None)
     if dtype is None or tensor.lanes != 1:
         raise ArgumentTypeError(
-            f"{name}.dtype={getattr(array, 'dtype', (tensor.code, tensor.bits))} must be {spelled(ALL)}"
+            f"{name}.dtype={getattr(array, 'dtype', (tensor.code, tensor.bits))} must be {listed(ALL)}"
         )
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else packed_strides(shape, False)

@@ -29,7 +29,7 @@ KINDS: dict[type, Kind] = {np.ndarray: NumpyKind(np.ndarray), View: _RAW}
 
 
 def direct_kind(array: Any) -> Kind | None:
-    """Never imports a library: if the caller has not, this cannot be one of its arrays."""
+    """Returns the array's kind, if its library has one. It imports no library that the caller has not."""
     if (kind := KINDS.get(type(array))) is not None:
         return kind
     for module, class_name in (("torch", "Tensor"), ("cupy", "ndarray"), ("numpy", "ndarray"), ("pycudnn", "View")):
@@ -135,7 +135,7 @@ def _waited_on_behalf_of_jax(target: Gpu, stream: int) -> bool:
 
 
 def _borrow_without_stream(name: str, array: Any) -> Borrowed | None:
-    """None for an array that DLPack must export, which needs to know the stream."""
+    """Returns None for an array that DLPack must export, since that needs to know the stream."""
     if kind := direct_kind(array):
         strided = kind.describe(name, array)
         has_stream = strided.device is not None and kind.has_streams

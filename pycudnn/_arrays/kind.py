@@ -1,4 +1,4 @@
-"""`Kind`: what pycudnn needs to know about one array library."""
+"""A `Kind` has what pycudnn needs to know about one array library."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -33,10 +33,10 @@ class Kind(ABC):
 
     @abstractmethod
     def form(self, array: Any) -> Form:
-        """Equal for arrays that differ in nothing but their address."""
+        """Returns a key that is equal for arrays that differ in nothing but their address."""
 
     def read(self, arrays: list[Any], key: list[Any]) -> list[int] | None:
-        """On every call: returns the addresses, or None if an array is not of `types`.
+        """Returns the addresses, or None if an array is not of `types`. It runs on every call.
 
         It extends `key` by a `Form` for each array, which here tells alignments and kinds apart too.
         """
@@ -51,7 +51,7 @@ class Kind(ABC):
 
     @abstractmethod
     def describe(self, name: str, array: Any) -> Strided:
-        """Once per form. Raises for arrays that cannot be used."""
+        """Describes an array, once for each form. It raises for arrays that cannot be used."""
 
     @abstractmethod
     def allocator(self, operand: Operand, device: int | None) -> NewArray: ...
@@ -60,11 +60,11 @@ class Kind(ABC):
         return 0
 
     def stream_reader(self, device: int) -> Callable[[], int]:
-        """`current_stream` in its fastest form."""
+        """Returns the fastest function that gives `current_stream`."""
         return partial(self.current_stream, device)
 
     def scratch(self, nbytes: int, device: int, stream: int) -> tuple[int, Any]:
-        """An address and its owner. Work already on `stream` may go on using it after the owner is dropped."""
+        """Returns an address and its owner. Work already on `stream` may go on using it after the owner is dropped."""
         block = gpu(device).memory.allocate(nbytes, stream)
         return block.ptr, block
 

@@ -1,4 +1,4 @@
-"""NumPy arrays, and the part of CuPy that is NumPy's interface."""
+"""Adapts NumPy arrays, and the part of CuPy that is NumPy's interface."""
 
 from typing import Any
 
@@ -43,7 +43,7 @@ def element_strides(name: str, shape: Shape, byte_strides: Shape, dtype: str) ->
 
 
 def empty_like_numpy(module: Any, operand: Operand, dtype: str) -> Any:
-    """An uninitialised array in the operand's layout."""
+    """Returns an uninitialised array in the operand's layout."""
     order = fastest_first(len(operand.shape), operand.channels_last)[::-1]
     memory = module.empty([operand.shape[axis] for axis in order], dtype)
     return memory.transpose([order.index(axis) for axis in range(len(order))]) if operand.channels_last else memory

@@ -1,4 +1,4 @@
-"""Memory that belongs to no array library: `View` describes the caller's, and `Array` owns ours."""
+"""Describes memory that belongs to no array library: a `View` is the caller's, and an `Array` is ours."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from pycudnn.errors import ArgumentError, CaptureError
 
 @dataclass(frozen=True, init=False)
 class View:
-    """Device memory as an array. `strides` count elements; None means row-major. The memory stays the caller's."""
+    """Describes the caller's device memory as an array. `strides` count elements, and None means row-major."""
 
     ptr: int
     shape: Shape
@@ -46,8 +46,10 @@ class View:
 
 
 class Array:
-    """A result whose inputs came from no library that pycudnn knows. Hand it to one through DLPack or
-    `__cuda_array_interface__`. `strides` count elements, and `device` is None for host memory.
+    """Holds a result whose inputs came from no library that pycudnn knows.
+
+    Hand it to one through DLPack or `__cuda_array_interface__`. `strides` count elements, and `device` is None for host
+    memory.
     """
 
     ptr: int

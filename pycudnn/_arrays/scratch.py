@@ -1,4 +1,4 @@
-"""Scratch memory that the caller provides, as `workspace=` or through `Options.allocator`."""
+"""Checks the scratch memory that the caller provides, as `workspace=` or through `Options.allocator`."""
 
 import math
 import numbers
@@ -17,7 +17,7 @@ from pycudnn.errors import ArgumentError, ArgumentTypeError
 
 
 def scratch_address(name: str, memory: Any, needed: int, device: int) -> int:
-    """Checks `memory`: a packed array of any dtype, an (address, size) pair, or a bare address, taken on trust."""
+    """Returns the address of a packed array of any dtype or of an (address, size) pair. A bare address is trusted."""
     address, size, location = _extent(name, memory, needed, device)
     if location != device:
         raise ArgumentError(f"{name} is on {'the host' if location is None else f'cuda:{location}'}, not cuda:{device}")

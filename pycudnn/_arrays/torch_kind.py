@@ -1,4 +1,4 @@
-"""torch tensors. Imported only once one has been seen."""
+"""Adapts torch tensors. It is imported only once one has been seen."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ class TorchKind(Kind):
         return array.shape, array.stride(), array.dtype, array.get_device(), array.is_neg()
 
     def read(self, arrays: list[Any], key: list[Any]) -> list[int] | None:
-        """The base method with `address` and `form` written out, to spare two calls per operand on the hot path."""
+        """Does what the base method does, with `address` and `form` written out to spare two calls for each operand."""
         addresses, types = [], self.types
         try:
             for array in arrays:

@@ -1,4 +1,4 @@
-"""The short causal depthwise convolution of language models, as functions of any arrays. See docs/causal.md."""
+"""Offers the causal convolution as functions of any arrays. See docs/causal.md."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,7 +28,7 @@ _OPTIONS = Options(workspace_limit=checks.INT64_MAX, deterministic=True)
 
 
 class CausalGradients(NamedTuple):
-    """None where there is no bias, or no initial state."""
+    """A gradient is None where there is no bias, or no initial state."""
 
     dx: Any
     dweight: Any
@@ -52,7 +52,7 @@ def causal_conv1d(
     stream: Any = None,
     options: Options | None = None,
 ) -> Any:
-    """y[t] = activation(bias + sum over k of weight[k] * x[t - (width - 1 - k) * dilation]), for each channel.
+    """Computes y[t] = activation(bias + sum over k of weight[k] * x[t - (width - 1 - k) * dilation]) in each channel.
 
     x is (batch, channels, length) with any strides, and weight (channels, width). Returns y, in x's layout, or
     (y, final states).
@@ -89,7 +89,9 @@ def causal_conv1d_backward(
     stream: Any = None,
     options: Options | None = None,
 ) -> CausalGradients:
-    """The gradients of `causal_conv1d`, from those of y and, if given, of the final states. They repeat bit for bit.
+    """Returns the gradients of `causal_conv1d`, from those of y and, if given, of the final states.
+
+    They repeat bit for bit.
 
     `out` has an array or None for each of the four.
     """
@@ -116,7 +118,7 @@ def causal_conv1d_update(
     stream: Any = None,
     options: Options | None = None,
 ) -> Any:
-    """The decode step: convolves new tokens with what `conv_state` holds of earlier ones, and enters them there.
+    """Takes a decode step: it convolves new tokens with the earlier ones in `conv_state`, and enters them there.
 
     x is (batch, channels) or (batch, channels, length), and `conv_state` (slots, channels, at least width - 1).
     A token is rounded to the state's dtype as it enters.
@@ -131,7 +133,7 @@ def causal_conv1d_update(
 
 
 def last_tokens(x: Any, cu_seqlens: Any, length: int, out: Any = None, options: Options | None = None) -> Any:
-    """Of each sequence in a batch of 1, as states: zeros stand before a sequence that is shorter."""
+    """Returns the last tokens of each sequence in a batch of 1, as states. Zeros precede a sequence that is shorter."""
     run(CausalStates, arrays := [x, cu_seqlens, out], (False, 1, length), options)
     return arrays[-1]
 

@@ -1,4 +1,4 @@
-"""The causal convolution as operations: its passes, its decode step, and the states of packed sequences.
+"""Describes the causal convolution as operations: its passes, its decode step, and the states of packed sequences.
 
 An operand is named like the argument that gives it. Each operation is made for the very strides of its arrays.
 """
@@ -86,7 +86,7 @@ class _Causal(Operation):
     def _build(self, task: programs.CausalTask, device: Device) -> Program: ...
 
     def _inputs(self) -> Iterator[Operand]:
-        """All that it can take."""
+        """Yields all the inputs that it can take."""
         batch, channels, *length = self._x.shape
         yield self._like_x("x")
         yield self._own_type("weight", (channels, self._width))
@@ -216,7 +216,7 @@ class CausalUpdate(_Causal):
 
 @dataclass(frozen=True)
 class CausalStates(_Causal):
-    """The last `length` tokens of each packed sequence."""
+    """Takes the last `length` tokens of each packed sequence."""
 
     length: int = 0
 

@@ -1,4 +1,4 @@
-"""The causal convolution by its definition, in NumPy. x is (batch, channels, tokens), and all values are float64."""
+"""Computes the causal convolution by its definition, in NumPy and float64. x is (batch, channels, tokens)."""
 
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
@@ -13,7 +13,7 @@ Arrays = Mapping[str, Values]
 
 
 class _Sequence(NamedTuple):
-    """A row, or one sequence of cu_seqlens, behind its initial state."""
+    """Describes a row, or one sequence of cu_seqlens, behind its initial state."""
 
     # Of its states, and of its tokens in x.
     number: int
@@ -23,7 +23,7 @@ class _Sequence(NamedTuple):
     ids: Values
 
     def links(self, lag: int, reach: int) -> NDArray[np.bool_]:
-        """For each token, whether the column that lies `lag` before it counts."""
+        """Returns, for each token, whether the column that lies `lag` before it counts."""
         own = self.ids[reach:]
         return np.asarray((own >= 0) & (self.ids[reach - lag : len(self.ids) - lag] == own))
 
@@ -50,7 +50,7 @@ def _sequences(arrays: Arrays, reach: int) -> Iterator[_Sequence]:
 
 
 def _terms(sequence: _Sequence, width: int, dilation: int) -> Iterator[tuple[slice, NDArray[np.bool_]]]:
-    """For each tap, the columns that it meets, and which of them count."""
+    """Gives, for each tap, the columns that it meets, and which of them count."""
     reach = (width - 1) * dilation
     for tap in range(width):
         lag = reach - tap * dilation

@@ -1,1 +1,1 @@
-"""Convolution: its task, its families of algorithms, their rewrites, and the binding of its calls."""
+"""This is the convolution, with its families of algorithms, their rewrites, and the binding of its calls."""

@@ -75,7 +75,10 @@ def problem_of(
     output_padding: Any = 0,
     extra: Any = None,
 ) -> Problem:
-    """With its layouts and alignment still to be settled. `extra` is `need`, or the shape that no array gives."""
+    """Returns the problem, with layouts and alignment unsettled.
+
+    `extra` is `need`, or the shape that no array gives.
+    """
     shapes = {name: form.shape for name, form in arguments.given.items()}
     for name in ("x", "w", "dy"):
         if name in shapes and not 3 <= len(shapes[name]) <= 5:
@@ -107,14 +110,17 @@ def problem_of(
 
 
 def _wider_dtype(form: Strided | None, dtype: str) -> str | None:
-    """Any other mismatch is reported when the arrays are checked."""
+    """Returns "float32" for such an array beside 16-bit data.
+
+    Any other mismatch is reported with the arrays' checks.
+    """
     return "float32" if form is not None and form.dtype == "float32" and dtype.endswith("16") else None
 
 
 def laid_out(
     operation_of: Callable[[Problem], Made], problem: Problem, arguments: Arguments, channels_last: bool | None = None
 ) -> tuple[Made, Operands]:
-    """The operation in the layouts that need the fewest copies, and its results as the caller is to get them.
+    """Returns the operation in the layouts that need the fewest copies, and its results as the caller is to get them.
 
     Unless `channels_last` decides, results with a batch follow the convolved inputs, and dw follows w.
     """
@@ -150,7 +156,7 @@ def _looks_channels_last(form: Strided | None) -> bool:
 
 
 def _filter_layout(used: Mapping[str, Strided], dw_last: bool, channels_last: bool) -> bool:
-    """The layout that the filter already has. One that must be repacked anyway goes to the activations'."""
+    """Returns the layout that the filter already has. One that must be repacked anyway goes to the activations'."""
     given = used.get("w") or used.get("ddw") or used.get("dw")
     if given is None or ("dw" not in used and dw_last == channels_last):
         return dw_last

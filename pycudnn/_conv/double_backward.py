@@ -1,4 +1,4 @@
-"""`DoubleBackward`: the derivative of `conv_backward`, as ordinary passes in one program.
+"""`DoubleBackward` is the derivative of `conv_backward`, as ordinary passes in one program.
 
 A convolution is linear in x and in w, so each term is a pass with ddx in the place of x or ddw in that of w.
 """

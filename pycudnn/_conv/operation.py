@@ -1,4 +1,4 @@
-"""`Convolution`: a `Problem` as an operation. Its candidates are its task's, or those of its parts combined."""
+"""`Convolution` is a `Problem` as an operation. Its candidates are its task's, or those of its parts combined."""
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -171,14 +171,14 @@ class Convolution(Tunable):
 
     @property
     def _passes(self) -> tuple[str, ...]:
-        """As cuDNN knows them."""
+        """Returns its passes as cuDNN knows them."""
         if not self.has_parts:
             return (self.task.direction,)
         return ("forward" if self.problem.transposed else "backward_data", "backward_filter")
 
     @property
     def _needed_passes(self) -> list[str]:
-        """Of direction="backward"."""
+        """Returns the passes that direction="backward" needs."""
         return [direction for direction, needed in zip(PASSES[1:], self.problem.need, strict=False) if needed]
 
     @property
@@ -202,7 +202,7 @@ class Convolution(Tunable):
         return Program.joined(scaled_zero(operand, device) for operand in self.operands.outputs.values())
 
     def _backward_candidates(self, tier: Tier, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
-        """Kernels that make dx and dw together, then the best of each pass, one after the other."""
+        """Yields the kernels that make dx and dw together, and then the best of each pass, one after the other."""
         directions, joint = self._needed_passes, self.pin(options)
         pins = {direction: joint or pin_for(options, direction) for direction in directions}
         if joint and "+" in joint and len(names := joint.split("+")) == len(directions):
@@ -232,7 +232,7 @@ class Convolution(Tunable):
         )
 
     def _part(self, direction: str) -> "Convolution":
-        """As the pass's own function would ask for it, so that the two share one choice."""
+        """Returns a pass as its own function would ask for it, so that the two share one choice."""
         dw_dtype = self.problem.dw_dtype if direction == "backward_filter" else None
         alone: dict[str, Any] = {"need": (True, True, True), "bias": False, "dw_dtype": dw_dtype, "db_dtype": None}
         return Convolution(variant_of(self.problem, direction=direction, **alone))

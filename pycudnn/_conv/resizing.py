@@ -1,4 +1,4 @@
-"""A depthwise sequence at a new length or batch: the call for a similar one, with the new sizes put in.
+"""Makes the call for a depthwise sequence at a new length or batch by putting the sizes into a similar one.
 
 That skips the operation, the search and the program, which are nine tenths of the cost of a first call. Under
 `enable()`, override.c is given a `Span` of sizes, within which it skips Python too.
@@ -36,7 +36,7 @@ _layers = Cache[tuple["Resizer", ...]](1024, "sequence layers")
 
 
 class Span(NamedTuple):
-    """Sizes over which every word of a call's code is linear, so that override.c can resize it without Python."""
+    """Over these sizes every word of a call's code is linear, so override.c can resize it without Python."""
 
     batches: range
     x_lengths: range
@@ -129,14 +129,14 @@ class Resizer(NamedTuple):
         return resized
 
     def span_around(self, batch: int, x_length: int) -> Span | None:
-        """Of contiguous sequences that `resized` gives a call for, and that `_layer_key` counts as one."""
+        """Returns a span of contiguous sequences that `resized` serves, and that `_layer_key` counts as one."""
         least_batch = power_of_two_below(batch)
         batches = range(least_batch, 2 * least_batch)
         kernels, stride = self.call.replay.sequence_kernels, self.axis.stride
         channels = max(operand.shape[1] for operand in self.batched.values())
 
         def piece_of(x: int) -> tuple[object, ...]:
-            """It never falls as x grows."""
+            """Returns a key that never falls as x grows."""
             if min(x, y := self._y_length(x)) < 2:
                 return ()
             is_too_large = batches[-1] * channels * max(x, y) >= _MOST_ELEMENTS
@@ -158,7 +158,7 @@ class Resizer(NamedTuple):
         return self.axis.y_size + (x_length - self.axis.x_size) // self.axis.stride
 
     def sizes_of(self, forms: Mapping[str, Form | None]) -> tuple[int, int, int] | None:
-        """The batch and the two lengths, if every array is packed as the operands are and has the shape it must."""
+        """Returns the batch and the two lengths, if every array is packed like its operand and has the right shape."""
         assert forms["x"] is not None
         batch, _, x_length = forms["x"][0]
         # With the same remainder, the padding is the same, and so is what the last output reaches.

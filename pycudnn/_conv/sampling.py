@@ -1,4 +1,4 @@
-"""What a pass must give at some positions, by the definition of convolution, in float64.
+"""Works out what a pass must give at some positions, by the definition of convolution, in float64.
 
 It knows only the `Problem`: none of the lowering and rewriting that the candidates went through.
 """
@@ -24,7 +24,7 @@ _TF32_ERROR = 2.0**-9
 
 
 class Sums(NamedTuple):
-    """Elements of an output before the epilogue, each a sum of `terms` products."""
+    """Describes elements of an output before the epilogue, each a sum of `terms` products."""
 
     output: str
     # None is the whole output.
@@ -82,7 +82,7 @@ def _expectation(given: Sums, problem: Problem, dtype: str, runs: int) -> Expect
 
 
 def sums_at(problem: Problem, name: str, positions: Positions, read: Reader, w: Values) -> Sums:
-    """y or dx at `positions`, from the input that `read` reads."""
+    """Computes y or dx at `positions`, from the input that `read` reads."""
     to_features = (name == "y") != problem.transposed
     grouped = w.reshape(problem.groups, -1, *w.shape[1:])
     sums: Any = 0.0
@@ -95,7 +95,7 @@ def sums_at(problem: Problem, name: str, positions: Positions, read: Reader, w: 
 
 
 def filter_gradient(problem: Problem, positions: Positions, dy: Values, read_x: Reader) -> Sums:
-    """All of dw, for a dy that is zero but at `positions`."""
+    """Computes all of dw, for a dy that is zero but at `positions`."""
     sums = np.zeros((2, *problem.w_shape))
     for tap, linked in _links(problem, positions, from_features=not problem.transposed):
         pair = _by_group(dy, problem.groups), _by_group(read_x(linked), problem.groups)
@@ -110,7 +110,7 @@ def _by_group(rows: Values, groups: int) -> Values:
 
 
 def _links(problem: Problem, positions: Positions, from_features: bool) -> Iterator[tuple[Any, Positions]]:
-    """Per tap, its index in w and the positions in the other tensor. The filter slides over the image."""
+    """Yields each tap's index in w, and the positions in the other tensor. The filter slides over the image."""
     image, features = (problem.y_shape, problem.x_shape) if problem.transposed else (problem.x_shape, problem.y_shape)
     for tap in np.ndindex(problem.w_shape[2:]):
         shift = np.multiply(tap, problem.dilation) - [before for before, _ in problem.padding]

@@ -1,4 +1,4 @@
-"""`Task`: a `Problem` lowered to the one form that algorithms implement.
+"""A `Task` is a `Problem` lowered to the one form that algorithms implement.
 
 A task is never transposed. A transposed convolution is the ordinary one with x and y exchanged, so its
 forward pass becomes a data gradient and the other way round. Only the padding before each axis is kept:
@@ -30,7 +30,7 @@ TRANSPOSED_NAMES = {"x": "dy", "dy": "x", "y": "dx", "dx": "y"}
 
 
 class Axis(NamedTuple):
-    """One spatial axis: y[o] takes x[o * stride + k * dilation - before] for k below `taps`."""
+    """Describes one spatial axis: y[o] takes x[o * stride + k * dilation - before] for k below `taps`."""
 
     x_size: int = 1
     y_size: int = 1
@@ -41,7 +41,7 @@ class Axis(NamedTuple):
 
     @property
     def after(self) -> int:
-        """How far the last output reaches past the end of x; negative if it stops short."""
+        """Returns how far the last output reaches past the end of x, which is negative if it stops short."""
         return (self.y_size - 1) * self.stride + (self.taps - 1) * self.dilation + 1 - self.before - self.x_size
 
 
@@ -70,17 +70,17 @@ class Task:
     negative_slope: float = NEGATIVE_SLOPE
 
     def altered(self, **changes: Any) -> "Task":
-        """Itself if nothing changes, and with that its operands, which take long to work out."""
+        """Returns the task with these changes. If there are none it returns itself, which keeps its cached operands."""
         return self if changes.items() <= vars(self).items() else replace(self, **changes)
 
     @property
     def has_epilogue(self) -> bool:
-        """Whether it asks for more than alpha, beta and a bias of its dtype, which every family provides."""
+        """Returns whether it asks for more than alpha, beta and a bias of its dtype, which every family provides."""
         return bool(self.activation or self.residual or self.bias_dtype)
 
     @property
     def bare(self) -> "Task":
-        """The convolution alone, which overwrites its result."""
+        """Returns the convolution alone, which overwrites its result."""
         epilogue = {"activation": None, "negative_slope": NEGATIVE_SLOPE, "residual": False, "bias_dtype": None}
         return self.altered(bias=False, accumulate=False, **epilogue)
 
@@ -94,7 +94,7 @@ class Task:
 
     @property
     def result(self) -> Operand:
-        """The first output: the only one of a single pass."""
+        """Returns the first output, which is the only one of a single pass."""
         return self.operands[OUTPUTS[self.direction][0]]
 
     @cached_property
@@ -118,20 +118,20 @@ class Task:
 
     @property
     def is_depthwise(self) -> bool:
-        """One channel per group in y is what a transposed depthwise convolution lowers to."""
+        """Returns whether a group has one channel in x or in y. A transposed depthwise layer lowers to the latter."""
         return self.groups in (self.x_channels, self.y_channels)
 
     def operand_for(self, role: str) -> str:
-        """The operand in the place of "x", "w" or "y": that tensor, or its gradient."""
+        """Returns the operand in the place of "x", "w" or "y": that tensor, or its gradient."""
         return role if role in self.operands else "d" + role
 
     def padded_axes(self, rank: int) -> tuple[Axis, ...]:
-        """The axes, preceded by as many of size 1 as make up `rank`."""
+        """Returns the axes, preceded by as many of size 1 as make up `rank`."""
         return (Axis(),) * (rank - len(self.axes)) + self.axes
 
 
 def lower(problem: Problem) -> Task:
-    """As a task, "backward" stands for dx and dw together, with db if it is needed."""
+    """Returns the problem's task. There, "backward" means dx and dw together, with db if it is needed."""
     direction = problem.direction
     x, y = (problem.y_shape, problem.x_shape) if problem.transposed else (problem.x_shape, problem.y_shape)
     befores = (before for before, _ in problem.padding)

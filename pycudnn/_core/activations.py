@@ -1,4 +1,4 @@
-"""The activations that may follow a convolution, in float64. epilogue.cuh has a function of each name."""
+"""Defines the activations that may follow a convolution, in float64. epilogue.cuh has a function of each name."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Bounded, named caches, so that all of them can be inspected and cleared together."""
+"""Provides bounded, named caches, which can all be inspected and cleared together."""
 
 import heapq
 import itertools
@@ -21,7 +21,7 @@ class _Slot(Generic[Value]):
 
 
 class Cache(Generic[Value]):
-    """When full, it evicts the entry that was used least recently. A hit takes no lock, and only notes the time.
+    """When full, a cache evicts the entry that was used least recently. A hit takes no lock, and only records the time.
 
     `last_use` is for values that are used without a look-up. It reads their own clock, which never repeats a time.
     """
@@ -51,7 +51,10 @@ class Cache(Generic[Value]):
         return slot.value
 
     def get_or_build(self, key: Hashable, build: Callable[[], Value]) -> Value:
-        """Threads that miss on one key wait for the first, so all of them get the same value."""
+        """Returns the value, and builds it on a miss.
+
+        Threads that miss on one key wait for the first, so all of them get the same value.
+        """
         if (value := self.get(key)) is not None:
             return value
         with self._lock:

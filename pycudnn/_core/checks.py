@@ -1,4 +1,4 @@
-"""Argument checks whose errors name the argument and its value."""
+"""Checks arguments, with errors that name the argument and its value."""
 
 import numbers
 import operator
@@ -32,7 +32,7 @@ def integer(name: str, value: Any, low: int = 0, high: int = INT64_MAX) -> int:
 
 
 def is_sequence(value: Any) -> bool:
-    """True for lists, tuples, ctypes arrays and arrays with an axis; false for text and scalars."""
+    """Returns True for lists, tuples, ctypes arrays and arrays with an axis, and False for text and scalars."""
     if type(value) is tuple:
         return True
     if isinstance(value, int | str | bytes | dict):
@@ -41,7 +41,7 @@ def is_sequence(value: Any) -> bool:
 
 
 def integers(name: str, values: Any, low: int = 0, high: int = INT64_MAX) -> tuple[int, ...]:
-    """A checked copy: the caller's sequence is only read."""
+    """Returns a checked copy, and only reads the caller's sequence."""
     if not is_sequence(values):
         raise ArgumentTypeError(f"{name}={values!r} must be a sequence of integers")
     entries = tuple(values)
@@ -96,7 +96,7 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> str:
 
 
 class OwnedStream(int):
-    """A stream's handle that keeps alive the object which would destroy the stream."""
+    """This is a stream's handle that keeps alive the object which would destroy the stream."""
 
     owner: Any
 
@@ -108,7 +108,7 @@ class OwnedStream(int):
 
 
 def stream(value: Any) -> int:
-    """The handle of a stream given as an int or through the `__cuda_stream__` protocol."""
+    """Returns the handle of a stream given as an int or through the `__cuda_stream__` protocol."""
     if isinstance(value, OwnedStream):
         return value
     if (protocol := getattr(value, "__cuda_stream__", None)) is not None:

@@ -1,4 +1,4 @@
-"""The element types, known by name whichever library spells them."""
+"""Names the element types, whichever library they come from."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,21 +25,19 @@ def dtype_name(name: str, dtype: Any, allowed: Sequence[str] = FLOATS) -> str:
             raise ArgumentTypeError(f"{name}={dtype!r} is not a dtype") from None
     text = str(dtype).removeprefix("torch.")
     if text not in allowed:
-        raise ArgumentTypeError(f"{name}={text!r} must be {spelled(allowed)}")
+        raise ArgumentTypeError(f"{name}={text!r} must be {listed(allowed)}")
     return text
 
 
 def array_dtype(name: str, dtype: Any) -> str:
-    """For an array whose role is not known yet."""
+    """Returns the checked name of the dtype of an array whose role is not known yet."""
     return dtype_name(name, dtype, ALL)
 
 
-def spelled(allowed: Sequence[str]) -> str:
-    return (
-        f"{spelled(FLOATS)}, or for indices {spelled(INTEGERS)}" if allowed == ALL else f"one of {', '.join(allowed)}"
-    )
+def listed(allowed: Sequence[str]) -> str:
+    return f"{listed(FLOATS)}, or for indices {listed(INTEGERS)}" if allowed == ALL else f"one of {', '.join(allowed)}"
 
 
 def accumulator(dtype: str) -> str:
-    """The type that sums are kept in."""
+    """Returns the type that sums are kept in."""
     return "float64" if dtype == "float64" else "float32"

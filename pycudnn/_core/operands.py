@@ -1,4 +1,4 @@
-"""The two descriptions of an array: `Operand`, as an operation wants it, and `Strided`, as it lies in memory."""
+"""An `Operand` describes an array as an operation wants it, and a `Strided` as it lies in memory."""
 
 import math
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ class Access(Flag):
 
 
 class Strided(NamedTuple):
-    """All that is known about an array but its address. Strides count elements."""
+    """Holds all that is known about an array but its address. Strides count elements."""
 
     shape: Shape
     strides: Shape
@@ -40,7 +40,10 @@ class Strided(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """An array of an operation, as a rule packed. Rewrites, repacking, verification and timing all work from this."""
+    """Describes an array of an operation, as a rule packed.
+
+    Rewrites, repacking, verification and timing all work from this.
+    """
 
     name: str
     shape: Shape
@@ -79,7 +82,7 @@ class Operand(NamedTuple):
 
 
 class Operands(dict[str, Operand]):
-    """By name, in the order in which they are passed: inputs, then outputs."""
+    """Holds operands by name, in the order in which they are passed: inputs, then outputs."""
 
     @classmethod
     def of(cls, operands: Iterable[Operand]) -> "Operands":
@@ -99,5 +102,5 @@ class Operands(dict[str, Operand]):
 
     @property
     def accumulates(self) -> bool:
-        """Whether a call may bring a nonzero beta."""
+        """Returns whether a call may bring a nonzero beta."""
         return any(operand.access is Access.UPDATE for operand in self.values())

@@ -1,4 +1,4 @@
-"""`Slice`: an input that is not packed, but that a kernel may still read where it lies."""
+"""A `Slice` is an input that is not packed, but that a kernel may still read where it lies."""
 
 import math
 from collections.abc import Hashable
@@ -13,7 +13,7 @@ _LEAST_RUN_BYTES = 8
 
 
 class Slice(NamedTuple):
-    """A crop, say, or some channels of a wider array. An axis of size 1 gets a stride that leaves no gap."""
+    """Describes a crop, say, or some channels of a wider array. An axis of size 1 gets a stride that leaves no gap."""
 
     shape: Shape
     strides: Shape
@@ -39,10 +39,10 @@ class Slice(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
-        """Along its innermost axis, as the kernels need it to be."""
+        """Returns whether it has no gaps along its innermost axis, as the kernels require."""
         return self.run > 1 and self.run * self.itemsize >= _LEAST_RUN_BYTES
 
     @property
     def pattern(self) -> Hashable:
-        """Equal for slices that get the same kernels. What varies with a sequence's length is not compiled in."""
+        """Returns a key that is equal for slices that get the same kernels. A sequence's length is no part of it."""
         return self.alignment, self.strides if len(self.shape) > 3 else self.strides[2:]

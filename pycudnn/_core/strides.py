@@ -15,7 +15,7 @@ Shape = tuple[int, ...]
 
 
 def fastest_first(rank: int, channels_last: bool) -> list[int]:
-    """The axes of a layout, from the one that varies fastest in memory to the slowest."""
+    """Returns the axes of a layout, from the one that varies fastest in memory to the slowest."""
     if channels_last and rank > 2:
         return [1, *range(rank - 1, 1, -1), 0]
     return list(range(rank - 1, -1, -1))
@@ -46,7 +46,7 @@ def fix_size_one_dim_stride(shape: Sequence[int], strides: Sequence[int], channe
 
 
 def is_packed(shape: Shape, strides: Shape, channels_last: bool) -> bool:
-    """Whether every element lies where the layout puts it, with no gaps."""
+    """Returns whether every element lies where the layout puts it, with no gaps."""
     packed = packed_strides(shape, channels_last)
     axes = zip(shape, strides, packed, strict=True)
     return 0 in shape or all(size == 1 or stride == ideal for size, stride, ideal in axes)
@@ -65,7 +65,7 @@ def is_channels_last(shape: Shape, strides: Shape) -> bool:
 
 
 def byte_span(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
-    """The half-open range of bytes that an array touches, relative to its first element."""
+    """Returns the half-open range of bytes that an array touches, relative to its first element."""
     if 0 in shape:
         return 0, 0
     reach = [(size - 1) * stride * itemsize for size, stride in zip(shape, strides, strict=True)]
@@ -73,7 +73,7 @@ def byte_span(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
 
 
 def array_at(address: int, shape: Shape, strides: Shape, dtype: str, owner: Any = None) -> NDArray[Any]:
-    """A NumPy view of an address. Making one reads nothing, so it can stand for device memory too."""
+    """Returns a NumPy view of an address. Making one reads nothing, so it can describe device memory too."""
     element = np.dtype(dtype)
     interface = {
         "version": 3,
@@ -87,7 +87,7 @@ def array_at(address: int, shape: Shape, strides: Shape, dtype: str, owner: Any 
 
 
 def overlaps_itself(shape: Shape, strides: Shape) -> bool:
-    """Whether two indices share an address. If any do, two do that first differ as 0 and more than 0."""
+    """Returns whether two indices share an address. If any do, two do that first differ as 0 and more than 0."""
     if 0 in shape:
         return False
     view = array_at(1 << 62, shape, strides, "uint8")
@@ -107,10 +107,10 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def even_share(count: int, most: int) -> int:
-    """The size of the parts, if a count is cut as evenly as can be into the fewest of at most that size."""
+    """Returns the size of the parts, if a count is cut as evenly as can be into the fewest of at most that size."""
     return ceil_div(count, ceil_div(count, most))
 
 
 def power_of_two_below(value: int) -> int:
-    """The largest power of two that does not exceed a positive value."""
+    """Returns the largest power of two that does not exceed a positive value."""
     return 1 << (value.bit_length() - 1)

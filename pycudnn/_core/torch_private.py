@@ -1,6 +1,6 @@
-"""Every private name of torch's that pycudnn uses. Imported only once torch has been.
+"""Has every private name of torch's that pycudnn uses. It is imported only once torch has been.
 
-A release of torch may drop any of them. Then its stand-in raises when it is called, and so does `require`.
+A release of torch may drop any of them. Then a placeholder raises when it is called, and so does `require`.
 """
 
 import ctypes
@@ -49,7 +49,7 @@ def require() -> None:
         _refuse(*missing)
 
 
-# The public spellings of these cost up to forty times as much, on every call.
+# The public equivalents of these cost up to forty times as much, on every call.
 current_device = _find("_C._cuda_getDevice", needs_cuda=True)
 current_stream = _find("_C._cuda_getCurrentRawStream", needs_cuda=True)
 empty_strided_cuda = _find("_C._dynamo.guards._empty_strided_cuda")
@@ -59,7 +59,7 @@ is_cudnn_deterministic = _find("_C._get_cudnn_deterministic")
 is_all_deterministic = _find("_C._get_deterministic_algorithms")
 float32_precision = _find("_C._get_fp32_precision_getter")
 
-# These have no public spelling.
+# These have no public equivalent.
 select_conv_backend = _find("_C._select_conv_backend")
 memory_format_of_backend = _find("_C._conv_determine_backend_memory_format")
 are_functorch_transforms_active = _find("_C._are_functorch_transforms_active")
@@ -87,12 +87,12 @@ def is_in_forward_mode() -> bool:
 
 
 def is_exporting() -> bool:
-    """In torch 2.11, the public function is also true under `torch.compile`."""
+    """Returns whether an export is running. In torch 2.11, the public function is also true under `torch.compile`."""
     return IS_COMPLETE and bool(torch.compiler._is_exporting_flag)
 
 
 def compiled_cudnn_version() -> tuple[int, int, int] | None:
-    """None for a build without cuDNN."""
+    """Returns the version of cuDNN that torch was compiled with, or None for a build without cuDNN."""
     read = _look_up("_C._cudnn.getCompileVersion")
     return read() if read else None
 
@@ -106,7 +106,7 @@ def key_set(*names: str) -> Any:
 
 
 def uncompiled(function: Function) -> Function:
-    """`torch.compiler.disable`, without importing the compiler."""
+    """Works like `torch.compiler.disable`, without importing the compiler."""
     return _disable_dynamo(function) if IS_COMPLETE else function
 
 
@@ -136,7 +136,7 @@ def members_of(module: Any) -> dict[str, Any]:
 
 
 def dispatching_as_under_no_grad() -> AbstractContextManager[None]:
-    """In inference mode, gives every tensor the dispatch keys that it would have under `no_grad`.
+    """In inference mode, this gives every tensor the dispatch keys that it would have under `no_grad`.
 
     Dynamo guards on the keys, and would trace for each of the two modes and each kind of tensor.
     """
@@ -171,7 +171,10 @@ def is_weight(placeholder: Any) -> bool:
 
 # Dynamo itself. It takes seconds to import, so torch does that when `torch._dynamo` is first read.
 def under_dynamo(function: Function, backend: Any, around: Callable[[Any, Callable[[], Any]], Any]) -> Function:
-    """Like `torch.compile`. For each frame that needs a trace, `around` is called with it and with what makes one."""
+    """Works like `torch.compile`.
+
+    For each frame that needs a trace, `around` gets it and the function that makes one.
+    """
     hooks = torch._dynamo.hooks.Hooks()
     convert = torch._dynamo.convert_frame.convert_frame(backend, hooks)
 
@@ -312,7 +315,7 @@ def boxed(function: Function) -> Function:
 
 
 def compile_alone(backend: Any, module: Any, examples: list[Any]) -> Any:
-    """Calls a backend from within AOTAutograd, whose notes on the outer graph it must neither read nor change."""
+    """Calls a backend from within AOTAutograd, whose metadata of the outer graph it must neither read nor change."""
     context = torch._guards.TracingContext(torch._guards.detect_fake_mode(examples))
     with torch._guards.tracing(context), torch.no_grad():
         return backend(module, examples)
@@ -354,7 +357,7 @@ _KERNEL_PARAMETERS = {
 
 
 def c_function(name: str) -> Any:
-    """As torch's own code finds it: an allocator that was preloaded, for one, comes first."""
+    """Finds a C function as torch's own code does, so that a preloaded allocator, for one, comes first."""
     for library in (ctypes.CDLL(None), ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch.so"))):
         if hasattr(library, name):
             return library[name]

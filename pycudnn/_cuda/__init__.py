@@ -1,1 +1,1 @@
-"""The CUDA driver, and what both the thin layer and our own kernels need of it: contexts, streams and lifetimes."""
+"""Wraps the CUDA driver's contexts, streams and lifetimes, which both the thin layer and our own kernels need."""

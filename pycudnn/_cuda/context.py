@@ -1,4 +1,4 @@
-"""CUDA contexts, which own code, streams and library handles.
+"""Keeps track of CUDA contexts, which own code, streams and library handles.
 
 A green context is its device's primary context with fewer multiprocessors and a default stream of its own. So it
 counts as the primary context here, and stays current if it is: stream 0 would otherwise mean another stream.
@@ -122,7 +122,7 @@ def _address_of_context(stream: int) -> int:
 
 
 def _retain_if_primary(address: int, device: int) -> bool:
-    """It makes no primary context where there is none yet."""
+    """Returns whether this is the primary context, and retains it if so. It makes none where there is none yet."""
     *_, is_active = driver.bindings().cuDevicePrimaryCtxGetState(device)
     return bool(is_active) and int(driver.call("cuDevicePrimaryCtxRetain", device)) == address
 

@@ -1,4 +1,4 @@
-"""The CUDA driver: loaded on first use, its failures raised as our errors."""
+"""Loads the CUDA driver on first use, and raises its failures as our errors."""
 
 import ctypes
 from functools import cache
@@ -11,7 +11,7 @@ _OUT_OF_MEMORY = 2
 
 @cache
 def bindings() -> Any:
-    """`cuda.bindings.driver`, initialised."""
+    """Returns `cuda.bindings.driver`, initialised."""
     try:
         from cuda.bindings import driver
 
@@ -33,7 +33,7 @@ def call(name: str, *arguments: Any) -> Any:
 
 @cache
 def version() -> tuple[int, int]:
-    """The newest CUDA that the driver supports."""
+    """Returns the newest CUDA that the driver supports."""
     major, rest = divmod(call("cuDriverGetVersion"), 1000)
     return major, rest // 10
 
@@ -45,7 +45,7 @@ def can_start_early(arch: int) -> bool:
 
 @cache
 def address(name: str) -> int:
-    """Of a driver function, for the replays to call."""
+    """Returns the address of a driver function, for the replays to call."""
     bindings()
     return ctypes.cast(ctypes.CDLL("libcuda.so.1")[name], ctypes.c_void_p).value or 0
 

@@ -25,7 +25,9 @@ _libc.sem_init.argtypes = (c_void_p, c_int, c_uint)
 
 
 class _Graph:
-    """What a captured graph uses. A CUDA user object posts a semaphore once the graph and all its copies are gone.
+    """Holds what a captured graph uses.
+
+    A CUDA user object posts a semaphore once the graph and all its copies are gone.
 
     The driver does that on a thread which must not wait for the GIL, and perhaps after Python has shut down.
     """

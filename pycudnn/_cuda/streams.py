@@ -1,4 +1,4 @@
-"""Making, asking and ordering streams. Each function needs the stream's context to be current."""
+"""Makes, queries and orders streams. Each function needs the stream's context to be current."""
 
 import ctypes
 from ctypes import byref, c_int, c_uint64, c_void_p

@@ -1,1 +1,1 @@
-"""The engine, which knows no operation: it chooses a program for one, binds it to arrays, and runs it."""
+"""The engine chooses a program for an operation, binds it to arrays, and runs it. It knows no particular operation."""

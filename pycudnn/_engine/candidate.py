@@ -1,4 +1,4 @@
-"""`Candidate`: one way to compute an operation, not yet built. `Choice`: the one that was picked, built."""
+"""A `Candidate` is one way to compute an operation, not yet built. A `Choice` is the one that was picked and built."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ class Tier(Enum):
 
 
 class Reason(Enum):
-    """Why a candidate cannot be used."""
+    """Says why a candidate cannot be used."""
 
     UNSUPPORTED = auto()
     WORKSPACE = auto()
@@ -33,7 +33,7 @@ class Reason(Enum):
 
     @property
     def status(self) -> str:
-        """As a `SearchResult` gives it."""
+        """Returns the status that a `SearchResult` gives for it."""
         return "workspace" if self is Reason.OUT_OF_MEMORY else self.name.lower()
 
 

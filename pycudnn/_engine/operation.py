@@ -1,4 +1,4 @@
-"""`Operation`: all that the search and the call path know of a computation."""
+"""An `Operation` has all that the search and the call path know of a computation."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -25,16 +25,19 @@ MINIATURE_BYTES = 64 << 20
 
 
 class Readable(Protocol):
-    """An input in device memory."""
+    """This is an input in device memory."""
 
     def read(self, positions: Positions) -> Values:
-        """As (positions, channels). A row of -1 reads as zeros."""
+        """Returns an array of (positions, channels). A row of -1 reads as zeros."""
 
     def read_all(self) -> Values: ...
 
 
 class Expectation(NamedTuple):
-    """What an output must be. The operation works out the bound, from the roundings that its result goes through."""
+    """Says what an output must be.
+
+    The operation works out the bound from the roundings that its result goes through.
+    """
 
     output: str
     # None is the whole output.
@@ -47,7 +50,10 @@ class Expectation(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """A run that verifies a candidate. Its inputs are random in [-1, 1], but for those in `sparse` and `given`."""
+    """Describes a run that verifies a candidate.
+
+    Its inputs are random in [-1, 1], but for those in `sparse` and `given`.
+    """
 
     expectations: list[Expectation]
     # These inputs are zero outside some positions.

@@ -13,7 +13,10 @@ _EFFORTS = {False: (256, 4096, 2**31), True: (64, 1024, 2**23)}
 
 
 def sample_positions(shape: Shape, w_shape: Shape, is_brief: bool = False) -> Positions:
-    """All if they are few. Else the corners of the first and last sample, many near borders, and others at random."""
+    """Returns all positions if they are few.
+
+    Otherwise it takes the corners, many near borders, and others at random.
+    """
     sizes, (fewest, most, products) = (shape[0], *shape[2:]), _EFFORTS[is_brief]
     count = int(np.clip(products // math.prod(w_shape), fewest, most))
     if math.prod(sizes) <= count:

@@ -1,4 +1,4 @@
-"""`Repacking`: the copy that binding adds for an operand which lies otherwise in memory, as an operation."""
+"""`Repacking` is the copy that binding adds for an operand in another layout, as an operation."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

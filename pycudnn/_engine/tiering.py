@@ -56,7 +56,7 @@ class Upgrade:
         self._act_if_hot()
 
     def is_due(self) -> bool:
-        """Once it is due it stays so, since several calls may share it."""
+        """Reviews it if its period is over. Once it is due it stays so, since several calls may share it."""
         if not self._is_due and (now := time.monotonic_ns()) >= self.due_ns.value:
             self._reviews += 1
             self._act_if_hot()

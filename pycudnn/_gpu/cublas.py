@@ -1,4 +1,4 @@
-"""The little of cuBLASLt that a pointwise convolution needs. Matrices are column-major, as it has them."""
+"""Wraps the part of cuBLASLt that a pointwise convolution needs. Matrices are column-major, as it has them."""
 
 import ctypes
 from ctypes import Structure, byref, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
@@ -18,7 +18,7 @@ _MOST_WORKSPACE_BYTES = 32 << 20
 
 
 class Constant(IntEnum):
-    """Named as in the headers, which the tests compare them with."""
+    """These are named as in the headers, which the tests compare them with."""
 
     CUBLAS_COMPUTE_32F = 68
     CUBLAS_COMPUTE_32F_FAST_TF32 = 77
@@ -40,7 +40,7 @@ class Constant(IntEnum):
 
 
 class Algorithm(Structure):
-    """cublasLtMatmulHeuristicResult_t. It begins with the algorithm itself, so it can be passed as one."""
+    """This is cublasLtMatmulHeuristicResult_t. It begins with the algorithm itself, so it can be passed as one."""
 
     _fields_ = (
         ("algo", c_uint64 * 8),
@@ -67,7 +67,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
 
 
 class Matrix(NamedTuple):
-    """As it is stored: packed, with its rows side by side. The next of a batch lies `step` elements further."""
+    """Describes a packed matrix, with its rows side by side. The next of a batch lies `step` elements further."""
 
     rows: int
     columns: int
@@ -77,7 +77,7 @@ class Matrix(NamedTuple):
 
 
 class Product:
-    """result = relu(left @ right + addend + bias), for each of a batch. The bias has one entry per row.
+    """Describes result = relu(left @ right + addend + bias), for each of a batch. The bias has one entry per row.
 
     `bias` and `relu` say whether it has those. A call may bring an addend, which lies like the result.
     """
@@ -95,7 +95,7 @@ class Product:
             self.descriptor.set(Constant.CUBLASLT_MATMUL_DESC_EPILOGUE, c_uint32(epilogue))
 
     def algorithms(self, handle: Resource, alignment: int, may_split: bool, most: int) -> list[Algorithm]:
-        """cuBLASLt's untimed ranking. One that splits a sum keeps the parts in float32, in a workspace."""
+        """Returns cuBLASLt's untimed ranking. An algorithm that splits a sum keeps the parts in a float32 workspace."""
         preference = _Object("MatmulPreference")
         preference.set(Constant.CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, c_uint64(may_split * _MOST_WORKSPACE_BYTES))
         preference.set(
@@ -168,7 +168,7 @@ def _check(name: str, status: int, *_: object) -> None:
 
 @cache
 def _library() -> ctypes.CDLL:
-    """The copy that is loaded already, such as torch's; else the wheel that came with cuDNN's."""
+    """Returns the copy that is loaded already, such as torch's, or else that of the wheel which came with cuDNN's."""
     from cuda import pathfinder
 
     try:

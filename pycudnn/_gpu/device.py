@@ -1,4 +1,4 @@
-"""`Device`: what the families need from a GPU. `DescribedDevice` offers the part that needs no hardware."""
+"""A `Device` has what the families need from a GPU. A `DescribedDevice` offers the part that needs no hardware."""
 
 import json
 from abc import ABC, abstractmethod
@@ -34,7 +34,7 @@ class Limits:
     l2_bytes: int
 
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
-        """How many blocks one multiprocessor holds at a time."""
+        """Returns how many blocks one multiprocessor holds at a time."""
         warps = ceil_div(threads, WARP)
         # The register file is in four quarters, and a warp takes its registers from one, in eights.
         warps_that_fit = 4 * (self.registers_per_multiprocessor // 4 // (round_up(registers, 8) * WARP))
@@ -54,7 +54,7 @@ class LaunchShape(NamedTuple):
 
 @dataclass(eq=False)
 class Kernel:
-    """A compiled kernel. The addresses are 0 unless it is loaded."""
+    """Describes a compiled kernel. The addresses are 0 unless it is loaded."""
 
     name: str
     registers: int
@@ -85,11 +85,11 @@ class Device(ABC):
     def handles(self) -> Handles: ...
 
     def planning_target(self) -> Target:
-        """What cuDNN's graph API plans against."""
+        """Returns what cuDNN's graph API plans against."""
         return self.handles.planning
 
     def compiling_target(self) -> AbstractContextManager[Target]:
-        """The same, for a plan that compiles: the calling thread has it to itself for a while."""
+        """Lends the calling thread a target of its own, for a plan that compiles."""
         return self.handles.spare()
 
     def current(self) -> AbstractContextManager[None]:
@@ -102,7 +102,7 @@ class Device(ABC):
 
 
 class CompilingDevice(Device):
-    """A GPU known only from its limits. NVRTC compiles for it; nothing runs."""
+    """This GPU is known only from its limits. NVRTC compiles for it, and nothing runs."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -117,7 +117,7 @@ class CompilingDevice(Device):
 
 
 class DescribedDevice(CompilingDevice):
-    """One that cuDNN has described, and so can plan for too."""
+    """cuDNN has described this GPU, and so can plan for it too."""
 
     def __init__(self, description: str) -> None:
         self._description = description

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk, the verdicts on them, and notes on how they were chosen, shared between processes.
+"""Keeps compiled kernels, the verdicts on them and the rankings of tilings on disk, where processes share them.
 
 An entry is one file, named by its key: the format version, the content, and the SHA-256 of the key and both. A kernel's
 content is its registers, its local bytes and the cubin. A file appears by an atomic rename. Whatever is wrong with one
@@ -25,6 +25,8 @@ _SCANS_PER_LIMIT = 16
 _FORMAT = struct.pack("<I", 1)
 _HEADER = struct.Struct("<II")
 _DIGEST_BYTES = 32
+# The format has this suffix for a ranking's file.
+_RANKING = "note"
 _log = logging.getLogger("pycudnn")
 
 # By key, the contents that could not be written.
@@ -46,12 +48,12 @@ def write(key: str, binary: Binary) -> None:
     _write(key, "kernel", _HEADER.pack(binary.registers, binary.local_bytes) + binary.cubin)
 
 
-def read_note(key: str) -> bytes | None:
-    return _read(key, "note")
+def read_ranking(key: str) -> bytes | None:
+    return _read(key, _RANKING)
 
 
-def write_note(key: str, content: bytes) -> None:
-    _write(key, "note", content)
+def write_ranking(key: str, content: bytes) -> None:
+    _write(key, _RANKING, content)
 
 
 def read_verdict(key: str) -> bytes | None:
@@ -72,7 +74,7 @@ def _read(key: str, suffix: str) -> bytes | None:
 
 
 def _write(key: str, suffix: str, content: bytes) -> None:
-    """A cache that cannot be written costs time, never a result."""
+    """Writes an entry. A cache that cannot be written costs time, never a result."""
     body = _FORMAT + content
     try:
         target = folder() / f"{key}.{suffix}"
@@ -94,7 +96,7 @@ def _digest(key: str, body: bytes) -> bytes:
 def _trim(directory: Path) -> None:
     """Deletes the oldest entries beyond the limit, and with them the drafts of writers that were killed."""
     entries = []
-    patterns = "*.kernel", "*.note", "*.verdict", DRAFT_FOLDERS
+    patterns = "*.kernel", f"*.{_RANKING}", "*.verdict", DRAFT_FOLDERS
     for path in (path for pattern in patterns for path in directory.glob(pattern)):
         with contextlib.suppress(FileNotFoundError):
             status = path.stat()

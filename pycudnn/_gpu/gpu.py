@@ -1,4 +1,4 @@
-"""A real GPU, through one context. That is nearly always the primary one, which torch, CuPy and JAX use too."""
+"""A `Gpu` is a real device in one context. That is nearly always the primary one, which torch, CuPy and JAX use too."""
 
 import threading
 from contextlib import AbstractContextManager, nullcontext
@@ -65,13 +65,13 @@ class Gpu(Device):
 
     @cached_property
     def timing_stream(self) -> int:
-        """The search's own, which has the whole device."""
+        """Returns the search's own stream, which has the whole device."""
         with self.context.pushed():
             return streams.new_stream()
 
     @cached_property
     def verifying_stream(self) -> int:
-        """For verifying a kernel while the caller's stream is being captured."""
+        """Returns the stream on which a kernel is verified while the caller's is being captured."""
         with self.context.pushed():
             return streams.new_stream()
 
@@ -80,7 +80,7 @@ class Gpu(Device):
         return pool_of(self.index)
 
     def can_order(self, first: int, then: int) -> bool:
-        """A stream that is being captured cannot wait for work outside the capture: trying would ruin that."""
+        """Returns whether `then` can wait for `first`. A capture would be ruined by waiting for work outside it."""
         with self.current():
             # The legacy stream cannot be captured, and asking it can fail while another is.
             captured = [stream > _LEGACY_STREAM and self.is_capturing(stream) for stream in (first, then)]
@@ -137,7 +137,7 @@ def _gpu_in(context: Context) -> Gpu:
 
 
 def device_at(address: int) -> int:
-    """The GPU that an address belongs to. Empty arrays have none, and count as on the current one."""
+    """Returns the GPU that an address belongs to. Empty arrays have none, and count as on the current one."""
     if not address:
         return gpu().index
     ordinal = driver.bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL

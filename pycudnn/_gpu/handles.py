@@ -1,4 +1,4 @@
-"""The library handles of one context, each made when it is first needed and then kept."""
+"""Makes the library handles of one context when each is first needed, and then keeps them."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -16,7 +16,10 @@ Made = TypeVar("Made", bound=Resource)
 
 @dataclass
 class _Lent:
-    """A handle for captures. Some engines fork streams of the handle's own, which stay in a capture until it ends."""
+    """This handle serves captures.
+
+    Some engines fork streams of the handle's own, which stay in a capture until it ends.
+    """
 
     handle: Handle
     # This stream joins the capture too, and so tells when it has ended. The caller's stream may be destroyed by then.

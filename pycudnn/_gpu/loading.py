@@ -1,4 +1,4 @@
-"""Loading a kernel onto a GPU."""
+"""Loads a kernel onto a GPU."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""Our own device memory, for callers whose array library offers none."""
+"""Provides device memory for callers whose array library offers none."""
 
 import os
 import weakref
@@ -16,7 +16,7 @@ POOLS: list["MemoryPool"] = []
 
 
 class MemoryPool:
-    """The workspace cache of one device: a stream-ordered pool of the driver's.
+    """This is the workspace cache of one device, which is a stream-ordered pool of the driver's.
 
     The driver reuses a block on the stream that freed it, and on another only once that is safe. Under
     capture a block belongs to the graph, so replays stay valid whatever happens to the pool.
@@ -59,7 +59,7 @@ pool_of = cache(MemoryPool)
 
 
 class Block:
-    """Device memory that goes back to its pool, in its stream's order, when this object is dropped."""
+    """This device memory goes back to its pool, in its stream's order, when the object is dropped."""
 
     def __init__(self, ptr: int, stream: int) -> None:
         self.ptr = ptr
@@ -69,7 +69,7 @@ class Block:
 
 
 class Allocation:
-    """Device memory that other libraries may use on streams unknown to us. Freeing it waits for them all."""
+    """Other libraries may use this device memory on streams unknown to us. Freeing it waits for them all."""
 
     def __init__(self, nbytes: int) -> None:
         context = current_context()

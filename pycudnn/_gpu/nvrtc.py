@@ -40,7 +40,10 @@ def compile_kernel(source: Source, arch: int) -> Binary:
 
 @cache
 def target(arch: int) -> int:
-    """What to compile for. A GPU that is newer than NVRTC runs the code of earlier ones of its major version."""
+    """Returns the architecture to compile for.
+
+    A GPU that NVRTC does not know gets an earlier one of its major version.
+    """
     known: list[int] = _call("nvrtcGetSupportedArchs")
     if arch in known:
         return arch
@@ -72,7 +75,7 @@ def _bindings() -> Any:
 
 @cache
 def toolchain() -> tuple[int, ...]:
-    """NVRTC does not report its patch level; the size of its file tells patch releases apart."""
+    """Identifies the compiler. NVRTC does not report its patch level, so the size of its file tells those apart."""
     return *version(), library_file().stat().st_size
 
 

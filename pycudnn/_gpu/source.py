@@ -1,4 +1,4 @@
-"""What goes into NVRTC and what comes out."""
+"""Describes what goes into NVRTC and what comes out."""
 
 import re
 from dataclasses import dataclass
@@ -15,14 +15,14 @@ Constant = int | str | tuple[int, ...]
 
 @dataclass(frozen=True)
 class Source:
-    """The kernel `name` of the file <name>.cu in _kernels, specialised by macros."""
+    """This is the kernel `name` of the file <name>.cu in _kernels, specialised by macros."""
 
     name: str
     text: str
 
     @classmethod
     def of(cls, name: str, **constants: Constant) -> "Source":
-        defines = "".join(f"#define {macro} {_spelled(value)}\n" for macro, value in constants.items())
+        defines = "".join(f"#define {macro} {_macro_text(value)}\n" for macro, value in constants.items())
         return cls(name, f'{defines}#include "{name}.cu"\n')
 
     @property
@@ -31,7 +31,7 @@ class Source:
         return (KERNELS / "common" / f"{self.name}.cu").exists()
 
     def files(self) -> dict[str, str]:
-        """What it includes, directly or not."""
+        """Returns what it includes, directly or not."""
         found: dict[str, str] = {}
         texts = [self.text]
         while texts:
@@ -54,7 +54,7 @@ def kernel_files() -> dict[str, str]:
     return {path.name: path.read_text(encoding="utf-8") for path in sorted(KERNELS.glob("*/*.cu*"))}
 
 
-def _spelled(value: Constant) -> str:
+def _macro_text(value: Constant) -> str:
     if isinstance(value, tuple):
-        return ", ".join(map(_spelled, value))
+        return ", ".join(map(_macro_text, value))
     return value if isinstance(value, str) else str(int(value))

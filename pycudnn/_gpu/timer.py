@@ -1,4 +1,4 @@
-"""Device time of work on a stream, without the host's launch cost: the stream sleeps until all of it is enqueued.
+"""Times work on the device, without the host's launch cost: the stream sleeps until all of the work is enqueued.
 
 A CUDA graph would do that too. But while one is being captured, no other thread can synchronise the device.
 """
@@ -54,7 +54,7 @@ def timer(enqueue: Callable[[int], None], gpu: Gpu, after: int) -> Iterator[Call
 
 
 def _sleep(stream: int, microseconds: int) -> None:
-    """Through ctypes, since the callbacks of cuda-bindings hold the GIL."""
+    """Makes the stream sleep. It goes through ctypes, since the callbacks of cuda-bindings hold the GIL."""
     launch = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)(driver.address("cuLaunchHostFunc"))
     if status := launch(stream, ctypes.cast(ctypes.CDLL(None).usleep, c_void_p), microseconds):
         raise driver.failure("cuLaunchHostFunc", status)

@@ -1,4 +1,4 @@
-"""Which binaries must be verified before they are used, and what became of those that were.
+"""Says which binaries must be verified before they are used, and what became of those that were.
 
 A verdict lies beside the binary in the disk cache. In format 1 its content is "right", or "wrong: " and the reason, in
 UTF-8. It is about one binary on one model of card, or about several that failed together.
@@ -47,7 +47,7 @@ def record(key: str, fault: str | None) -> None:
 
 
 def _verdict(key: str) -> str:
-    """It is empty if there is none yet."""
+    """Returns the verdict, which is empty if there is none yet."""
     if (verdict := _known.get(key)) is None and (content := disk_cache.read_verdict(key)):
         _known.put(key, verdict := content.decode())
     return verdict or ""

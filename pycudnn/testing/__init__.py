@@ -1,4 +1,4 @@
-"""The stride-mutation suite: feeds any convolution the same layers in many kinds of storage."""
+"""The stride-mutation suite feeds any convolution the same layers in many kinds of storage."""
 
 from pycudnn.testing._cases import stride_cases
 from pycudnn.testing._report import Report, check_strides

@@ -1,4 +1,4 @@
-"""The array libraries that operands can be handed over in."""
+"""Adapts the array libraries that operands can be handed over in."""
 
 import importlib
 from typing import Any
@@ -13,7 +13,7 @@ from pycudnn.testing._storage import Storage
 
 
 class Backend:
-    """NumPy, whose interface the others are bent to."""
+    """This is NumPy's backend, whose interface the others follow."""
 
     def __init__(self, module: Any) -> None:
         self._module = module
@@ -61,7 +61,7 @@ class _Cupy(Backend):
 
 
 class _Torch(Backend):
-    """On the GPU if there is one."""
+    """Puts tensors on the GPU, if there is one."""
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)

@@ -1,4 +1,4 @@
-"""Which layers are tried, in which storage and in which order."""
+"""Says which layers are tried, in which storage and in which order."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -48,7 +48,7 @@ def stride_cases(
     dtype: Any = "float32",
     residual: bool = False,
 ) -> list[Case]:
-    """The suite's cases, for `pytest.mark.parametrize`.
+    """Returns the suite's cases, for `pytest.mark.parametrize`.
 
     With `out`, those that pass a strided `out=` too. With `residual`, each passes a `residual=` to be added to y.
     """
@@ -81,7 +81,7 @@ def storage_cases(usual: Case, out: bool) -> list[Case]:
 
 
 def storage_mixes(inputs: Mapping[str, Shape], out: Mapping[str, Shape]) -> Iterator[tuple[str, dict[str, Storage]]]:
-    """Every mix of the two layouts. Then, within each layout, one operand at a time in odd storage, and all at once."""
+    """Gives every mix of the two layouts. Then, in each layout, it puts each operand in odd storage, and then all."""
     everything = {**inputs, **out}
     for shapes in (inputs, everything):
         for mix in itertools.product((False, True), repeat=len(shapes)):
@@ -98,7 +98,7 @@ def storage_mixes(inputs: Mapping[str, Shape], out: Mapping[str, Shape]) -> Iter
 
 
 def _order_cases(usual: Case, layer: Layer) -> list[Case]:
-    """Each of two kinds of storage as the first call of its shapes, and then each after the other.
+    """Gives each of two kinds of storage as the first call of its shapes, and then each after the other.
 
     A cache that is not ours cannot be emptied, so every order has a batch size that no other case has.
     """
@@ -122,7 +122,7 @@ def _all_in(kind: str, case: Case, when: str) -> Case:
 
 
 def name_as_first_call(case: Case) -> str:
-    """For a case that comes after another: the case in which the same kind of storage comes first."""
+    """Takes a case that comes after another, and names the case in which the same kind of storage comes first."""
     return case.name.replace(" after ", " before ")
 
 

@@ -1,4 +1,4 @@
-"""`Operand`: an array of a backend between guard bands, which can tell what has been done to it."""
+"""An `Operand` is an array of a backend between guard bands, which can tell what has been done to it."""
 
 from typing import Any
 
@@ -42,7 +42,7 @@ class Operand:
 
 
 def _bits(numbers: NDArray[np.float32], dtype: str) -> NDArray[Any]:
-    """As integers, which NumPy has for bfloat16 too, and in which one NaN differs from another."""
+    """Returns the values as integers, which NumPy has for bfloat16 too, and in which one NaN differs from another."""
     if dtype == "bfloat16":
         return (numbers.view(np.int32) >> 16).astype(np.int16)
     return numbers.astype(dtype).view(f"i{np.dtype(dtype).itemsize}")

@@ -25,7 +25,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """No case failed. A function that refuses every case has shown nothing, and is not ok."""
+        """Returns whether no case failed. A function that refuses every case has shown nothing, and is not ok."""
         return not self.failures and any(outcome.status == "right" for outcome in self.cases)
 
     def __str__(self) -> str:

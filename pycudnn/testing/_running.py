@@ -1,4 +1,4 @@
-"""`Case`: one call of the function under test, and the `Outcome` of looking at everything afterwards."""
+"""A `Case` is one call of the function under test. Its `Outcome` comes from looking at everything afterwards."""
 
 import zlib
 from collections.abc import Callable, Mapping
@@ -45,7 +45,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Case:
-    """One call of a convolution.
+    """Describes one call of a convolution.
 
     Attributes:
         operands: the direction's two inputs, and maybe "residual" and "out".

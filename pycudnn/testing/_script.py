@@ -1,4 +1,4 @@
-"""The program that shows a failure again."""
+"""Writes the program that shows a failure again."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -46,7 +46,7 @@ def import_line(fn: Callable[..., Any]) -> str:
 
 
 def _namespace(module: object) -> dict[str, Any]:
-    """Not `vars`, which would make a lazy module load."""
+    """Returns the object's attributes without `vars`, which would make a lazy module load."""
     try:
         return dict(object.__getattribute__(module, "__dict__"))
     except AttributeError:

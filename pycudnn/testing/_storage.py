@@ -1,4 +1,4 @@
-"""`Storage`: where the elements of an operand lie in a flat buffer, and the variations of it worth trying."""
+"""A `Storage` says where an operand's elements lie in a flat buffer. This lists the variations worth trying."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -14,18 +14,24 @@ GUARD = 64
 
 
 class Storage(NamedTuple):
-    """`strides` and `offset` count elements. The offset is that of the lowest element, from an aligned address."""
+    """Describes `strides` and `offset` count elements.
+
+    The offset is that of the lowest element, from an aligned address.
+    """
 
     shape: Shape
     strides: Shape
     offset: int = 0
 
     def _first(self) -> int:
-        """Where the element with index zero lies."""
+        """Returns where the element with index zero lies."""
         return GUARD + self.offset - byte_span(self.shape, self.strides, 1)[0]
 
     def _buffer(self, rng: np.random.Generator | None) -> NDArray[np.float32]:
-        """NaN, but for the operand's own elements. Those are small integers, which no dtype rounds."""
+        """Returns a buffer of NaN, but for the operand's own elements.
+
+        Those are small integers, which no dtype rounds.
+        """
         buffer = np.full(self._first() + byte_span(self.shape, self.strides, 1)[1] + GUARD, np.nan, np.float32)
         if rng is not None:
             self._within(buffer)[...] = rng.choice([-3, -2, -1, 1, 2, 3], self.shape)

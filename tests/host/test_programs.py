@@ -35,8 +35,8 @@ def test_steps_share_the_workspace_and_temporaries_lie_behind_it():
     assert program.workspace_bytes == 773
 
 
-def test_a_shortcut_survives_joining_and_renaming_but_not_other_scales():
-    program = (Program.of("f", "y") + Program.of("scale", "y", ALPHA, BETA)).with_shortcut(Program.of("f", "y"))
+def test_a_fast_path_survives_joining_and_renaming_but_not_other_scales():
+    program = (Program.of("f", "y") + Program.of("scale", "y", ALPHA, BETA)).with_fast_path(Program.of("f", "y"))
     assert arguments((program.bound(y="z") + Program.of("g", "z")).plain_launches) == [["z"], ["z"]]
     assert arguments(program.bound(beta=1.0).plain_launches) == [["y"], ["y", "alpha", "1.0"]]
 

@@ -1,4 +1,4 @@
-"""The forward and backward passes: the ids of packed tokens, the tiles, the edges that states touch, and the fold."""
+"""Builds the forward and backward passes from the ids of packed tokens, the tiles, the states' edges, and the fold."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -72,7 +72,7 @@ def _tiles(task: CausalTask, device: Device) -> tuple[Program, int]:
 
 
 def _edges(task: CausalTask, outputs: tuple[str, str], partials: Argument, device: Device) -> tuple[Program, int]:
-    """The program, and how many rows of partial sums it leaves if it is a backward pass."""
+    """Returns the program, and how many rows of partial sums it leaves if it is a backward pass."""
     states = [
         task.forms[name] for name in ("initial_states", "final_states_out", "dfinal_states") if name in task.forms
     ]

@@ -1,4 +1,4 @@
-"""`CausalTask`: the operands of one causal convolution as its kernels see them."""
+"""A `CausalTask` has the operands of one causal convolution as its kernels see them."""
 
 import math
 from collections.abc import Mapping
@@ -40,7 +40,7 @@ class CausalTask:
         return C_TYPES[self.forms[name].dtype if name in self.forms else default]
 
     def macros(self) -> dict[str, Constant]:
-        """Those of causal.cuh."""
+        """Returns the macros of causal.cuh."""
         types = {"T": "x", "WEIGHT_T": "weight", "BIAS_T": "bias"}
         return {
             **{macro: self.c_type(name, self.x.dtype) for macro, name in types.items()},
@@ -58,7 +58,7 @@ class CausalTask:
         return b"".join(pack("3q", *(self.forms[name].strides if name in self.forms else (0, 0, 0))) for name in names)
 
     def run(self, name: str, axis: int, most: int) -> int:
-        """How many neighbours along an axis one aligned access can take, anywhere in the operand."""
+        """Returns how many neighbours along an axis one aligned access can take, anywhere in the operand."""
         form = self.forms[name]
         if form.strides[axis] != 1:
             return 1

@@ -21,7 +21,7 @@ _USUAL_WIDTH = 4
 
 
 class Tiling(NamedTuple):
-    """What a thread takes."""
+    """Describes what a thread takes."""
 
     lanes: int
     strip: int
@@ -56,7 +56,7 @@ def tiling_of(task: CausalTask) -> Tiling:
 
 
 def launch(task: CausalTask, tiling: Tiling, device: Device) -> tuple[Program, int]:
-    """The program, and how many rows of partial sums it leaves if it is a backward pass."""
+    """Returns the program, and how many rows of partial sums it leaves if it is a backward pass."""
     is_backward = "dy" in task.forms
     out, ids = "dx" if is_backward else "out", "seq_idx"
     skips_heads = is_backward and "initial_states" in task.forms
@@ -105,7 +105,7 @@ def launch(task: CausalTask, tiling: Tiling, device: Device) -> tuple[Program, i
 
 
 def _block_width(groups: int, tiles: int, tiling: Tiling) -> int:
-    """How many of a block's threads take different channels."""
+    """Returns how many of a block's threads take different channels."""
 
     def enough_for(count: int) -> int:
         return power_of_two_below(max(2 * count - 1, 1))
@@ -115,14 +115,17 @@ def _block_width(groups: int, tiles: int, tiling: Tiling) -> int:
 
 
 def _fixed_strides(form: Strided) -> tuple[int, int]:
-    """Of the channels and the tokens; or -1 for one that may change with the batch or the length."""
+    """Returns the strides of the channels and the tokens, with -1 for one that may change with the batch or length."""
     batch, channel, token = form.strides
     is_pitch = channel == 1 and token > 0 and (batch == 0 or batch > token)
     return channel if channel in (0, 1) else -1, token if is_pitch or token in (0, 1) else -1
 
 
 def _runs(task: CausalTask, name: str, lanes: int, strip: int) -> tuple[int, int]:
-    """The channels and the tokens in one access. Tokens go singly or by whole vectors, so that few kernels serve."""
+    """Returns the channels and the tokens in one access.
+
+    Tokens go singly or by whole vectors, so that few kernels serve.
+    """
     vector = min(MAX_ALIGNMENT // ITEMSIZE[task.x.dtype], strip)
     if task.dilation == 1 and task.run(name, TOKEN, vector) == vector:
         return 1, vector

@@ -1,4 +1,4 @@
-"""How a box of a tensor lies in shared memory: the host's side of box.cuh."""
+"""Lays out a box of a tensor in shared memory. This is the host's side of box.cuh."""
 
 import math
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class Sweep(NamedTuple):
 
 
 def sweep(chunks: int, length: int, threads: int, least_teams: int = 1, per_step: int = PER_STEP) -> Sweep:
-    """How threads share some chunks, if each works out where it starts and then steps along an axis of that length."""
+    """Shares out some chunks, if each thread works out where it starts and then steps along an axis of that length."""
 
     def with_teams(teams: int) -> Sweep:
         teams = min(max(teams, least_teams), length)
@@ -60,7 +60,7 @@ class BoxLayout(NamedTuple):
         return (self.run_level, self.aligned, *self.sizes, *self.extents, *self.pitches, *self.strides)
 
     def fields(self, threads: int) -> tuple[int, ...]:
-        """Those of box.cuh's BoxLayout, for a kernel that takes them at run time."""
+        """Returns the fields of box.cuh's BoxLayout, for a kernel that takes them at run time."""
         by_level = (*self.extents[1:], self.extents[0]) if self.channels_last else self.extents
         weights = [math.prod(by_level[level + 1 :]) if level == self.run_level else 0 for level in range(4)]
         counts = [*(by_level[level] if level < self.run_level else 1 for level in range(3)), self.chunks // self.runs]

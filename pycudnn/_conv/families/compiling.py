@@ -14,7 +14,7 @@ _NEARLY_ALL_REGISTERS = 250
 
 
 class Variant(Protocol):
-    """A tiling or a banding."""
+    """This is a tiling or a banding."""
 
     def resident_blocks(self, limits: Limits) -> int: ...
 
@@ -26,7 +26,7 @@ def output_macros(task: Task) -> dict[str, Constant]:
 
 
 def without_spills(variant: Variant, bias: bool, device: Device) -> Kernel:
-    """The register estimate can be too low. Then the kernel is compiled again, for fewer resident blocks."""
+    """Compiles the kernel. If the register estimate was too low, it compiles it again for fewer resident blocks."""
     planned = variant.resident_blocks(device.limits)
     for resident in dict.fromkeys((planned, max(2 * planned // 3, 1), 1)):
         if not (kernel := device.kernel(variant.source(resident, bias))).local_bytes:

@@ -1,4 +1,4 @@
-"""The `matmul` family: a pointwise convolution as a matrix product, by cuBLASLt.
+"""The `matmul` family computes a pointwise convolution as a matrix product, by cuBLASLt.
 
 cuDNN hands such layers to cuBLASLt too, but lets it add the parts of a split sum in 16 bits, and cannot have it add
 the bias or a residual.
@@ -31,7 +31,7 @@ _SHORT_SUM, _FEW_PRODUCTS = 128, 2**20
 
 
 class _Factors(NamedTuple):
-    """result = left @ right, for each of a batch. `slots` are where the three lie."""
+    """Describes result = left @ right, for each of a batch. `slots` are where the three lie."""
 
     left: Matrix
     right: Matrix
@@ -67,7 +67,10 @@ def propose(task: Task, device: Device, splits: Sequence[bool] = (True, False)) 
 
 
 def propose_fused(task: Task, device: Device) -> Iterator[Candidate]:
-    """Where cuBLASLt's kernel does all that follows the product: an untimed choice should then take it."""
+    """Yields candidates where cuBLASLt's kernel does all that follows the product.
+
+    An untimed choice should take them.
+    """
     has_them = task.activation in (None, "relu") and task.bias_dtype is None
     can_fuse = has_them and suits(task) and not unfused.may_lose_nan(task, device)
     if unfused.can_gain(task) and can_fuse and not reshaped.is_huge(task):
@@ -87,13 +90,13 @@ def applies(task: Task) -> bool:
 
 
 def suits(task: Task) -> bool:
-    """Whether it is one product whose columns all begin at aligned addresses, as cuBLASLt's fast kernels need."""
+    """Returns whether it is one product whose columns begin at aligned addresses, as cuBLASLt's fast kernels need."""
     are_aligned = math.gcd(task.x_channels, task.y_channels) * ITEMSIZE[task.dtype] % MAX_ALIGNMENT == 0
     return are_aligned and applies(task) and _has_channels_innermost(task)
 
 
 def fuses_bias(task: Task) -> bool:
-    """cuBLASLt adds a bias only along the axis that is innermost in memory."""
+    """Returns whether cuBLASLt can add the bias, which it does only along the axis that is innermost in memory."""
     return task.bias and applies(task) and _has_channels_innermost(task)
 
 
@@ -102,7 +105,7 @@ def _has_channels_innermost(task: Task) -> bool:
 
 
 def _has_large_partial_sums(task: Task) -> bool:
-    """Whether a float32 dw for each sample takes more memory than copies of x and dy that make it one product."""
+    """Returns whether a float32 dw for each sample is larger than the copies of x and dy that make it one product."""
     is_per_sample = task.direction == "backward_filter" and task.batch > 1 and not _has_channels_innermost(task)
     return is_per_sample and task.batch * task.w.size * ITEMSIZE["float32"] > task.x.nbytes + task.y.nbytes
 
@@ -155,7 +158,7 @@ def _build(
             general = unfused.completed(rewrites.with_scales(launching(bare[0]), inner.bare, device), inner, device)
         else:
             general = rewrites.with_scales(launching(bare[0]), inner, device)
-        complete = general.with_shortcut(launching(call, inner.bias, inner.residual))
+        complete = general.with_fast_path(launching(call, inner.bias, inner.residual))
     else:
         raise NotSupportedError("cuBLASLt has no algorithm for the product alone")
     return rewrites.through_copies(complete, outer, inner, device)

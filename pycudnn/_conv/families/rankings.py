@@ -12,28 +12,28 @@ from pycudnn._gpu.readiness import check_may_compile
 from pycudnn._gpu.source import kernel_files
 
 
-class Spelled(Protocol):
+class Parameterized(Protocol):
     @property
-    def spelling(self) -> list[Any]: ...
+    def parameters(self) -> list[Any]: ...
 
 
-Variant = TypeVar("Variant", bound=Spelled)
+Variant = TypeVar("Variant", bound=Parameterized)
 
 
 def remembered(
-    facts: object, rank: Callable[[], Iterable[Variant]], from_spelling: Callable[[list[Any]], Variant]
+    facts: object, rank: Callable[[], Iterable[Variant]], from_parameters: Callable[[list[Any]], Variant]
 ) -> tuple[Variant, ...]:
     key = hashlib.sha256(repr((fingerprint(), facts)).encode()).hexdigest()
-    if (note := disk_cache.read_note(key)) is not None:
-        return tuple(map(from_spelling, json.loads(note)))
+    if (stored := disk_cache.read_ranking(key)) is not None:
+        return tuple(map(from_parameters, json.loads(stored)))
     check_may_compile(key)
     ranked = tuple(rank())
-    disk_cache.write_note(key, json.dumps([each.spelling for each in ranked]).encode())
+    disk_cache.write_ranking(key, json.dumps([each.parameters for each in ranked]).encode())
     return ranked
 
 
 @cache
 def fingerprint() -> str:
-    """Of the code that ranks and the code that is compiled. A note is read only by the code that wrote it."""
+    """Hashes the code that ranks and the code that is compiled, so that only the code that wrote a ranking reads it."""
     texts = [each.read_bytes() for each in sorted(Path(__file__).parent.rglob("*.py"))]
     return hashlib.sha256(b"".join(texts) + "".join(kernel_files().values()).encode()).hexdigest()

@@ -14,7 +14,7 @@ from pycudnn.cudnn import version
 
 
 def for_library(task: Task) -> Task:
-    """The nearest task that NVIDIA's libraries compute well: aligned, in one layout and in one dtype."""
+    """Returns the nearest task that NVIDIA's libraries compute well: aligned, in one layout and in one dtype."""
     # Told of a lesser alignment, cuDNN offers only slow engines, and some of those fault all the same.
     nearest = task.altered(w_channels_last=task.channels_last, alignment=MAX_ALIGNMENT)
     # They may round a sum before it is scaled, and then float16 overflows where the result would not.
@@ -23,7 +23,7 @@ def for_library(task: Task) -> Task:
 
 
 def for_cudnn(task: Task, *, symmetric: bool) -> Task:
-    """The same, with padding that cuDNN can express and a dtype that it has."""
+    """Returns the same as `for_library`, with padding that cuDNN can express and a dtype that it has."""
     axes = tuple(_expressible(axis, symmetric, task.direction) for axis in task.axes)
     nearest = for_library(task).altered(axes=axes)
     return widened(nearest) if task.dtype == "bfloat16" and version() < (8, 1) else nearest
@@ -100,7 +100,7 @@ def with_scales(overwriting: Program, task: Task, device: Device) -> Program:
     if task.accumulate:
         finish = epilogue(result, task.alignment, device, "unscaled", bias)
         general = (overwriting.bound(**{result.name: "unscaled"}) + finish).allocating(unscaled=result.nbytes)
-    return general.with_shortcut(overwriting + in_place if bias else overwriting)
+    return general.with_fast_path(overwriting + in_place if bias else overwriting)
 
 
 def with_two_axes(task: Task) -> Task:

@@ -1,4 +1,4 @@
-"""Tasks so large that cuDNN's best engine may need more than the workspace, or cannot be trusted with them.
+"""Rewrites tasks so large that cuDNN's best engine may need more than the workspace, or cannot be trusted with them.
 
 Its other engines are several times slower. So the best one is offered again, for ever smaller parts of the task.
 """
@@ -22,7 +22,7 @@ from pycudnn._gpu.launch.program import Program, Slot
 
 
 def whole(propose: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
-    """The best candidate for the task as it is, unless slices of the batch are safer and just as fast."""
+    """Yields the best candidate for the task as it is, unless slices of the batch are safer and just as fast."""
     if not reshaped.is_large(task):
         return
     if task.batch == 1 or not reshaped.is_huge(task):
@@ -40,7 +40,7 @@ def without_widening(propose_own: Proposer, task: Task, device: Device) -> Itera
 
 
 def in_parts(propose: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
-    """The best candidate for a few slices of the batch and for many, and then a few for slabs of each sample."""
+    """Yields the best candidate for a few slices of the batch and for many, and then a few for slabs of each sample."""
     if not reshaped.is_large(task):
         return
     for most in (max(task.batch * reshaped.LARGE_BYTES // (_copied_bytes(task) + 1), 1), 0):
@@ -51,7 +51,7 @@ def in_parts(propose: Proposer, task: Task, device: Device) -> Iterator[Candidat
 
 
 def _copied_bytes(task: Task) -> int:
-    """The memory that copies of x and y take. Widened ones take twice their size more."""
+    """Returns the memory that copies of x and y take. Widened ones take twice their size more."""
     is_widened = reshaped.with_a_wide_dw(task).dw_dtype != task.dtype
     return (task.x.nbytes + task.y.nbytes) * (3 if is_widened else 1)
 
@@ -61,7 +61,7 @@ def _best(propose: Proposer, task: Task, device: Device, count: int = 1) -> Iter
 
 
 def in_slabs(propose: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
-    """One sample in equal slabs along its first axis, each of which is copied to channels-last.
+    """Computes one sample in equal slabs along its first axis, each of which is copied to channels-last.
 
     A slab is padded like the whole image, so the rows near a cut come out wrong. Slabs overlap to leave those out.
     """
@@ -91,7 +91,7 @@ def in_slabs(propose: Proposer, task: Task, device: Device) -> Iterator[Candidat
 
 
 def _margin(axis: Axis) -> int:
-    """How many rows of y beside a cut are enough to cover all the rows of x and y that it spoils."""
+    """Returns how many rows of y beside a cut are enough to cover all the rows of x and y that it spoils."""
     reach, after = (axis.taps - 1) * axis.dilation, max(axis.after, 0)
     spoiled = max(axis.before, after, reach - axis.before, axis.before + after + axis.stride - 1 - reach)
     return ceil_div(spoiled, axis.stride)

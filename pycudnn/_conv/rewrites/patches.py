@@ -1,4 +1,4 @@
-"""Patchify layers, whose stride equals their filter, as pointwise ones: a patch's elements are a pixel's channels."""
+"""Rewrites layers whose stride equals their filter as pointwise ones: a patch's elements are a pixel's channels."""
 
 import math
 from collections.abc import Iterator
@@ -69,7 +69,7 @@ def as_pointwise(propose: Proposer, task: Task, device: Device) -> Iterator[Cand
 
 
 def _views(task: Task) -> dict[str, Strided]:
-    """x and w, with the axes of a patch last, in the order of memory. Channels-last, a patch's row is one axis."""
+    """Returns x and w with the axes of a patch last, in memory order. Channels-last, a patch's row is one axis."""
     taps, views = [axis.taps for axis in task.axes], {}
     patch = (*taps[:-1], taps[-1] * task.x_channels) if task.channels_last else (task.x_channels, *taps)
     for operand in (task.x, task.w):

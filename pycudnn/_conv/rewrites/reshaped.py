@@ -1,4 +1,4 @@
-"""Candidates that compute another task in this one's place. A suffix in the name says which."""
+"""Makes candidates that compute another task in this one's place. A suffix in the name says which."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -55,12 +55,12 @@ def has_a_16_bit_dw(task: Task) -> bool:
 
 
 def with_a_wide_dw(task: Task) -> Task:
-    """The task in which the filter gradients of several parts can be added up."""
+    """Returns the task in which the filter gradients of several parts can be added up."""
     return replace(task, dw_dtype="float32") if has_a_16_bit_dw(task) else task
 
 
 def in_batch_slices(propose: Proposer, task: Task, device: Device, most: int = 0) -> Iterator[Candidate]:
-    """Equal slices of the batch, one after another, for tensors that strain cuDNN's limits or the workspace.
+    """Computes equal slices of the batch in turn, for tensors that strain cuDNN's limits or the workspace.
 
     A slice has at most `most` samples, or by default few enough for any algorithm.
     """
@@ -109,7 +109,7 @@ def space_to_depth_if_it_pays(propose: Proposer, task: Task, device: Device) -> 
 
 
 def space_to_depth(propose: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
-    """A strided convolution over few channels, as an unstrided one whose channels are the stride's phases.
+    """Computes a strided convolution over few channels as an unstrided one, whose channels are the stride's phases.
 
     Tensor cores take 16 bytes of channels at a time, so three channels leave most of them idle.
     """

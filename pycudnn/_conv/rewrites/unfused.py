@@ -1,4 +1,4 @@
-"""The activation, the residual and a float32 bias as a pass of their own, after a convolution that lacks them."""
+"""Adds the activation, the residual and a float32 bias as a pass of their own, after a convolution that lacks them."""
 
 from collections.abc import Iterable
 
@@ -18,24 +18,27 @@ _RELU_PASSES_NAN_ON = (90,)
 
 
 def may_lose_nan(task: Task, device: Device) -> bool:
-    """Whether the activation must be left to our pass."""
+    """Returns whether the activation must be left to our pass."""
     return task.activation in ("relu", "relu6") and device.limits.arch not in _RELU_PASSES_NAN_ON
 
 
 def can_gain(task: Task) -> bool:
-    """Whether fusing would spare a pass. Only plain calls fuse, and a task that accumulates or scales expects none."""
+    """Returns whether fusing would spare a pass.
+
+    Only plain calls fuse, and a task that accumulates or scales expects none.
+    """
     return (task.bias or task.has_epilogue) and not (task.accumulate or task.scaled)
 
 
 def propose(propose_bare: Proposer, task: Task, device: Device) -> Iterable[Candidate]:
-    """The candidates keep their names, so a pin or a stored winner serves a layer with any epilogue."""
+    """Adds the pass to each candidate. They keep their names, so a pin or a stored winner serves any epilogue."""
     if not task.has_epilogue:
         return propose_bare(task, device)
     return (each.wrapped(lambda bare: completed(bare, task, device)) for each in propose_bare(task.bare, device))
 
 
 def completed(bare: Program, task: Task, device: Device) -> Program:
-    """The convolution applies alpha, since a float16 sum could overflow without it."""
+    """Adds the pass to a program. The convolution applies alpha, since a float16 sum could overflow without it."""
     result = task.result
     scaled = "before the epilogue" if task.accumulate else result.name
     finish = epilogue(

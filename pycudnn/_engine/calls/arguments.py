@@ -1,4 +1,4 @@
-"""`Arguments`: what the first call of its kind brings, and the checks of it."""
+"""`Arguments` holds and checks what the first call of its kind brings."""
 
 import math
 from collections.abc import Collection, Hashable, Mapping
@@ -17,7 +17,7 @@ from pycudnn.options import Options
 
 @dataclass(frozen=True)
 class Arguments:
-    """Only to be looked at: a `Call` outlives the arrays."""
+    """Nothing may keep these, since a `Call` outlives the arrays."""
 
     # By the operands' names, in the order of the call. An optional input or an output may be None.
     arrays: Mapping[str, Any]

@@ -1,4 +1,4 @@
-"""From an operation and a call's arguments to a `Call`: chooses the program, and adds the copies that it needs."""
+"""Makes a `Call` from an operation and its arguments: it chooses the program, and adds the copies that this needs."""
 
 import logging
 from collections.abc import Container, Iterable, Mapping
@@ -23,7 +23,7 @@ CALLS = Cache[Call](4096, "calls")
 
 
 def bind(operation: Operation, arguments: Arguments, results: Operands, may_defer: bool = False) -> Call:
-    """`results` are the outputs as the caller gets them, whose layout need not be the one that is computed in.
+    """Returns the call. `results` are the outputs as the caller gets them, which may be computed in another layout.
 
     With `may_defer`, a `DeferredCall` is returned while our kernels are being compiled.
     """
@@ -80,7 +80,7 @@ def _copied(faults: Mapping[str, str], in_place: Container[str], options: Option
 
 
 def mismatches(operation: Operation, arguments: Arguments, results: Operands) -> dict[str, str]:
-    """The arrays that do not lie in memory as the operation wants them, each with what is wrong."""
+    """Returns the arrays that do not lie in memory as the operation wants them, each with what is wrong."""
     found = {}
     for name, operand in operation.operands.items():
         if operand.in_place or not operand.access:

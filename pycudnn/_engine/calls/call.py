@@ -1,4 +1,4 @@
-"""`Call`: an operation bound to the forms of some arrays, ready to run on any that have those forms."""
+"""A `Call` is an operation bound to the forms of some arrays, ready to run on any that have those forms."""
 
 import sys
 import traceback
@@ -31,7 +31,7 @@ class OtherContext(Exception):
 
 
 class ScratchShortage(OutOfMemoryError):
-    """Raised before anything is allocated or written, so the call can be tried again with another algorithm."""
+    """This is raised before anything is allocated or written, so the call can be tried again with another algorithm."""
 
 
 class Call(ABC):
@@ -99,7 +99,7 @@ class GpuCall(Call):
         return cls(arguments, results, gpu, Replay(program, tuple(arguments.arrays), gpu, plain))
 
     def resized(self, arguments: Arguments, results: Operands, replay: Replay) -> "GpuCall":
-        """For arrays that differ from its own only in their sizes."""
+        """Returns the call for arrays that differ from its own only in their sizes."""
         resized = object.__new__(GpuCall)
         vars(resized).update(vars(self), results=results, replay=replay)
         allocated = (operand for name, operand in results.items() if arguments.arrays[name] is None)

@@ -1,4 +1,4 @@
-"""The hot path that every function and plan goes through."""
+"""Every function and plan goes through this hot path."""
 
 import logging
 import operator
@@ -23,7 +23,7 @@ _log = logging.getLogger("pycudnn")
 
 
 class Function:
-    """The arrays that a function or plan takes, and how its calls are bound.
+    """Says which arrays a function or plan takes, and how its calls are bound.
 
     `keyed` says that its keywords can be a key as they are. A user's own cannot; see `_snapshot`. `indices` names
     the arrays that hold integers.
@@ -118,7 +118,7 @@ class Function:
     def _invoke_any(
         self, arrays: list[Any], keywords: Any, alpha: float, beta: float, stream: Any, options: Options, workspace: Any
     ) -> Call:
-        """For types not seen before, protocols, and mixtures of libraries."""
+        """Handles types not seen before, protocols, and mixtures of libraries."""
         present = {self._labels[name]: array for name, array in self._named(arrays).items() if array is not None}
         kinds = set(map(direct_kind, present.values()))
         if len(kinds) == 1 and None not in kinds:
@@ -135,7 +135,7 @@ class Function:
 
 
 def _snapshot(value: Any) -> Any:
-    """A key for the arguments that are not arrays. Unlike a tuple, it takes lists and tells 1 from 1.0 and True."""
+    """Returns a key for the arguments that are not arrays. Unlike a tuple, it takes lists and tells 1 from 1.0."""
     try:
         return pickle.dumps(value)
     except (pickle.PicklingError, TypeError, AttributeError, ValueError):

@@ -1,4 +1,4 @@
-"""Calls on arrays in host memory, which the operation's reference computes."""
+"""Computes calls on arrays in host memory with the operation's reference."""
 
 from typing import Any
 

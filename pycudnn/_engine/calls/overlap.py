@@ -1,4 +1,4 @@
-"""The check, on every call, that no output shares memory with another operand."""
+"""Checks on every call that no output shares memory with another operand."""
 
 from collections.abc import Collection
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""One entry of a search store, and its file. docs/store.md describes the formats."""
+"""Reads and writes one entry of a search store. docs/store.md describes the formats."""
 
 import hashlib
 import json
@@ -34,7 +34,7 @@ _OPTIONAL_TYPES = dict.fromkeys(("spread_us", "build_seconds", "error"), (float,
 
 
 class ForeignEntryError(ValueError):
-    """Well-formed, but written by another program or in another format."""
+    """The entry is well-formed, but was written by another program or in another format."""
 
 
 class Entry(NamedTuple):
@@ -46,11 +46,11 @@ class Entry(NamedTuple):
     results: tuple[SearchResult, ...]
 
     def fitting(self, options: Options) -> list[SearchResult]:
-        """The usable results, the winner first."""
+        """Returns the usable results, the winner first."""
         return [each for each in self.results if within_limit(each, options).status == "ok"]
 
     def serves(self, options: Options) -> bool:
-        """Not if it is unverified where that is asked for, has nothing that fits, or passed over what now would."""
+        """Returns False if it lacks a wanted verification, has nothing that fits, or passed over what now fits."""
         passed_over = (each.workspace_bytes for each in self.results if each.status == "workspace")
         now_fits = any(self.workspace_limit < nbytes <= options.workspace_limit for nbytes in passed_over)
         return bool(self.fitting(options)) and not now_fits and (self.verified or not options.verify)
@@ -120,7 +120,7 @@ def parse_entry(path: Path, text: bytes) -> Entry:
 
 
 def parse_result(fields: Any) -> SearchResult:
-    """The inverse of `asdict`. Raises ValueError; fields that a later release adds are ignored."""
+    """Inverts `asdict`, or raises ValueError. It ignores fields that a later release adds."""
     if not isinstance(fields, dict):
         raise ValueError("a result is not an object")
     known = _RESULT_TYPES | _OPTIONAL_TYPES

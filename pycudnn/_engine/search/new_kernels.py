@@ -76,7 +76,7 @@ def verify_copies(operands: Operands, changes: Changes, testbed: Testbed) -> Non
 def may_read_in_place(
     in_place: Program, packed: Program, operation: Operation, changes: Changes, testbed: Testbed
 ) -> bool:
-    """Whether a program that reads some operands in place gives the bits of the one that needs these changes."""
+    """Returns whether a program that reads some operands in place gives the bits of the one that copies them."""
 
     def check(at: Testbed) -> None:
         trusted = through_workspace(packed, operation.operands, changes, at.gpu)

@@ -1,4 +1,4 @@
-"""`Probe`: scratch memory between guard bands, which the host can look into."""
+"""A `Probe` is scratch memory between guard bands, which the host can look into."""
 
 import math
 from struct import pack
@@ -45,7 +45,7 @@ class Guarded:
 
 
 class Probe(Guarded):
-    """An array of any strides. Filling it, and its digest, take in the gaps between its elements too."""
+    """This is an array of any strides. Filling it and its digest take in the gaps between its elements too."""
 
     def __init__(self, form: Strided, testbed: Testbed) -> None:
         (low, high), itemsize = form.span, ITEMSIZE[form.dtype]
@@ -57,14 +57,14 @@ class Probe(Guarded):
 
     @property
     def gaps(self) -> int:
-        """How many elements would fit between its own."""
+        """Returns how many elements would fit between its own."""
         return self._count - math.prod(self._form.shape)
 
     def randomize(self, seed: int) -> None:
         self._testbed.run(fill_random(self._count, self._float, seed, self._testbed.gpu), target=self.start)
 
     def digest(self) -> tuple[int, int]:
-        """A hash of all the bits, and how many elements are not finite."""
+        """Returns a hash of all the bits, and how many elements are not finite."""
         blocks = min(ceil_div(self._count, 8 * THREADS), _DIGEST_BLOCKS) or 1
         results, _owner = self._testbed.allocate(16 * blocks)
         shape = LaunchShape(blocks, THREADS, 8 * THREADS)

@@ -1,4 +1,4 @@
-"""From the candidates of an operation to a ranking or a choice."""
+"""Turns the candidates of an operation into a ranking or a choice."""
 
 import logging
 import math
@@ -41,7 +41,7 @@ class Ranking(NamedTuple):
 
 
 def search(operation: Operation, options: Options, device: Device, testbed: Testbed | None) -> Ranking:
-    """Without a testbed nothing is timed, verified or stored."""
+    """Ranks every candidate. Without a testbed, nothing is timed, verified or stored."""
     with device.current():
         return _Search(operation, options, device, testbed).ranking()
 
@@ -75,7 +75,7 @@ def _any_for(reason: Reason, trials: Sequence[Trial]) -> bool:
 
 
 def _summary(rejected: Sequence[SearchResult]) -> str:
-    """A line for each reason, up to a few."""
+    """Returns a line for each reason, up to a few."""
     names = defaultdict(list)
     for result in rejected:
         names[f"{result.status}: {result.reason}"].append(result.name)
@@ -244,7 +244,7 @@ class _Search:
         return None
 
     def _as_stored(self, stored: SearchResult, built: Sequence[Trial]) -> Trial | None:
-        """Only the name is taken on trust, as a pin."""
+        """Builds a stored result. Only its name is taken on trust, as a pin."""
         trial = next((trial for trial in built if trial.result.name == stored.name), None) or self._rebuilt(stored.name)
         if trial and trial.candidate.suspect and stored.error is None:
             trial = self._tuner.verified(trial)

@@ -1,4 +1,4 @@
-"""What becomes of a candidate under a set of options."""
+"""Says what becomes of a candidate under a set of options."""
 
 import math
 import time
@@ -19,7 +19,7 @@ STATUSES = {"ok", *(reason.status for reason in Reason)}
 
 @dataclass(frozen=True)
 class SearchResult:
-    """One candidate, as `pycudnn.search` found it.
+    """Describes one candidate, as `pycudnn.search` found it.
 
     Attributes:
         name: "family:details"; `Options(algorithm=name)` pins it.
@@ -113,7 +113,7 @@ def handicap_of(family: str) -> float:
 
 
 def handicapped_us(result: SearchResult) -> float:
-    """Of the usable results, the one with the least is chosen."""
+    """Returns the time by which results are compared."""
     return (result.time_us or math.inf) * handicap_of(result.family)
 
 

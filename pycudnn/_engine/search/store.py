@@ -1,4 +1,4 @@
-"""Search results kept in a folder: one readable JSON file per entry.
+"""Keeps search results in a folder, with one readable JSON file for each entry.
 
 An entry never changes. It appears by a hard link, which is atomic on shared file systems too and fails if
 the name is taken, so the first writer wins and nothing needs a lock.
@@ -30,7 +30,7 @@ _format_1_paths = Cache[dict[str, list[Path]]](16, "store indices")
 
 
 class Entries:
-    """The entries of one key, numbered in the order of writing. Everyone takes the first that serves them."""
+    """These are the entries of one key, numbered in the order of writing. Everyone takes the first that serves them."""
 
     def __init__(self, folder: Path, subject: Subject, operation: Tunable) -> None:
         self._folder, self._subject, self._operation = folder, subject, operation
@@ -43,7 +43,7 @@ class Entries:
         return next((entry for entry in found if entry and entry.serves(options)), None)
 
     def reject(self, path: Path, text: bytes, why: str) -> None:
-        """From now on the entry is a miss, and the next result that is added takes its place."""
+        """Makes the entry a miss from now on. The next result that is added takes its place."""
         self._bad[path] = text
         warn_once(path, f"the stored search {str(path)!r} is ignored: {why}")
 
@@ -77,7 +77,7 @@ class Entries:
         return True
 
     def _of_format_1(self) -> list[Entry]:
-        """Those for this very search come first, so that whoever they served keeps the same winner."""
+        """Returns the entries of format 1. Those for this very search come first, so that users keep their winner."""
         key = self._folder, type(self._operation)
         paths = _format_1_paths.get_or_build(key, partial(_index_format_1, *key)).get(self._stem, ())
         entries = filter(None, map(self._read, paths))
@@ -99,7 +99,7 @@ class Entries:
 
 
 def _index_format_1(folder: Path, kind: type[Tunable]) -> dict[str, list[Path]]:
-    """Their names follow from more than today's key, so each must be read. `pycudnn store check` reports bad ones."""
+    """Reads every entry of format 1, since its name follows from more than today's key. Bad ones are passed over."""
     index = defaultdict(list)
     with contextlib.suppress(OSError):
         paths = [path for path in folder.iterdir() if is_of_format_1(path.name) and path.is_file()]

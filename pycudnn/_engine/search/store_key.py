@@ -1,4 +1,4 @@
-"""What a store's entry is found by, and what else it records of its search."""
+"""Says what a store's entry is found by, and what else it records of its search."""
 
 import json
 import os
@@ -20,7 +20,7 @@ VERSION_1_HASH = "528cc52236af75b5"
 
 
 class Subject(NamedTuple):
-    """Both are as they come back from JSON."""
+    """Says what was searched. Both parts are as they come back from JSON."""
 
     # Only what can change the ranking. An entry itself sees to the workspace limit, verification and our kernels.
     key: dict[str, Any]

@@ -1,4 +1,4 @@
-"""`Testbed`: where candidates are run during a search. The caller's arrays are never involved."""
+"""A `Testbed` is where candidates run during a search. The caller's arrays are never involved."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -30,5 +30,5 @@ class Testbed(NamedTuple):
         return self.stream != 0 and self.gpu.is_capturing(self.stream)
 
     def run(self, program: Program, **addresses: int) -> None:
-        """For the search's own kernels, which need no workspace."""
+        """Runs one of the search's own kernels, which need no workspace."""
         Replay(program, tuple(addresses), self.gpu, False)(tuple(addresses.values()), 0, self.stream, 1.0, 0.0, False)

@@ -39,7 +39,7 @@ class Time(NamedTuple):
 def timed(
     trials: Sequence[Trial], operation: Operation, testbed: Testbed, out_of_time: Callable[[], bool]
 ) -> list[Trial]:
-    """Each usable candidate runs once; those near the best are then measured properly, the most promising first."""
+    """Runs each usable candidate once, and then measures those near the best properly, the most promising first."""
     trials = list(trials)
     untimed = [index for index, trial in enumerate(trials) if trial.program and trial.result.time_us is None]
     if not untimed:
@@ -63,7 +63,7 @@ def timed(
 
 
 def copy_time(operation: Operation, testbed: Testbed) -> float:
-    """Microseconds for an elementwise kernel that moves the operation's bytes: about the least that it can take."""
+    """Returns the microseconds that it takes just to move the operation's bytes, which is about the least possible."""
     words = max(sum(operand.nbytes for operand in operation.operands.values()) // 8, 1)
     source = Operand("source", (words,), "float32")
     target = source._replace(name="target", access=Access.WRITE)

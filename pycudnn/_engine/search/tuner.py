@@ -1,4 +1,4 @@
-"""`Tuner`: builds, verifies and times the candidates of one operation."""
+"""A `Tuner` builds, verifies and times the candidates of one operation."""
 
 import math
 import os
@@ -42,7 +42,7 @@ class Tuner:
         return attempt(candidate, self._options, self._device)
 
     def verified(self, trial: Trial) -> Trial:
-        """Where the options or the candidate call for that."""
+        """Verifies the trial, if the options or the candidate call for that."""
         if not (self._testbed and self._is_unverified(trial)):
             return trial
         return tried(trial, lambda trial, _: self._verifier.verified(trial))
@@ -81,7 +81,7 @@ class Tuner:
         return _best_us(ranked) < math.inf and _best_us(ranked) <= factor * self._copy_us + margin_us
 
     def _built(self, candidates: Iterable[Candidate], check: Callable[[Trial], Trial]) -> list[Trial]:
-        """Once the time budget is spent, only as many more are tried as it takes to have one that works."""
+        """Builds the candidates. Once the time budget is spent, it stops as soon as one works."""
         trials: list[Trial] = []
         # NVRTC and cuDNN compile without the GIL.
         pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))

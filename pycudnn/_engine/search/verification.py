@@ -136,5 +136,5 @@ class Verifier:
 
 
 def _ways_to_run(program: Program) -> list[Program]:
-    """A call that is not plain passes over the shortcut."""
-    return [program] if program.shortcut is None else [program, replace(program, shortcut=None)]
+    """Returns the program with its fast path and without, since only a plain call takes that."""
+    return [program] if program.fast_path is None else [program, replace(program, fast_path=None)]

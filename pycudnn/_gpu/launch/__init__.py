@@ -1,1 +1,1 @@
-"""Programs: what an algorithm launches, as data. And their replay, in C or in Python."""
+"""A program is what an algorithm launches, as data. It is replayed in C or in Python."""

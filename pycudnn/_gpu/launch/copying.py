@@ -1,4 +1,4 @@
-"""Copies between arrays that lie otherwise in memory."""
+"""Copies arrays into other layouts."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ class CopyAxis(NamedTuple):
 
 
 def copy(source: Strided, target: Strided, device: Device, alignment: int = 0) -> Program:
-    """From the slot "source" to "target". Where the shapes differ, an axis is cut off or filled up with zeros.
+    """Copies the slot "source" to "target". Where the shapes differ, an axis is cut off or filled up with zeros.
 
     If both slots are known to have an `alignment`, elements that stay side by side move together.
     """
@@ -71,7 +71,7 @@ def through_workspace(
 
 
 def merged_axes(source: Strided, target: Strided) -> list[CopyAxis]:
-    """In the target's memory order, with axes that continue one another on both sides joined."""
+    """Returns the axes in the target's memory order, and joins those that continue one another on both sides."""
     axes = map(CopyAxis, target.shape, target.strides, source.shape, source.strides)
     merged: list[CopyAxis] = []
     for axis in sorted((axis for axis in axes if axis.size > 1), key=lambda axis: abs(axis.stride)):
@@ -85,7 +85,7 @@ def merged_axes(source: Strided, target: Strided) -> list[CopyAxis]:
 
 
 def _in_vectors(axes: list[CopyAxis], most: int) -> tuple[int, list[CopyAxis]]:
-    """The elements of a vector, and the axes counted in those."""
+    """Returns the elements of a vector, and the axes counted in those."""
     run, *others = axes
     if not most or (run.stride, run.source_stride) != (1, 1):
         return 1, axes
@@ -99,7 +99,7 @@ def _in_vectors(axes: list[CopyAxis], most: int) -> tuple[int, list[CopyAxis]]:
 
 
 def _ahead_of_the_sources_run(axes: Sequence[CopyAxis], element_bytes: int) -> Sequence[CopyAxis]:
-    """The target's axes that are faster than the source's fastest. None unless they are worth transposing."""
+    """Returns the target's axes that are faster than the source's fastest, if they are worth transposing."""
     long = [index for index, axis in enumerate(axes) if axis.size >= 4 and axis.source_stride]
     fastest = min(long, key=lambda index: abs(axes[index].source_stride), default=0)
     step = abs(axes[fastest].source_stride)

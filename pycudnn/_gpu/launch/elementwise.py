@@ -1,4 +1,4 @@
-"""Elementwise kernels: the epilogue that follows a convolution, and random operands."""
+"""Launches the elementwise kernels: the epilogue that follows a convolution, and the one for random operands."""
 
 import math
 from collections.abc import Iterable
@@ -17,23 +17,23 @@ THREADS = 256
 
 
 def divisor(value: int) -> tuple[int, int, int]:
-    """The fields of numeric.cuh's Divisor."""
+    """Returns the fields of numeric.cuh's Divisor."""
     shift = 31 + (value - 1).bit_length()
     return value, ceil_div(1 << shift, value), shift
 
 
 def divisors(values: Iterable[int]) -> list[int]:
-    """The fields of several, one after another."""
+    """Returns the fields of several divisors, one after another."""
     return [field for value in values for field in divisor(value)]
 
 
 def grid_for(work_items: int, device: Device) -> LaunchShape:
-    """A grid whose threads loop over the items; beyond some waves, more blocks gain nothing."""
+    """Returns a grid whose threads loop over the items. Beyond some waves, more blocks gain nothing."""
     return LaunchShape(max(1, min(ceil_div(work_items, THREADS), 64 * device.limits.multiprocessors)), THREADS)
 
 
 def index_type(count: int) -> str:
-    """64-bit division costs several times as much, so it is kept for the tensors that need it."""
+    """Returns the C type for indices. 64-bit division is slow, so only the tensors that need it get it."""
     return "unsigned" if count < 2**31 else "Offset"
 
 
@@ -52,7 +52,7 @@ def epilogue(
     negative_slope: float = NEGATIVE_SLOPE,
     bias_dtype: str | None = None,
 ) -> Program:
-    """target = activation(scale * source + bias_scale * bias + residual) + beta * target. None counts as zero."""
+    """Computes target = activation(scale * source + bias_scale * bias + residual) + beta * target. None is zero."""
     vector = min(alignment, MAX_ALIGNMENT) // ITEMSIZE[target.dtype] or 1
     macros = epilogue_macros(target.dtype, activation, negative_slope, residual is not None, bias_dtype)
     kernel = device.kernel(Source.of("epilogue", VECTOR=vector, INDEX=index_type(target.size), **macros))
@@ -66,7 +66,7 @@ def epilogue(
 def epilogue_macros(
     dtype: str, activation: str | None, negative_slope: float, residual: bool, bias_dtype: str | None
 ) -> dict[str, Constant]:
-    """For any kernel that includes epilogue.cuh. With a residual, its launch takes that as a first argument."""
+    """Returns the macros of epilogue.cuh. With a residual, the kernel's launch takes that as its first argument."""
     types = {"T": C_TYPES[dtype], "BIAS_T": C_TYPES[bias_dtype or dtype]}
     slope = {"NEGATIVE_SLOPE": repr(negative_slope)} if activation == "leaky_relu" else {}
     return {**types, "ACTIVATION": activation or "identity", **slope, "RESIDUAL": residual}
@@ -78,7 +78,7 @@ def scaled_zero(target: Operand, device: Device) -> Program:
 
 
 def channel_geometry(operand: Operand) -> tuple[int, int]:
-    """The number of channels, and how many elements of one channel lie side by side."""
+    """Returns the number of channels, and how many elements of one channel lie side by side."""
     if len(operand.shape) == 1:
         return operand.size, 1
     return operand.shape[1], 1 if operand.channels_last else math.prod(operand.shape[2:])

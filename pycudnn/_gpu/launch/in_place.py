@@ -10,7 +10,7 @@ from pycudnn.errors import Error
 
 
 def reading_in_place(program: Program, slices: Mapping[str, Slice]) -> tuple[Program, set[str]]:
-    """The program, which gives the same bits, and the slots that it now takes as slices. It may compile."""
+    """Returns the program, which gives the same bits, and the slots that it now takes as slices. It may compile."""
     names = set(slices)
     for launch in (*program.launches, *program.plain_launches):
         if launch.routine.for_slices is None:
@@ -22,13 +22,13 @@ def reading_in_place(program: Program, slices: Mapping[str, Slice]) -> tuple[Pro
         return launch._replace(routine=adapt(given)) if adapt and any(given) else launch
 
     try:
-        shortcut = program.shortcut and tuple(map(adapted, program.shortcut))
-        return replace(program, launches=tuple(map(adapted, program.launches)), shortcut=shortcut), names
+        fast_path = program.fast_path and tuple(map(adapted, program.fast_path))
+        return replace(program, launches=tuple(map(adapted, program.launches)), fast_path=fast_path), names
     except Error as error:
         logging.getLogger("pycudnn").debug("%s cannot be read in place: %s", " and ".join(sorted(names)), error)
         return program, set()
 
 
 def _slots(launch: Launch) -> list[str]:
-    """For each argument; empty for a constant."""
+    """Returns the name of each argument's slot, which is empty for a constant."""
     return [argument.name if isinstance(argument, Slot) else "" for argument in launch.arguments]

@@ -1,4 +1,4 @@
-"""`Program`: a flat list of launches, which enqueues outputs = alpha * result + beta * outputs.
+"""A `Program` is a flat list of launches, which enqueues outputs = alpha * result + beta * outputs.
 
 It has no loops and no branches, and never allocates, compiles or synchronises. Larger programs are made from
 smaller ones in three ways: `+` runs one after another, `bound` renames or fixes what they work on, and
@@ -17,7 +17,7 @@ TEMPORARY_ALIGNMENT = 256
 
 
 class Slot(NamedTuple):
-    """A value that each call brings: alpha, beta, or the address of the workspace or an operand, plus bytes."""
+    """Each call brings this value: alpha, beta, or the address of the workspace or of an operand, plus some bytes."""
 
     name: str
     offset: int = 0
@@ -45,16 +45,16 @@ class Program:
     launches: tuple[Launch, ...] = ()
     workspace_bytes: int = 0
     # Fewer launches that do the same in a plain call: alpha is 1, beta is 0 and every operand is well aligned.
-    shortcut: tuple[Launch, ...] | None = None
+    fast_path: tuple[Launch, ...] | None = None
 
     @classmethod
     def of(cls, routine: Routine, *arguments: Argument | str, workspace_bytes: int = 0) -> "Program":
-        """One launch. A name stands for its slot."""
+        """Returns a program of one launch. A name stands for its slot."""
         return cls((Launch(routine, tuple(map(_argument, arguments))),), workspace_bytes)
 
     @classmethod
     def joined(cls, programs: Iterable["Program"]) -> "Program":
-        """They run one after another, so they share the workspace."""
+        """Returns a program that runs these one after another, so they share the workspace."""
         parts = list(programs)
         launches = tuple(launch for part in parts for launch in part.launches)
         plain = tuple(launch for part in parts for launch in part.plain_launches)
@@ -63,11 +63,11 @@ class Program:
 
     @property
     def plain_launches(self) -> tuple[Launch, ...]:
-        return self.launches if self.shortcut is None else self.shortcut
+        return self.launches if self.fast_path is None else self.fast_path
 
     @property
     def kernels(self) -> set[Kernel]:
-        routines = (each.routine for each in (*self.launches, *(self.shortcut or ())))
+        routines = (each.routine for each in (*self.launches, *(self.fast_path or ())))
         return {each.kernel for each in routines if isinstance(each, KernelCall)}
 
     @property
@@ -77,29 +77,29 @@ class Program:
     def __add__(self, other: "Program") -> "Program":
         return Program.joined((self, other))
 
-    def with_shortcut(self, plain: "Program") -> "Program":
+    def with_fast_path(self, plain: "Program") -> "Program":
         return Program(self.launches, max(self.workspace_bytes, plain.workspace_bytes), plain.plain_launches)
 
     def bound(self, **values: Argument | str) -> "Program":
-        """With these values in the place of the slots of these names, all at once."""
+        """Returns the program with these values in the place of the slots of these names, all replaced at once."""
         replacements = {name: _argument(value) for name, value in values.items()}
         stays_plain = values.get(ALPHA.name, 1.0) == 1.0 and values.get(BETA.name, 0.0) == 0.0
-        shortcut = _replaced(self.shortcut, replacements) if self.shortcut is not None and stays_plain else None
-        return Program(_replaced(self.launches, replacements), self.workspace_bytes, shortcut)
+        fast_path = _replaced(self.fast_path, replacements) if self.fast_path is not None and stays_plain else None
+        return Program(_replaced(self.launches, replacements), self.workspace_bytes, fast_path)
 
     def allocating(self, **sizes: int) -> "Program":
-        """The slots of these names become that many bytes each, at the end of the workspace."""
+        """Returns the program with these slots placed at the end of the workspace, with so many bytes each."""
         end, places = self.workspace_bytes, {}
         for name, nbytes in sizes.items():
             places[name] = Slot(WORKSPACE.name, start := round_up(end, TEMPORARY_ALIGNMENT))
             end = start + nbytes
         placed = self.bound(**places)
-        return Program(placed.launches, end, placed.shortcut)
+        return Program(placed.launches, end, placed.fast_path)
 
     def __str__(self) -> str:
         lines = [f"workspace: {self.workspace_bytes} bytes", *map(str, self.launches)]
-        if self.shortcut is not None:
-            lines += ["or, in a plain call:", *map(str, self.shortcut)]
+        if self.fast_path is not None:
+            lines += ["or, in a plain call:", *map(str, self.fast_path)]
         return "\n".join(lines)
 
 

@@ -1,4 +1,4 @@
-"""Deterministic sums in two stages: partial sums into the workspace, then a fold."""
+"""Sums deterministically in two stages: partial sums go into the workspace, and a second kernel folds them."""
 
 import math
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ def folded(first_stage: Program, results: Sequence[Operand], partitions: int, de
 
 
 def channel_sum(source: Operand, result: Operand, alignment: int, device: Device) -> Program:
-    """Sums over every axis but the channels: the bias gradient."""
+    """Sums over every axis but the channels, which gives the bias gradient."""
     channels, inner = channel_geometry(source)
     outer = source.size // (channels * inner)
     interleaved, widest = inner == 1, alignment // ITEMSIZE[source.dtype]
@@ -88,7 +88,7 @@ def channel_sum(source: Operand, result: Operand, alignment: int, device: Device
 
 
 def _position_axes(given: Slice, dtype: str) -> list[bytes]:
-    """All axes but the channels, as channel_sum.cu takes them."""
+    """Returns all axes but the channels, as channel_sum.cu takes them."""
     shape, strides = ((each[0], *each[2:]) for each in (given.shape, given.strides))
     if math.prod(shape) >= 2**31:
         raise NotSupportedError("it has too many positions")

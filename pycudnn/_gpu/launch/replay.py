@@ -1,4 +1,4 @@
-"""`Replay`: a program made ready to run on one GPU, by replay.c or else by Python.
+"""A `Replay` is a program made ready to run on one GPU, by replay.c or else by Python.
 
 Both read the same code. Each word of a launch is a pair (source, offset), which stands for values[source] + offset.
 The values are 0, for constants, and then what a call brings.
@@ -74,7 +74,7 @@ class Replay:
         return [routine for routine, _ in self.launches if isinstance(routine, SequenceKernelCall)]
 
     def resized(self, batch: int, x_length: int, y_length: int) -> "Replay | None":
-        """The same launches, with those of sequence kernels told of other sizes. None if one cannot take them."""
+        """Returns the same launches with other sizes for the sequence kernels, or None if one cannot take them."""
         flat = self._flat[:]
         for (routine, _), (_, end) in zip(self.launches, self._places, strict=True):
             if isinstance(routine, SequenceKernelCall):
@@ -82,10 +82,10 @@ class Replay:
                     return None
                 words = as_words(constants)
                 flat[end + 1 - 2 * len(words) : end : 2] = words
-        twin = object.__new__(Replay)
-        vars(twin).update(vars(self))
-        twin._use(flat)
-        return twin
+        resized = object.__new__(Replay)
+        vars(resized).update(vars(self))
+        resized._use(flat)
+        return resized
 
     def __call__(
         self, addresses: Sequence[int], workspace: int, stream: int, alpha: float, beta: float, capturing: bool
@@ -113,13 +113,13 @@ class Replay:
 
 
 def is_plain(operands: Operands, alignments: Mapping[str, int], alpha: float, beta: float) -> bool:
-    """Whether a call may take a program's shortcut. `alignments` may be the addresses themselves."""
+    """Returns whether a call may take a program's fast path. `alignments` may be the addresses themselves."""
     loose = (alignments.get(name, 0) for name, operand in operands.items() if not operand.aligned)
     return alpha == 1 and beta == 0 and not any(each % MAX_ALIGNMENT for each in loose)
 
 
 def _pairs(launch: Launch, sources: Mapping[str, int]) -> list[int]:
-    """End to end."""
+    """Returns the launch's pairs of source and offset, end to end."""
     before, after = launch.routine.words()
     words: list[Argument] = [*before, *launch.arguments, *after]
     assert len(words) <= MOST_WORDS, launch

@@ -1,7 +1,7 @@
-"""What a launch can call: a kernel of ours, or one of three library functions.
+"""A routine is what a launch calls: a kernel of ours, or one of three library functions.
 
-A routine owns what it calls, and spells it as 64-bit words, between which the launch's arguments go. replay.c has a
-struct and a function for each kind; `call` is that function's twin in Python.
+A routine owns what it calls, and encodes it as 64-bit words, between which the launch's arguments go. replay.c has a
+struct and a function for each kind; `call` does that function's work in Python.
 """
 
 import ctypes
@@ -39,12 +39,12 @@ class Routine(ABC):
     # Its number in replay.c.
     kind: ClassVar[int]
     uses_cudnn: ClassVar[bool] = False
-    # Gives a twin that reads inputs with gaps in place, and computes the same bits.
+    # This gives a variant that reads inputs with gaps in place, and computes the same bits.
     for_slices: ForSlices | None = None
 
     @abstractmethod
     def words(self) -> tuple[Words, Words]:
-        """Those before the launch's arguments, and those after."""
+        """Returns the words that come before the launch's arguments, and those that come after."""
 
     @staticmethod
     @abstractmethod

@@ -29,7 +29,7 @@ def is_turned_off() -> bool:
 
 
 def library() -> ctypes.CDLL | None:
-    """None if Python replays the programs."""
+    """Returns the C library, or None if Python replays the programs."""
     return None if isinstance(loaded := _load(), str) else loaded
 
 
@@ -41,7 +41,7 @@ def require() -> ctypes.CDLL:
 
 @cache
 def _load() -> ctypes.CDLL | str:
-    """Or why not."""
+    """Returns the C library, or the reason why there is none."""
     if is_turned_off():
         return "PYCUDNN_NATIVE=0 turns the C replay off"
     if not FILE.exists():

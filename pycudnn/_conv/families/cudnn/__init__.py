@@ -1,1 +1,1 @@
-"""The families that run cuDNN: `graph`, `fixed` and `loop`, and what is known against its engines."""
+"""Has the families that run cuDNN, which are `graph`, `fixed` and `loop`, and what is known against its engines."""

@@ -1,4 +1,4 @@
-"""cuDNN engines and algorithms that are known to give wrong results or to crash, or that the user blocks.
+"""Lists the cuDNN engines and algorithms that are known to give wrong results or to crash, or that the user blocks.
 
 libcudnn filters none of them out. PyTorch keeps a list of its own, which is the source of most of `ERRATA`.
 """
@@ -80,7 +80,7 @@ def objection(culprit: int | str | None, task: Task, version: tuple[int, ...], a
 
 
 def objection_to_cublas(arch: int) -> Objection | None:
-    """For our own calls of it."""
+    """Returns what speaks against our own calls of cuBLASLt, if anything does."""
     is_affected = arch == _CUBLAS_ARCH and cublas.version() < _CUBLAS_FIXED_IN
     return Objection(Reason.BLOCKED, _CUBLAS_FAULT) if is_affected else None
 

@@ -1,4 +1,4 @@
-"""The file that $CUDNN_ERRATA_JSON_FILE names, whose rules keep PyTorch from running some of cuDNN's engines.
+"""Reads the file that $CUDNN_ERRATA_JSON_FILE names, whose rules keep PyTorch from running some of cuDNN's engines.
 
 cuDNN's C++ frontend defines the format. PyTorch matches a rule against a plan's tag, whatever the shapes.
 """
@@ -49,7 +49,7 @@ class Rule(NamedTuple):
 
 
 def narrowest_rule(rule_id: str, direction: str, engine: int, knobs: Knobs) -> Rule:
-    """For these knobs and this cuDNN alone."""
+    """Returns a rule for these knobs and this cuDNN alone."""
     # The underscore keeps k2=1 from matching k2=15. None follows the last knob of a tag.
     pieces = tuple(f"k{kind}={value}" + "_" * (place < len(knobs)) for place, (kind, value) in enumerate(knobs, 1))
     numbers = _version_numbers()
@@ -61,7 +61,7 @@ def text_of(rules: Iterable[Rule]) -> str:
 
 
 def named_rules() -> tuple[Rule, ...]:
-    """All those in the file. Like PyTorch, this reads it once."""
+    """Returns all the rules in the file. Like PyTorch, it reads the file once."""
     name = os.environ.get(VARIABLE)
     return _files.get_or_build(name, partial(_read, name)) if name else ()
 
@@ -72,7 +72,7 @@ def rules_in_force(direction: str) -> list[Rule]:
 
 
 def _version_numbers() -> list[int]:
-    """Of the cuDNN that is loaded, and of the one that torch was compiled with: that is the one it compares."""
+    """Returns the versions of the loaded cuDNN and of the one that torch was compiled with, which torch compares."""
     versions = [version()]
     if "torch" in sys.modules:
         from pycudnn._core.torch_private import compiled_cudnn_version

@@ -1,4 +1,4 @@
-"""The `fixed` and `loop` families: cuDNN's fixed-function calls, on all groups at once or on one at a time."""
+"""The `fixed` and `loop` families make cuDNN's fixed-function calls, on all groups at once or on one at a time."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,12 +23,15 @@ def propose_fixed(task: Task, device: Device) -> Iterator[Candidate]:
 
 
 def propose_loop(task: Task, device: Device) -> Iterator[Candidate]:
-    """cuDNN had no group count before version 7."""
+    """Yields candidates that call cuDNN for each group, since it had no group count before version 7."""
     return _propose("loop", task, task.groups, device)
 
 
 def _propose(family: str, task: Task, count: int, device: Device) -> Iterator[Candidate]:
-    """The algorithms for the first form of the task that has a sound one: float64, for one, is contiguous only."""
+    """Yields the algorithms for the first form of the task that has a sound one.
+
+    float64, for one, must be contiguous.
+    """
     nearest = rewrites.for_cudnn(task, symmetric=True)
     if precision.may_hide_narrow_sums(nearest):
         nearest = rewrites.widened(nearest)
@@ -43,7 +46,7 @@ def _propose(family: str, task: Task, count: int, device: Device) -> Iterator[Ca
 
 
 class _Described:
-    """cuDNN's descriptors for `inner`, which is computed in place of `outer` by `count` calls."""
+    """Holds cuDNN's descriptors for `inner`, which is computed in place of `outer` by `count` calls."""
 
     def __init__(self, outer: Task, inner: Task, count: int, device: Device) -> None:
         self._outer, self._inner, self._count, self._device = outer, inner, count, device

@@ -1,6 +1,6 @@
-"""The `graph` family's fused candidates: a forward pass with its residual, bias and activation in one cuDNN graph.
+"""The `graph` family's fused candidates run a forward pass with its residual, bias and activation in one cuDNN graph.
 
-Such a graph has no alpha and needs an aligned bias, so it is a program's shortcut. Other calls take two passes.
+Such a graph has no alpha and needs an aligned bias, so it is a program's fast path. Other calls take two passes.
 """
 
 from collections.abc import Callable, Iterator
@@ -34,7 +34,7 @@ _LARGE_RESULT, _FEW_FILTERS = 2**20, 8
 
 
 def propose_first(task: Task, device: Device) -> Iterator[Candidate]:
-    """Those that an untimed choice should take ahead of every unfused one. None of them compiles."""
+    """Yields the candidates that an untimed choice should take ahead of every unfused one. None of them compiles."""
     if not _applies(task):
         return
     if reshaped.is_huge(task):
@@ -45,7 +45,7 @@ def propose_first(task: Task, device: Device) -> Iterator[Candidate]:
 
 
 def propose_rest(task: Task, device: Device) -> Iterator[Candidate]:
-    """Those that only timing can speak for."""
+    """Yields the candidates that only timing can speak for."""
     if _applies(task) and not reshaped.is_huge(task):
         fused = _Fused(task, device)
         yield from map(fused.candidate, fused.graph.engines())
@@ -58,11 +58,11 @@ def _applies(task: Task) -> bool:
 
 
 def _likely_fastest(task: Task, device: Device) -> Iterator[Candidate]:
-    """The fused twin of the engine that the convolution would run on alone."""
+    """Yields the fused counterpart of the engine that the convolution would run on alone."""
     is_precompiled = task.activation in (None, "relu") and task.bias_dtype is None
     # Alone, groups may have kernels of their own, and a pointwise layer has cuBLAS, which changes no layout.
-    has_twins = task.groups == 1 and (matmul.suits(task) or not matmul.applies(task))
-    if not (is_precompiled and has_twins) or unfused.may_lose_nan(task, device) or _is_better_apart(task):
+    has_fused_engines = task.groups == 1 and (matmul.suits(task) or not matmul.applies(task))
+    if not (is_precompiled and has_fused_engines) or unfused.may_lose_nan(task, device) or _is_better_apart(task):
         return
     fused = _Fused(task, device)
     # Only the first: each takes time to read, and an option that rules it out, as for TF32, tends to rule out all.
@@ -79,7 +79,7 @@ def _is_better_apart(task: Task) -> bool:
 
 
 class _Fused:
-    """The graph of one task, and what its candidates share."""
+    """Holds the graph of one task, and what its candidates share."""
 
     def __init__(self, task: Task, device: Device) -> None:
         self._outer, self._inner, self._device = task, inner_task(task), device
@@ -119,8 +119,8 @@ class _Fused:
             general = unfused.completed(self._bare(may_use_tf32), task, device)
         else:
             general = rewrites.with_scales(self._with_zero_bias(fused), task, device)
-        shortcut = fused if task.bias else self._with_zero_bias(fused)
-        return rewrites.through_copies(general.with_shortcut(shortcut), self._outer, task, device)
+        fast_path = fused if task.bias else self._with_zero_bias(fused)
+        return rewrites.through_copies(general.with_fast_path(fast_path), self._outer, task, device)
 
     def _with_zero_bias(self, fused: Program) -> Program:
         zeros = self._bias._replace(name="zeros")
@@ -129,7 +129,7 @@ class _Fused:
 
 
 def _bare_program(task: Task, device: Device, may_use_tf32: bool) -> Program:
-    """Of the first engine that no option rules out, unless it rules out the fused one too."""
+    """Builds the first engine that no option rules out, unless that option rules out the fused one too."""
     for each in graph.propose(task, device):
         is_sound = not (each.objection or each.suspect) and each.deterministic
         if is_sound and (may_use_tf32 or not each.needs_tf32):

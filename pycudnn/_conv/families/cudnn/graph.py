@@ -1,4 +1,4 @@
-"""The `graph` family: cuDNN's backend API, one candidate per engine and choice of knobs."""
+"""The `graph` family uses cuDNN's backend API, with one candidate for each engine and choice of knobs."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -26,20 +26,20 @@ def engine_name(index: int, knobs: Iterable[tuple[int, int]]) -> str:
 
 
 def engine_of(name: str) -> tuple[int, list[tuple[int, int]]] | None:
-    """The index and the knobs, if the name is that of an engine without a rewrite."""
-    if not (spelled := _NAME.fullmatch(name)):
+    """Returns the index and the knobs, if the name is that of an engine without a rewrite."""
+    if not (match := _NAME.fullmatch(name)):
         return None
-    return int(spelled[1]), [(int(kind), int(value)) for kind, value in re.findall(r"k(\d+)=(-?\d+)", spelled[2])]
+    return int(match[1]), [(int(kind), int(value)) for kind, value in re.findall(r"k(\d+)=(-?\d+)", match[2])]
 
 
 def in_cudnns_order(task: Task, device: Device) -> Iterator[Candidate]:
-    """PyTorch runs the first of them that it can."""
+    """Yields the engines in cuDNN's order. PyTorch runs the first of them that it can."""
     graph = TaskGraph(inner_task(task), device)
     return (_candidate(engine, task, graph) for engine in _engines(graph))
 
 
 def propose(task: Task, device: Device, with_matmul: bool = False) -> Iterator[Candidate]:
-    """Nearly in cuDNN's order. `with_matmul` puts that family where cuDNN uses cuBLAS less well."""
+    """Yields the engines nearly in cuDNN's order. `with_matmul` puts that family where cuDNN uses cuBLAS less well."""
     graph = TaskGraph(inner_task(task), device)
     postponed = []
     for engine in _engines(graph):

@@ -1,4 +1,4 @@
-"""A task as several cuDNN calls, each on an equal share of the groups."""
+"""Runs a task as several cuDNN calls, each on an equal share of the groups."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from pycudnn._gpu.launch.program import Program, Slot
 
 
 class Share(NamedTuple):
-    """One call's part of a tensor. The next call's lies `step` elements further."""
+    """Describes one call's part of a tensor. The next call's lies `step` elements further."""
 
     shape: Shape
     strides: Shape

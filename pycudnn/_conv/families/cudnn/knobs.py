@@ -1,4 +1,4 @@
-"""The settings of cuDNN's engines. A log names a knob, while a candidate's name numbers it."""
+"""Lists the settings of cuDNN's engines. A log names a knob, while a candidate's name numbers it."""
 
 # cudnnBackendKnobType_t in order, without the prefix CUDNN_KNOB_TYPE_. NVIDIA documents little but the names.
 KNOBS = {

@@ -1,4 +1,4 @@
-"""Which of cuDNN's methods keep the promise: float32 means float32, and 16-bit types are summed in it."""
+"""Says which of cuDNN's methods keep the promise: float32 means float32, and 16-bit types are summed in it."""
 
 from typing import NamedTuple
 
@@ -41,7 +41,7 @@ def method_by_notes(engine: Engine) -> Method:
 
 
 def method_of_engine(engine: Engine, direction: str) -> Method:
-    """For a convolution alone, whose engines have been measured. Other graphs number theirs in another way."""
+    """Returns the method of a bare convolution's engine, as measured. Other graphs number theirs in another way."""
     noted, key = method_by_notes(engine), (direction, engine.index)
     is_split = engine.knobs.get(_SPLIT_K, 1) != 1
     return noted._replace(
@@ -77,7 +77,7 @@ def may_sum_narrowly(engine: Engine, task: Task, workspace_bytes: int) -> bool:
 
 
 def objection(method: Method, task: Task) -> Objection | None:
-    """What no option makes acceptable."""
+    """Returns what no option makes acceptable."""
     if method.narrow_inputs:
         return Objection(Reason.PRECISION, "rounds its inputs to a narrower type")
     if ITEMSIZE[task.dtype] == 2 and method.narrow_sums:
@@ -88,7 +88,7 @@ def objection(method: Method, task: Task) -> Objection | None:
 
 
 def needs_tf32(method: Method, outer: Task, inner: Task) -> str | None:
-    """Why the method is acceptable only under `allow_tf32`, where `inner` is computed in place of `outer`."""
+    """Returns why the method is acceptable only under `allow_tf32`, where `inner` is computed in place of `outer`."""
     if inner.dtype != "float32":
         return None
     if method.winograd:

@@ -1,4 +1,4 @@
-"""`TaskGraph`: a task in the terms of cuDNN's graph API, whose engines build into programs."""
+"""A `TaskGraph` is a task in the terms of cuDNN's graph API, whose engines build into programs."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from pycudnn.errors import NotSupportedError
 
 
 class Step(NamedTuple):
-    """A pointwise operation on the result so far. `operand` is its second input, if it takes one."""
+    """Describes a pointwise operation on the result so far. `operand` is its second input, if it takes one."""
 
     mode: str
     operand: Operand | None = None
@@ -24,7 +24,7 @@ class Step(NamedTuple):
 
 
 def inner_task(task: Task) -> Task:
-    """The task that cuDNN computes in this one's place."""
+    """Returns the task that cuDNN computes in this one's place."""
     if cudnn.version() < (8,):
         raise NotSupportedError(f"the graph API came with cuDNN 8; this is {'.'.join(map(str, cudnn.version()))}")
     # Several gradient engines accept asymmetric padding and then compute something else (cuDNN 9.19: data
@@ -36,7 +36,7 @@ def inner_task(task: Task) -> Task:
 
 
 class TaskGraph:
-    """The convolution of an `inner_task`, without its bias or epilogue. `steps` may follow a forward pass."""
+    """This is the convolution of an `inner_task`, without its bias or epilogue. `steps` may follow a forward pass."""
 
     def __init__(self, task: Task, device: Device, steps: Sequence[Step] = ()) -> None:
         self.task, self.device = task, device
@@ -51,7 +51,7 @@ class TaskGraph:
         return self._graph.engine(self.device.planning_target(), index, knobs)
 
     def program(self, engine: cudnn.Engine) -> Program:
-        """It overwrites the result, and takes neither alpha nor beta. An engine is built only once."""
+        """Builds an engine, only once. Its program overwrites the result, and takes neither alpha nor beta."""
         if engine not in self._programs:
             plan = self._plan(engine)
             slots = map(self._slots.__getitem__, plan.tensors)

@@ -53,13 +53,13 @@ def _for_any_size(task: Task, device: Device) -> Iterator[Candidate]:
 
 
 def _baseline(task: Task, device: Device) -> Iterator[Candidate]:
-    """cuDNN is no use here, since its depthwise engines can take seconds to prepare for each size."""
+    """Yields the general kernel. cuDNN is no use here, since its depthwise engines can take seconds for each size."""
     if task.is_depthwise and task.direction != "backward":
         yield from propose_general(task, device)
 
 
 def _specialised(task: Task, device: Device) -> Iterator[Candidate]:
-    """The tiled and the banded kernel, the one that is predicted to be faster first."""
+    """Yields the tiled and the banded kernels, and first the kind that is predicted to be faster."""
     limits = device.limits
     if task.direction == "backward" and _two_passes_win(task, limits):
         return
@@ -69,7 +69,7 @@ def _specialised(task: Task, device: Device) -> Iterator[Candidate]:
 
 
 def _rebuild(name: str, task: Task, device: Device) -> Iterator[Candidate]:
-    """The specialised kernel of that name, wherever it ranks. So a pin outlives a change of the cost models."""
+    """Yields the specialised kernel of that name, wherever it ranks. So a pin outlives a change of the cost models."""
     if task.is_depthwise:
         limits = device.limits
         variants = chain[_Variant](banded.all_bandings(task, limits), choice.all_tilings(task, limits))
@@ -89,7 +89,7 @@ def _bands_win(task: Task, limits: Limits) -> bool:
 
 
 def _two_passes_win(task: Task, limits: Limits) -> bool:
-    """With the tensor cores they can beat the fused kernel, although they read dy again."""
+    """Returns whether two passes on the tensor cores beat the fused kernel, although they read dy again."""
     passes = [replace(task, direction=each, bias=False) for each in ("backward_data", "backward_filter")]
     if not _bands_win(passes[0], limits):
         return False

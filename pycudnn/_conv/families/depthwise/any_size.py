@@ -1,4 +1,4 @@
-"""The tiled kernel for any size. One is compiled per filter geometry, dtype, layout and pass.
+"""Tiles a task for the kernel for any size. One is compiled for each filter geometry, dtype, layout and pass.
 
 A thread's tile follows from those alone. Only the boxes are fitted to the sizes, and each launch passes them on.
 """
@@ -49,7 +49,7 @@ class AnySizeTiling(Tiling):
         return "any_size"
 
     def resident_blocks(self, limits: Limits) -> int:
-        """For the compiler, so it must not depend on the sizes."""
+        """Returns the bound for the compiler, which must not depend on the sizes."""
         return max(limits.resident_blocks(MOST_THREADS, min(self.thread.registers + 24, 255), 0), 1)
 
     def _size_macros(self) -> dict[str, Constant]:
@@ -71,7 +71,7 @@ class AnySizeTiling(Tiling):
 
     @cached_property
     def _cut(self) -> tuple[int, ...]:
-        """The kernel's `Cut`, from its second field on."""
+        """Returns the kernel's `Cut`, from its second field on."""
         depths, rows, _ = self.thread.axes
         boxes = ceil_div(rows.tile_size, rows.tile * self.tiles[1]), ceil_div(depths.tile_size, self.tiles[0])
         divided = (*boxes, self.tiles[2], self.tiles[1], self.group_blocks, self.lanes, self.slots)
@@ -87,15 +87,15 @@ def tiling_for(task: Task, limits: Limits) -> AnySizeTiling | None:
     # What a tile costs depends on the sizes where it reaches past them, so it is chosen for a large image.
     axes = tuple(axis._replace(x_size=_LARGE * axis.stride, y_size=_LARGE) for axis in task.axes)
     large = replace(typical, batch=1, axes=axes)
-    for spelling in _tiles.get_or_build((large, limits), lambda: _best_tile(large, limits)):
-        return _fitted(space.thread_tile(typical, *spelling), limits)
+    for parameters in _tiles.get_or_build((large, limits), lambda: _best_tile(large, limits)):
+        return _fitted(space.thread_tile(typical, *parameters), limits)
     return None
 
 
 def _best_tile(task: Task, limits: Limits) -> list[list[Any]]:
-    """The arguments of `space.thread_tile` for one tile, or for none."""
+    """Returns the arguments of `space.thread_tile` for one tile, or for none."""
     fitted = filter(None, (_fitted(tile, limits) for tile in _thread_tiles(task)))
-    return [tiling.spelling[:4] for tiling in islice(fitted, 1)]
+    return [tiling.parameters[:4] for tiling in islice(fitted, 1)]
 
 
 def _fitted(tile: ThreadTile, limits: Limits) -> AnySizeTiling | None:
@@ -105,7 +105,10 @@ def _fitted(tile: ThreadTile, limits: Limits) -> AnySizeTiling | None:
 
 
 def _wanted(task: Task) -> _Wanted:
-    """On an H100, these come within about 6% of the best of some twenty choices, over filters up to 7x7."""
+    """Returns the tile and block to aim for.
+
+    On an H100 they come within about 6% of the best, for filters up to 7x7.
+    """
     is_last, is_narrow = task.channels_last, ITEMSIZE[task.dtype] == 2
     threads = 128 if is_last or is_narrow else 64
     if len(task.axes) == 1:
@@ -124,7 +127,7 @@ def _wanted(task: Task) -> _Wanted:
 
 
 def _thread_tiles(task: Task) -> Iterator[ThreadTile]:
-    """The best first."""
+    """Yields the practical tiles, the best first."""
     _, rows, columns = task.padded_axes(3)
     units = (rows.stride, columns.stride) if task.direction in _IN_X else (1, 1)
     rolled = rows.taps > 1 and rows.taps * columns.taps > 49
@@ -137,7 +140,7 @@ def _thread_tiles(task: Task) -> Iterator[ThreadTile]:
 
 
 def levelled(task: Task) -> Task:
-    """Its alignment says what the kernel may assume: in the contiguous layout nothing, since rows have any length."""
+    """Returns the task with the alignment that the kernel may assume. Contiguous rows have any length, and so none."""
     itemsize, typical = ITEMSIZE[task.dtype], space.size_class(task)
     whole_chunks = task.groups * itemsize % CHUNK_BYTES == 0
     alignment = min(task.alignment, CHUNK_BYTES if whole_chunks else 8) if task.channels_last else itemsize

@@ -1,4 +1,4 @@
-"""How one spatial axis is cut into tiles and boxes: the host's side of axis.cuh."""
+"""Cuts one spatial axis into tiles and boxes. This is the host's side of axis.cuh."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -43,7 +43,7 @@ class TiledAxis:
 
     @cached_property
     def tiles(self) -> int:
-        """How many tiles cover the axis."""
+        """Returns how many tiles cover the axis."""
         return ceil_div(self.tile_size, self.tile * self.interleaved) * self.interleaved
 
     def lowest(self, at: int) -> int:
@@ -55,7 +55,7 @@ class TiledAxis:
         return (at + before) // stride if self.in_x else at * stride - before + (taps - 1) * dilation
 
     def window_length(self, tile: int) -> int:
-        """How many positions a tile of that size takes its terms from."""
+        """Returns how many positions a tile of that size takes its terms from."""
         return (self.highest((tile - 1) * self.step) - self.lowest(0)) // self.step + 1
 
     def window_start(self, tile_start: int) -> int:
@@ -65,11 +65,11 @@ class TiledAxis:
         return index // self.step * self.step * self.tile + index % self.step
 
     def tile_extent(self, tiles: int) -> int:
-        """The most positions of the tile tensor in a box of that many tiles."""
+        """Returns the most positions of the tile tensor in a box of that many tiles."""
         return min(tiles * self.tile, self.tile_size) if self.static else tiles * self.tile
 
     def window_extent(self, tiles: int) -> int:
-        """The most positions of the window tensor that such a box needs."""
+        """Returns the most positions of the window tensor that such a box needs."""
         if self.static and tiles >= self.tiles:
             return self.window_size
         length = tiles * self.tile
@@ -80,7 +80,7 @@ class TiledAxis:
 
     @cached_property
     def work(self) -> tuple[int, int, int]:
-        """Per tile and slab: products, window positions loaded, and those of them that need a bounds check."""
+        """Counts one tile's products in a slab, the window positions that it loads, and those that it must check."""
         if self.rolled:
             return 1, 1, 0
         _, _, taps, stride, dilation, before = self.axis
@@ -98,7 +98,7 @@ class TiledAxis:
 
     @cached_property
     def share_inside(self) -> float:
-        """About what share of the products meets x rather than its padding."""
+        """Estimates what share of the products meets x rather than its padding."""
         x_size, y_size, taps, stride, dilation, before = self.axis
         shifts = (tap * dilation - before for tap in range(taps))
         spans = (min(y_size, ceil_div(x_size - shift, stride)) - max(0, ceil_div(-shift, stride)) for shift in shifts)
@@ -114,11 +114,11 @@ class TiledAxis:
 
 
 def anchor(axis: Axis) -> int:
-    """The first tap that clears the padding. It depends on no size."""
+    """Returns the first tap that clears the padding. It depends on no size."""
     return ceil_div(axis.before, axis.dilation)
 
 
 def is_anchored(axis: Axis) -> bool:
-    """Whether the anchor tap links every position of y to one inside x."""
+    """Returns whether the anchor tap links every position of y to one inside x."""
     last = (axis.y_size - 1) * axis.stride + anchor(axis) * axis.dilation - axis.before
     return anchor(axis) < axis.taps and last < axis.x_size

@@ -21,7 +21,7 @@ _rankings = Cache[tuple[Banding, ...]](1024, "bandings")
 
 
 def ranked_bandings(task: Task, limits: Limits) -> tuple[Banding, ...]:
-    """The best few; none if the banded kernel cannot take the task."""
+    """Returns the best few bandings, or none if the banded kernel cannot take the task."""
     if not can_be_banded(task, limits):
         return ()
     typical = size_class(task)
@@ -30,7 +30,7 @@ def ranked_bandings(task: Task, limits: Limits) -> tuple[Banding, ...]:
         return sorted(bandings(typical, limits), key=lambda each: predicted_cycles(each, typical, limits))[:_RANKED]
 
     key = "bandings", typical, limits
-    return _rankings.get_or_build(key, lambda: remembered(key, rank, lambda spelling: Banding(typical, *spelling)))
+    return _rankings.get_or_build(key, lambda: remembered(key, rank, lambda parameters: Banding(typical, *parameters)))
 
 
 def all_bandings(task: Task, limits: Limits) -> Iterable[Banding]:
@@ -42,7 +42,7 @@ def predicted_cycles(banding: Banding, task: Task, limits: Limits) -> float:
 
 
 def build(task: Task, banding: Banding, device: Device, partitions: int | None = None) -> Program:
-    """`partitions` overrides the rule that sizes the grid, for tuning that rule."""
+    """Builds the program. `partitions` overrides the rule that sizes the grid, for tuning that rule."""
     kernel = without_spills(banding, task.bias, device)
     partitions = partitions or usual_partitions(task, banding, kernel, device)
     shape = LaunchShape(partitions * banding.channel_blocks, banding.threads, banding.shared_bytes)

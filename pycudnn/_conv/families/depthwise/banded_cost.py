@@ -15,7 +15,7 @@ from pycudnn._gpu.device import SECTOR_BYTES, Limits
 
 
 class Work(NamedTuple):
-    """Of one block for one item. Instructions are counted once per warp."""
+    """Counts the work of one block for one item. Instructions are counted once for each warp."""
 
     products: float
     row_loads: float
@@ -33,7 +33,7 @@ class Work(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """How a grid spreads the items over the busiest multiprocessor's time."""
+    """Describes how a grid spreads the items over the busiest multiprocessor's time."""
 
     items: float
     # Resident at once.
@@ -53,7 +53,7 @@ class Schedule(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """What each count costs, mostly in cycles. weights.py has the values."""
+    """Says what each count costs, mostly in cycles. weights.py has the values."""
 
     product: float
     row_load: float
@@ -109,9 +109,9 @@ def cycles(work: Work, schedule: Schedule, w: Weights) -> float:
 
 
 def best_grid(banding: Banding, task: Task, limits: Limits, resident: int) -> tuple[float, int]:
-    """The least predicted cycles, and into how many partitions each channel block's items are split for that."""
+    """Returns the least predicted cycles, and how many partitions of each channel block's items give them."""
     counts, w = grids(banding, banding.items(task), limits, resident), FITTED[task.channels_last]
-    return min((cycles(*demand(banding, task, limits, resident, count), w), count) for count in counts)
+    return min((cycles(*cost_terms(banding, task, limits, resident, count), w), count) for count in counts)
 
 
 def grids(banding: Banding, items: int, limits: Limits, resident: int) -> set[int]:
@@ -119,7 +119,7 @@ def grids(banding: Banding, items: int, limits: Limits, resident: int) -> set[in
     return {even_share(items, min(max(int(once * waves), 1), items)) for waves in (0.5, 1, 2, 3)}
 
 
-def demand(banding: Banding, task: Task, limits: Limits, resident: int, partitions: int) -> tuple[Work, Schedule]:
+def cost_terms(banding: Banding, task: Task, limits: Limits, resident: int, partitions: int) -> tuple[Work, Schedule]:
     blocks = ceil_div(partitions * banding.channel_blocks, limits.multiprocessors)
     per_block, at_once = float(ceil_div(banding.items(task), partitions)), min(blocks, resident)
     # Filling the ring moves windows, but computes nothing.
@@ -159,7 +159,7 @@ def _work(banding: Banding, resident: int) -> Work:
 
 @lru_cache(1024)
 def _conflicts(image_rows: int, strips: int, strip: int) -> float:
-    """How many of the eight rows of a matrix share banks, on average. The swizzle is that of planes.cuh."""
+    """Returns how many of the eight rows of a matrix share banks, on average. The swizzle is that of planes.cuh."""
     firsts = [each // strips * image_rows + each % strips * strip for each in range(STRIPS)]
     matrices = ({row + step for row in half} for half in (firsts[:OCTET], firsts[OCTET:]) for step in range(OCTET))
     swizzle = math.gcd(strip, OCTET) - 1
@@ -167,7 +167,7 @@ def _conflicts(image_rows: int, strips: int, strip: int) -> float:
 
 
 def _runs(banding: Banding, planes: Planes) -> int:
-    """How many separate runs of its tensor a box is."""
+    """Returns how many separate runs of its tensor a box is."""
     columns = min(OCTET * planes.octets, planes.width)
     if banding.task.channels_last:
         return banding.images * planes.rows * columns

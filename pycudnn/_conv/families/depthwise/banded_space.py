@@ -1,4 +1,4 @@
-"""The bandings worth considering for a task. They follow from its sizes and the device's limits alone."""
+"""Lists the bandings worth considering for a task. They follow from its sizes and the device's limits alone."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""`Banding`: one specialisation of depthwise_banded.cu, and all that follows from it."""
+"""A `Banding` is one specialisation of depthwise_banded.cu, with all that follows from it."""
 
 import math
 from dataclasses import dataclass, fields
@@ -22,7 +22,7 @@ _SPARE_REGISTERS = 28
 
 
 class Planes(NamedTuple):
-    """The template arguments of planes.cuh, up to the place in shared memory."""
+    """Holds the template arguments of planes.cuh, up to the place in shared memory."""
 
     depth: int
     height: int
@@ -38,7 +38,7 @@ class Planes(NamedTuple):
 
 
 def as_forward(task: Task) -> tuple[Axis, ...]:
-    """Three axes with the window as x and the tile as y. A data gradient is the forward pass of the flipped filter."""
+    """Returns three axes with the window as x and the tile as y. A data gradient is a forward pass, flipped."""
     if task.direction != "backward_data":
         return task.padded_axes(3)
     return tuple(Axis(a.y_size, a.x_size, a.taps, before=a.taps - 1 - a.before) for a in task.padded_axes(3))
@@ -67,8 +67,8 @@ class Banding:
         return f"banded,box={box},strip={self.strip},shift={self.shift},warps={self.warps}"
 
     @property
-    def spelling(self) -> list[Any]:
-        """Its fields between the task and the strides."""
+    def parameters(self) -> list[Any]:
+        """Returns its fields between the task and the strides."""
         return [getattr(self, field.name) for field in fields(self)[1:-2]]
 
     @cached_property
@@ -81,7 +81,7 @@ class Banding:
 
     @property
     def filter_lines(self) -> int:
-        """The rows of all slabs."""
+        """Returns how many rows all the slabs have together."""
         return self.slabs * self.axes[1].taps
 
     @property
@@ -94,7 +94,7 @@ class Banding:
 
     @property
     def adds_to_output(self) -> bool:
-        """Whether the old output or a residual is read as well."""
+        """Returns whether the old output or a residual is read as well."""
         return self.accumulates or self.task.residual
 
     @property
@@ -107,7 +107,7 @@ class Banding:
 
     @cached_property
     def boxes(self) -> tuple[int, int]:
-        """Per image, down and across."""
+        """Returns how many boxes an image has, down and across."""
         _, rows, columns = self.axes
         return ceil_div(rows.y_size, self.strips * self.strip), ceil_div(columns.y_size, OCTET * self.octets)
 
@@ -145,7 +145,7 @@ class Banding:
 
     @cached_property
     def diagonals(self) -> range:
-        """By how many octets the window may be ahead of the tile that it contributes to."""
+        """Returns by how many octets the window may be ahead of the tile that it contributes to."""
         columns = self.axes[2]
         lead = self.shift - columns.before
         first = max(lead // OCTET, 1 - self.octets)
@@ -154,13 +154,13 @@ class Banding:
 
     @cached_property
     def octets_met(self) -> tuple[int, ...]:
-        """For each octet of the tile, how many of the window's contribute to it."""
+        """Returns, for each octet of the tile, how many of the window's contribute to it."""
         window = range(self.window.octets)
         return tuple(sum(octet + ahead in window for ahead in self.diagonals) for octet in range(self.octets))
 
     @cached_property
     def work(self) -> tuple[int, int]:
-        """Per channel and item: the matrix products, and the loads of the window's rows."""
+        """Counts the matrix products and the loads of the window's rows, for one channel and item."""
         rows = self.axes[1]
         # The first and last step that meet more than padding.
         first, last = rows.before - (self.boxes[0] * self.strips - 1) * self.strip, rows.before + rows.x_size - 1
@@ -173,7 +173,7 @@ class Banding:
         return self.block_channels // self.warps
 
     def turns(self, planes: Planes) -> int:
-        """How many pieces of a box a thread moves."""
+        """Returns how many pieces of a box a thread moves."""
         stacked = self.images * planes.rows
         if not self.task.channels_last:
             return ceil_div(OCTET * planes.octets // planes.vector * stacked, self.threads)
@@ -186,7 +186,7 @@ class Banding:
 
     @cached_property
     def registers(self) -> int:
-        """An estimate: what is on its way, the sums and factors of one step, and a margin for addresses."""
+        """Estimates the registers for what is on its way, for the sums and factors of one step, and for addresses."""
         rows, diagonals = self.axes[1], len(self.diagonals)
         live_rows = min(self.strip, rows.taps)
         window, tile = (self.accesses(each) * ceil_div(each.vector, 2) for each in (self.window, self.tile))
@@ -202,7 +202,7 @@ class Banding:
 
     @property
     def band_words(self) -> int:
-        """The size of one channel's filter in shared memory."""
+        """Returns the size of one channel's filter in shared memory."""
         return 0 if self.reduces else self.filter_lines * (OCTET * len(self.diagonals) + 6)
 
     def _box_bytes(self, planes: Planes) -> int:
@@ -215,7 +215,7 @@ class Banding:
 
     @cached_property
     def _offsets(self) -> tuple[int, int, int, int]:
-        """Shared memory holds zeros, a window per slab, the tile and the bands. These are where each ends."""
+        """Returns where each part of shared memory ends: the zeros, a window for each slab, the tile and the bands."""
         zeros = round_up(max(self.window.plane_bytes, self.tile.plane_bytes), ALL_BANKS_BYTES) + ALL_BANKS_BYTES
         windows = zeros + self.slabs * self._window_bytes
         tile = windows + self._box_bytes(self.tile)

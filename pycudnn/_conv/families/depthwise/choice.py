@@ -27,7 +27,7 @@ _rankings = Cache[tuple[Tiling, ...]](1024, "tilings")
 
 
 def ranked_tilings(task: Task, limits: Limits) -> tuple[Tiling, ...]:
-    """The best block for each of the best few thread tiles; none if the tiled kernel cannot take the task."""
+    """Returns the best block for each of the best few thread tiles, if the tiled kernel can take the task."""
     if not space.can_be_tiled(task):
         return ()
     typical = space.size_class(task)
@@ -38,7 +38,7 @@ def ranked_tilings(task: Task, limits: Limits) -> tuple[Tiling, ...]:
 
 
 def all_tilings(task: Task, limits: Limits) -> Iterator[Tiling]:
-    """Every one that a ranking could hold."""
+    """Yields every tiling that a ranking could hold."""
     tiles = space.thread_tiles(space.size_class(task)) if space.can_be_tiled(task) else ()
     for tile, block, stages in itertools.product(tiles, BLOCKS, STAGES):
         yield from (tiling for tiling in space.tilings(tile, *block, stages) if space.fits(tiling, limits))
@@ -59,7 +59,7 @@ def _rank(task: Task, limits: Limits) -> tuple[Tiling, ...]:
         return sorted(dict.fromkeys(tiling for tiling in tilings if space.fits(tiling, limits)), key=cycles)[:count]
 
     def blocks(tile: ThreadTile, shapes: Iterable[tuple[int, int]], every_width: bool = True) -> Iterator[Tiling]:
-        """With two stages, where those fit."""
+        """Yields tilings with two stages where those fit, and else with one."""
         for shape in shapes:
             for tiling in space.tilings(tile, *shape, 2, every_width):
                 yield tiling if space.fits(tiling, limits) else replace(tiling, stages=1)

@@ -21,7 +21,7 @@ _WAVES = (0.5, 0.75, 1, 2, 4, 8, 32)
 
 
 class Weights(NamedTuple):
-    """What each count costs, mostly in cycles. weights.py has the values."""
+    """Says what each count costs, mostly in cycles. weights.py has the values."""
 
     product: float
     long_code: float
@@ -93,7 +93,7 @@ def cycles(work: Work, schedule: Schedule, w: Weights) -> float:
 
 
 def smooth_maximum(sharpness: float, first: float, *others: float) -> float:
-    """The time of budgets that overlap imperfectly: their sum at a sharpness of 1, and near the largest far above."""
+    """Combines times that overlap imperfectly. A sharpness of 1 gives their sum, and a high one nearly the largest."""
     maximum: float = first * (1 + sum((other / first) ** sharpness for other in others)) ** (1 / sharpness)
     return maximum
 
@@ -116,7 +116,7 @@ def _issue_cycles(work: Work, schedule: Schedule, w: Weights) -> float:
 
 
 def _memory_cycles(work: Work, schedule: Schedule, w: Weights) -> float:
-    """The longer of a share of the whole device's traffic, and the busiest multiprocessor's own way to memory."""
+    """Returns the longer of a share of the whole device's traffic, and the busiest multiprocessor's own traffic."""
     share = (1 + w.staged_mib * schedule.staged_mib + w.drift * schedule.drift) * (
         w.read_byte * work.read_bytes
         + w.written_byte * work.written_bytes
@@ -130,13 +130,13 @@ def _memory_cycles(work: Work, schedule: Schedule, w: Weights) -> float:
 
 
 def reading_cycles(nbytes: int, limits: Limits) -> float:
-    """Of a kernel that does little but read so much, and a fold."""
+    """Returns the cycles of a kernel that does little but read so much, and of a fold."""
     w = FITTED[False]
     return w.read_byte * nbytes / limits.multiprocessors + w.launch + w.fold
 
 
 def best_grid(tiling: Tiling, task: Task, limits: Limits, resident: int) -> tuple[float, int]:
-    """The least predicted cycles, and into how many partitions each group block's items are split for that.
+    """Returns the least predicted cycles, and into how many partitions each group block's items are split for that.
 
     A small grid reads weights and writes partial sums least often. More waves even out the differences between
     multiprocessors.
@@ -151,9 +151,9 @@ def grids(tiling: Tiling, items: int, limits: Limits, resident: int) -> set[int]
 
 
 def partitions_for(blocks: int, tiling: Tiling, items: int, limits: Limits) -> int:
-    """Of a grid that gives each multiprocessor about so many blocks, with as many items in each."""
+    """Returns the partitions of a grid that gives each multiprocessor about so many blocks, with equal work."""
     return even_share(items, min(max(blocks * limits.multiprocessors // tiling.group_blocks, 1), items))
 
 
-def demand(tiling: Tiling, task: Task, limits: Limits, resident: int, partitions: int) -> tuple[Work, Schedule]:
+def cost_terms(tiling: Tiling, task: Task, limits: Limits, resident: int, partitions: int) -> tuple[Work, Schedule]:
     return work_of(tiling, task, limits), schedule_of(tiling, tiling.items(task), limits, resident, partitions)

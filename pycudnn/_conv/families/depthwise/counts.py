@@ -17,7 +17,7 @@ _LINE_BYTES = 128
 
 
 class Work(NamedTuple):
-    """Per multiprocessor, over the whole task. Instructions are counted once per warp."""
+    """Counts one multiprocessor's work over the whole task. Instructions are counted once for each warp."""
 
     products: float
     # Thousands of products in the unrolled code.
@@ -41,7 +41,7 @@ class Work(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """How a grid spreads that work over a multiprocessor's time."""
+    """Describes how a grid spreads that work over a multiprocessor's time."""
 
     # Resident at once.
     warps: float
@@ -162,7 +162,7 @@ def work_of(tiling: Tiling, task: Task, limits: Limits) -> Work:
 
 
 def _torn(box: BoxLayout, unit_bytes: int) -> float:
-    """How many of a box's runs begin within such a unit of memory, on average."""
+    """Returns how many of a box's runs begin within such a unit of memory, on average."""
     return box.runs * (1 - math.gcd(box.run_alignment, unit_bytes) / unit_bytes)
 
 
@@ -189,7 +189,7 @@ def _weight_conflicts(tiling: Tiling) -> int:
 
 
 def _wavefronts(tiling: Tiling, box: BoxLayout, access_bytes: int, is_window: bool) -> int:
-    """The cycles that one access by the first warp takes: the most words that it wants from one bank."""
+    """Returns the cycles that one access by the first warp takes: the most words that it wants from one bank."""
     thread = tiling.thread
     itemsize, lanes, places = ITEMSIZE[thread.task.dtype], tiling.lanes, tiling.slots * thread.slab_threads
     lane_pitch = thread.lane_groups * thread.per_group[is_window] * box.pitches[0]
@@ -207,7 +207,7 @@ def _wavefronts(tiling: Tiling, box: BoxLayout, access_bytes: int, is_window: bo
 
 
 def _start_of(place: int, tiling: Tiling, box: BoxLayout, is_window: bool) -> int:
-    """Where the first lane's tile or window begins in the box. `place` counts slots, and then slabs."""
+    """Returns where the first lane's tile or window begins in the box. `place` counts slots, and then slabs."""
     depths, rows, columns = tiling.thread.axes
     slab, slot = divmod(place, tiling.slots)
     rest, w = divmod(slot, tiling.tiles[2])

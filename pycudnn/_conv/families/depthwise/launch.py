@@ -1,4 +1,4 @@
-"""What the depthwise kernels share: their arguments, and the fold behind them."""
+"""Has what the depthwise kernels share: their arguments, and the fold behind them."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -22,7 +22,7 @@ _ROLES = {
 
 
 class SliceKernel(NamedTuple):
-    """What changes in a launch when its inputs are slices."""
+    """Describes what changes in a launch when its inputs are slices."""
 
     kernel: Kernel
     shared_bytes: int
@@ -38,7 +38,7 @@ def walking_program(
     device: Device,
     slice_kernel: Callable[[Slice | None, Slice | None], SliceKernel] | None,
 ) -> Program:
-    """The kernel, and the fold of its partitions' sums.
+    """Returns the kernel, and the fold of its partitions' sums.
 
     `sizes` takes the widths of x and y, and gives the kernel's run-time sizes, which begin with those two.
     `slice_kernel` takes the window and the given tensor.
@@ -52,9 +52,9 @@ def walking_program(
         assert slice_kernel is not None
         # The residual comes first, and takes the place of the given tensor.
         window, given = (slices[1], slices[0]) if task.residual else slices[:2]
-        twin = slice_kernel(window, given)
+        sliced = slice_kernel(window, given)
         # The same grid adds in the same order.
-        return KernelCall(twin.kernel, shape._replace(shared_bytes=twin.shared_bytes), own + twin.more_constants)
+        return KernelCall(sliced.kernel, shape._replace(shared_bytes=sliced.shared_bytes), own + sliced.more_constants)
 
     own = constants(task.batch, *task.axes[-1][:2])
     of_sequences = partial(SequenceKernelCall, constants_for=constants, piece_for=lambda *widths: sizes(*widths)[2:])

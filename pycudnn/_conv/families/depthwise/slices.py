@@ -1,4 +1,4 @@
-"""The twins of the specialised kernels that read slices in place. Each keeps its tiling, and so its results."""
+"""Builds the variants of the specialised kernels that read slices in place. Each keeps its tiling, and so its bits."""
 
 from dataclasses import replace
 from struct import pack
@@ -22,18 +22,18 @@ def tiled(tiling: Tiling, bias: bool, device: Device, window: Slice | None, give
     task = tiling.thread.task
     # Shared memory mirrors the tensors' alignment, so threads must make do with narrower accesses where that is less.
     task = replace(task, alignment=min(task.alignment, *(each.alignment for each in (window, given) if each)))
-    twin = space.tiling_of(task, tiling.spelling)
-    twin = replace(twin, window_strides=_box_strides(window, task), given_strides=_box_strides(given, task))
+    sliced = space.tiling_of(task, tiling.parameters)
+    sliced = replace(sliced, window_strides=_box_strides(window, task), given_strides=_box_strides(given, task))
     # Gaps can take room in shared memory too. Fewer stages change no bits.
-    while twin.stages > 1 and twin.shared_bytes > device.limits.shared_bytes_per_block:
-        twin = replace(twin, stages=twin.stages - 1)
-    if twin.shared_bytes > device.limits.shared_bytes_per_block:
-        raise NotSupportedError(f"its boxes would take {twin.shared_bytes} bytes of shared memory")
-    return SliceKernel(without_spills(twin, bias, device), twin.shared_bytes, _fields(window) + _fields(given))
+    while sliced.stages > 1 and sliced.shared_bytes > device.limits.shared_bytes_per_block:
+        sliced = replace(sliced, stages=sliced.stages - 1)
+    if sliced.shared_bytes > device.limits.shared_bytes_per_block:
+        raise NotSupportedError(f"its boxes would take {sliced.shared_bytes} bytes of shared memory")
+    return SliceKernel(without_spills(sliced, bias, device), sliced.shared_bytes, _fields(window) + _fields(given))
 
 
 def _box_strides(tensor: Slice | None, task: Task) -> Shape:
-    """For channel, depth, row and column, as they are compiled in."""
+    """Returns the strides of channel, depth, row and column, as they are compiled in."""
     if tensor is None:
         return ()
     _, channel, *spatial = tensor.strides
@@ -44,22 +44,22 @@ def _box_strides(tensor: Slice | None, task: Task) -> Shape:
 
 
 def _fields(tensor: Slice | None) -> bytes:
-    """Those of box.cuh's Slice."""
+    """Returns the fields of box.cuh's Slice."""
     fields = (*tensor.strides[:2], *byte_span(tensor.shape, tensor.strides, 1)) if tensor else (0, 0, 0, 0)
     return pack("4q", *fields)
 
 
 def banded(banding: Banding, bias: bool, device: Device, window: Slice | None, given: Slice | None) -> SliceKernel:
-    twin = replace(
+    sliced = replace(
         banding,
         window_strides=_plane_strides(window, banding.window, banding.images),
         given_strides=_plane_strides(given, banding.tile, banding.images),
     )
-    return SliceKernel(without_spills(twin, bias, device), twin.shared_bytes)
+    return SliceKernel(without_spills(sliced, bias, device), sliced.shared_bytes)
 
 
 def _plane_strides(tensor: Slice | None, planes: Planes, images: int) -> Shape:
-    """For image, channel, depth, row and column."""
+    """Returns the strides of image, channel, depth, row and column."""
     if tensor is None:
         return ()
     # Narrower accesses would need more registers than the banding has.

@@ -1,4 +1,4 @@
-"""The tilings worth considering for a task. They follow from its sizes and the device's limits alone."""
+"""Lists the tilings worth considering for a task. They follow from its sizes and the device's limits alone."""
 
 import itertools
 import math
@@ -34,7 +34,7 @@ _LENGTH_CLASSES = (32, 256, 2048)
 
 
 def size_class(task: Task) -> Task:
-    """The task that is tiled in this one's stead, so that other batch sizes and lengths reuse its kernel."""
+    """Returns the task that is tiled in this one's stead, so that other batch sizes and lengths reuse its kernel."""
     axes, batches = task.axes, _BATCH_CLASSES if len(task.axes) > 1 else _SEQUENCE_BATCH_CLASSES
     if len(axes) == 1:
         length = _nearest(axes[0].y_size, _LENGTH_CLASSES)
@@ -46,7 +46,10 @@ def size_class(task: Task) -> Task:
 
 
 def ranking_task(typical: Task) -> Task:
-    """The task whose time ranks a class's tilings. For sequences it is a larger one, since those take longest."""
+    """Returns the task whose time ranks a class's tilings.
+
+    For sequences it is a larger one, since those take longest.
+    """
     if len(typical.axes) > 1:
         return typical
     (axis,) = typical.axes
@@ -101,8 +104,8 @@ def thread_tile(task: Task, lane_groups: int, rolled: bool, height: int, width: 
     return ThreadTile(task, axes, lane_groups)
 
 
-def tiling_of(task: Task, spelling: list[Any]) -> Tiling:
-    lane_groups, rolled, rows, columns, tiles, *block = spelling
+def tiling_of(task: Task, parameters: list[Any]) -> Tiling:
+    lane_groups, rolled, rows, columns, tiles, *block = parameters
     return Tiling(thread_tile(task, lane_groups, rolled, rows, columns), tuple(tiles), *block)
 
 
@@ -111,7 +114,7 @@ _tiled_axis = lru_cache(256)(TiledAxis)
 
 
 def _tile_sizes(axis: TiledAxis, targets: tuple[int, ...]) -> list[int]:
-    """For each target, the tile of at most about that size that wastes least at the end of the axis."""
+    """Returns, for each target, the tile of at most about that size that wastes least at the end of the axis."""
     unit = axis.axis.stride if axis.in_x else 1
     length = ceil_div(axis.tile_size, axis.step)
     sizes = set()
@@ -155,12 +158,12 @@ def fits(tiling: Tiling, limits: Limits) -> bool:
 
 
 def _balanced(total: int, most: int, unit: int) -> int:
-    """The size, a multiple of `unit`, of the fewest equal parts of about `most` that cover `total`."""
+    """Returns the size, a multiple of `unit`, of the fewest equal parts of about `most` that cover `total`."""
     return min(round_up(even_share(total, max(most // unit, 1) * unit), unit), total)
 
 
 def _channels_last_groups(task: Task) -> list[int]:
-    """How many groups a box may take, the safest first: 32 to 256 bytes of each pixel in whole sectors, or all."""
+    """Returns how many groups a box may take, the safest first: whole sectors up to 256 bytes of a pixel, or all."""
     groups, itemsize = task.groups, ITEMSIZE[task.dtype]
     unit = 2 * CHUNK_BYTES // itemsize
     evenly = [n for n in range(128 // itemsize, unit, -unit) if groups % n == 0][:1]
@@ -169,7 +172,7 @@ def _channels_last_groups(task: Task) -> list[int]:
 
 
 def _plane_unit(tile: ThreadTile, most: int) -> int:
-    """How many planes make whole chunks, if a block can take as many; that keeps its runs aligned."""
+    """Returns how many planes make whole chunks, if a block can take as many; that keeps its runs aligned."""
     planes = (math.prod(tensor.shape[2:]) for tensor in (tile.task.x, tile.task.y))
     unit = CHUNK_BYTES // math.gcd(CHUNK_BYTES, math.gcd(*planes) * ITEMSIZE[tile.task.dtype])
     return unit if unit <= most and tile.axes[2].static else 1
@@ -177,7 +180,7 @@ def _plane_unit(tile: ThreadTile, most: int) -> int:
 
 @lru_cache(256)
 def _box(axes: tuple[TiledAxis, ...], channels_last: bool, most: int) -> tuple[int, ...]:
-    """Of the boxes with up to `most` tiles, the one that loads least over the whole image."""
+    """Returns the box of up to `most` tiles that loads least over the whole image."""
     # A contiguous run ends where its box does; that costs about as much as this many columns more.
     seam = 0 if channels_last else 32
     options: list[list[tuple[int, float]]] = []

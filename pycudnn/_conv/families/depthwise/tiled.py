@@ -17,7 +17,7 @@ from pycudnn._gpu.launch.reduction import channel_sum
 
 
 def build(task: Task, tiling: Tiling, device: Device, partitions: int | None = None) -> Program:
-    """`partitions` overrides the rule that sizes the grid, for tuning that rule."""
+    """Builds the program. `partitions` overrides the rule that sizes the grid, for tuning that rule."""
     if task.direction == "backward" and task.bias and not all(map(is_anchored, task.axes)):
         fused = build(replace(task, bias=False), tiling, device, partitions)
         return fused + channel_sum(task.operands["dy"], task.operands["db"], task.alignment, device)
@@ -25,14 +25,14 @@ def build(task: Task, tiling: Tiling, device: Device, partitions: int | None = N
     kernel = without_spills(tiling, task.bias, device)
     partitions = partitions or usual_partitions(inner, tiling, kernel, device)
     shape = LaunchShape(partitions * tiling.group_blocks, tiling.threads, tiling.shared_bytes)
-    # A stand-in is there to be ready soon, and a copy compiles sooner than its twin would.
+    # A fallback is there to be ready soon, and a copy compiles sooner than its variant for slices would.
     slice_kernel = None if isinstance(tiling, AnySizeTiling) else partial(slices.tiled, tiling, task.bias, device)
     program = walking_program(inner, kernel, shape, partitions, tiling.run_time_sizes, device, slice_kernel)
     return rewrites.through_copies(program, task, inner, device)
 
 
 def usual_partitions(task: Task, tiling: Tiling, kernel: Kernel, device: Device) -> int:
-    """A kernel for any size takes one wave: predicting the best grid would slow each new size, and gain 1%."""
+    """Sizes the grid. A kernel for any size takes one wave, since a prediction would slow each new size and gain 1%."""
     resident = device.limits.resident_blocks(tiling.threads, kernel.registers, tiling.shared_bytes)
     if isinstance(tiling, AnySizeTiling):
         return cost.partitions_for(max(resident, 1), tiling, tiling.items(task), device.limits)

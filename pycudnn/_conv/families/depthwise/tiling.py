@@ -1,4 +1,4 @@
-"""`Tiling`: one specialisation of depthwise_tiled.cu, and all that follows from it."""
+"""A `Tiling` is one specialisation of depthwise_tiled.cu, with all that follows from it."""
 
 import math
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _MOST_UNROLLED_TERMS = 1450
 
 @dataclass(frozen=True)
 class ThreadTile:
-    """What one thread computes at a time."""
+    """Describes what one thread computes at a time."""
 
     # Its batch and, with one spatial axis, its length stand for a class of sizes: neither is compiled in.
     task: Task
@@ -76,19 +76,19 @@ class ThreadTile:
 
     @cached_property
     def products(self) -> int:
-        """Multiply-adds in the unrolled code."""
+        """Counts the multiply-adds in the unrolled code."""
         passes = self.writes + self.reduces
         return self.axes[1].work[0] * self.axes[2].work[0] * self.lane_groups * self.multiplier * passes
 
     @property
     def is_unrolled(self) -> bool:
-        """If not, NVRTC leaves a loop over the window's columns: slow to compile, and three times as slow to run."""
+        """Returns whether NVRTC unrolls the window's columns. A loop is slow to compile, and a third as fast to run."""
         _, rows, columns = self.axes
         return rows.tile == 1 or columns.window_length(columns.tile) * self.slab_weights <= _MOST_UNROLLED_TERMS
 
     @cached_property
     def registers(self) -> int:
-        """An estimate: the filter slab, the tile rows that are live at once, and a margin for addresses."""
+        """Estimates the registers for the filter slab, for the tile rows that are live at once, and for addresses."""
         rows, columns = self.axes[1:]
         live_rows = rows.taps if self.in_x else ceil_div(rows.taps, rows.axis.stride)
         if self.slabs > 1 and self.writes:
@@ -120,8 +120,8 @@ class Tiling:
         return f"{kind},tile={tile},box={box},slots={self.slots},stages={self.stages}"
 
     @property
-    def spelling(self) -> list[Any]:
-        """What `space.tiling_of` makes it from."""
+    def parameters(self) -> list[Any]:
+        """Returns what `space.tiling_of` makes it from."""
         _, rows, columns = self.thread.axes
         block = [self.tiles, self.block_groups, self.slots, self.stages]
         return [self.thread.lane_groups, rows.rolled, rows.tile, columns.tile, *block]
@@ -253,5 +253,5 @@ class Tiling:
         }
 
     def run_time_sizes(self, x_width: int, y_width: int) -> tuple[int, ...]:
-        """The kernel's arguments after the batch and the partitions."""
+        """Returns the kernel's arguments after the batch and the partitions."""
         return (x_width, y_width) if self.thread.in_x else (y_width, x_width)

@@ -1,4 +1,4 @@
-"""The weights of cost.py and banded_cost.py, as tools/tune_kernels.py fitted them on an H200.
+"""Has the weights of cost.py and banded_cost.py, as tools/tune_kernels.py fitted them on an H200.
 
 Each has a value for contiguous tensors and one for channels-last: with one for both, the picks are slower.
 """
@@ -82,5 +82,5 @@ BANDED = {
 
 
 def by_layout(kind: Callable[..., Weights], table: Mapping[str, tuple[float, float]]) -> dict[bool, Weights]:
-    """By whether a task is channels-last."""
+    """Returns the weights by whether a task is channels-last."""
     return {last: kind(**{name: values[last] for name, values in table.items()}) for last in (False, True)}

@@ -1,4 +1,4 @@
-"""The `grouped` family: our own kernels for narrow groups, and for stems and heads, which are one such group."""
+"""The `grouped` family has our own kernels for narrow groups, and for stems and heads, which are one such group."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -60,12 +60,12 @@ def _candidate(tiling: Tiling, build: Callable[[], Program]) -> Candidate:
 
 
 def may_apply(task: Task, limits: Limits) -> bool:
-    """Whether it is worth a line in a search: to the task, or to slices of its batch."""
+    """Returns whether it applies to the task or to slices of its batch, and so is worth a line in a search."""
     return space.objection(task.altered(batch=1) if reshaped.is_huge(task) else task, limits) is None
 
 
 def suits(task: Task) -> bool:
-    """Whether the layer is like those on which it beat the libraries on Hopper."""
+    """Returns whether the layer is like those on which it beat the libraries on Hopper."""
     narrow, wide = sorted((task.x_channels // task.groups, task.y_channels // task.groups))
     if ITEMSIZE[task.dtype] != 2 or narrow * task.taps > (_MOST_PATCH if patches.applies(task) else _MOST_PRODUCTS):
         return False

@@ -1,4 +1,4 @@
-"""`Boxing`: a tiling at a task's sizes. It cuts the grid into boxes, and lays one out in shared memory."""
+"""A `Boxing` is a tiling at a task's sizes. It cuts the grid into boxes, and lays one out in shared memory."""
 
 import math
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ _POINTWISE = (GridAxis(),) * 3
 
 
 class Sizes(NamedTuple):
-    """Depth, rows and columns of the grid and of the two tensors, with the batch as the depth where there is none."""
+    """Holds the depth, rows and columns of the grid and of both tensors. Where there is no depth, the batch is that."""
 
     images: int
     grid: Shape
@@ -40,7 +40,7 @@ class Sizes(NamedTuple):
 
 
 class CellLayout(NamedTuple):
-    """The host's side of the struct of that name."""
+    """This is the host's side of the struct of that name."""
 
     cells: Cells
     extents: Shape
@@ -94,14 +94,14 @@ class Boxing:
         self.shared_bytes = max(end, window.stage_bytes + tiling.weight_bytes)
 
     @property
-    def spelling(self) -> list[Any]:
-        return [self.tiling.spelling, self.box]
+    def parameters(self) -> list[Any]:
+        return [self.tiling.parameters, self.box]
 
     def resident_blocks(self, registers: int, limits: Limits) -> int:
         return max(limits.resident_blocks(self.tiling.threads, registers, self.shared_bytes), 1)
 
     def fields(self, partitions: int) -> tuple[int, ...]:
-        """The kernel's arguments from its `Cut` on."""
+        """Returns the kernel's arguments from its `Cut` on."""
         tiling = self.tiling
         cut = *_extents(self.box), *_extents(self.boxes), *divisors((math.prod(self.boxes), tiling.channel_blocks))
         counts = math.prod(self.box), self.sizes.images, self.items, partitions, tiling.product.groups
@@ -141,7 +141,7 @@ class Boxing:
 
 
 def _pitch(least: int, step: int, wanted: int) -> int:
-    """From `least` on, the first pitch of which `step` end in the bank where `wanted` bytes do; else `least`."""
+    """Returns the first pitch from `least` on of which `step` end in the bank where `wanted` bytes do, or `least`."""
     pitches = range(least, least + ALL_BANKS_BYTES, CHUNK_BYTES)
     return next((each for each in pitches if (step * each - wanted) % ALL_BANKS_BYTES == 0), least)
 

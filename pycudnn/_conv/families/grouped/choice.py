@@ -23,7 +23,7 @@ _rankings = Cache[tuple[Tiling, ...]](1024, "grouped tilings")
 
 
 def ranked_tilings(product: Product, limits: Limits) -> tuple[Tiling, ...]:
-    """The best few; none if the kernels cannot take the product."""
+    """Returns the best few tilings, or none if the kernels cannot take the product."""
     # Layers that share a store's entry must get the same names.
     plain = replace(product, task=product.task.bare.altered(w_channels_last=product.task.channels_last))
     key = "grouped", plain, limits
@@ -36,7 +36,7 @@ def ranked_tilings(product: Product, limits: Limits) -> tuple[Tiling, ...]:
 
 
 def best_boxing(tiling: Tiling, sizes: Sizes, registers: int, limits: Limits) -> tuple[float, Boxing | None]:
-    """With its predicted cycles. None if no box fits shared memory."""
+    """Returns the best boxing after its predicted cycles. It is None if no box fits shared memory."""
     best: tuple[float, Boxing | None] = math.inf, None
     for boxing in space.boxings(tiling, sizes, limits):
         if (cycles := cost.predicted_cycles(boxing, limits, boxing.resident_blocks(registers, limits))) < best[0]:
@@ -45,7 +45,7 @@ def best_boxing(tiling: Tiling, sizes: Sizes, registers: int, limits: Limits) ->
 
 
 def likely_boxing(tiling: Tiling, sizes: Sizes, registers: int, limits: Limits) -> Boxing | None:
-    """Like the best for a large image, which spares comparing boxes."""
+    """Returns a boxing like the best for a large image, which spares comparing boxes."""
     if model := _best_for_a_large_image(tiling, registers, limits):
         boxing = Boxing(tiling, sizes, space.box_like(model.box, sizes))
         if boxing.shared_bytes <= limits.shared_bytes_per_block:

@@ -18,7 +18,7 @@ _CYCLES_PER_BYTE = 0.064
 
 
 class Work(NamedTuple):
-    """Of one block, for one item. Instructions are counted once per warp."""
+    """Counts the work of one block for one item. Instructions are counted once for each warp."""
 
     products: float
     matrix_loads: float
@@ -57,7 +57,7 @@ class Schedule(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """Fitted by tools/tune_kernels.py on an H200. Times are in cycles."""
+    """tools/tune_kernels.py fitted these on an H200. Times are in cycles."""
 
     product: float = 0.322
     matrix_load: float = 1.65
@@ -107,15 +107,15 @@ def cycles(work: Work, schedule: Schedule, w: Weights = _FITTED) -> float:
 
 
 def partitions_for(boxing: Boxing, limits: Limits, resident: int) -> int:
-    """One wave of blocks."""
+    """Returns the partitions that make one wave of blocks."""
     return max(min(limits.multiprocessors * resident // boxing.tiling.channel_blocks, boxing.items), 1)
 
 
 def predicted_cycles(boxing: Boxing, limits: Limits, resident: int) -> float:
-    return cycles(*demand(boxing, limits, resident, partitions_for(boxing, limits, resident)))
+    return cycles(*cost_terms(boxing, limits, resident, partitions_for(boxing, limits, resident)))
 
 
-def demand(boxing: Boxing, limits: Limits, resident: int, partitions: int) -> tuple[Work, Schedule]:
+def cost_terms(boxing: Boxing, limits: Limits, resident: int, partitions: int) -> tuple[Work, Schedule]:
     tiling, product = boxing.tiling, boxing.tiling.product
     per_multiprocessor = partitions * tiling.channel_blocks / limits.multiprocessors
     blocks = min(resident, math.ceil(per_multiprocessor))

@@ -1,4 +1,4 @@
-"""`Product`: a task as the matrix product of grouped.cuh. It leaves out the batch and the spatial sizes."""
+"""A `Product` is a task as the matrix product of grouped.cuh. It leaves out the batch and the spatial sizes."""
 
 import math
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ MOST_FOLDED = 64
 
 
 class GridAxis(NamedTuple):
-    """The host's side of the struct of that name."""
+    """This is the host's side of the struct of that name."""
 
     taps: int = 1
     stride: int = 1
@@ -26,7 +26,7 @@ class GridAxis(NamedTuple):
 
     @property
     def step(self) -> int:
-        """Between the windows of neighbouring positions."""
+        """Returns the distance between the windows of neighbouring positions."""
         return 1 if self.in_x else self.stride
 
     @property
@@ -34,13 +34,13 @@ class GridAxis(NamedTuple):
         return self.stride if self.in_x else 1
 
     def window(self, positions: int) -> int:
-        """How far the windows of so many positions reach together."""
+        """Returns how far the windows of so many positions reach together."""
         last = (self.taps - 1) * self.dilation - self.before
         return (positions - 1) * self.step + last // self.phases - -self.before // self.phases + 1
 
 
 class Cell(NamedTuple):
-    """How grouped_cells.cuh holds the channels of one pixel, for one group."""
+    """Describes how grouped_cells.cuh holds the channels of one pixel, for one group."""
 
     width: int
     is_gathered: bool
@@ -75,7 +75,10 @@ class Product:
 
     @cached_property
     def in_x(self) -> bool:
-        """Whether the grid is in x. A head's filter gradient has it there, so that the few channels are the window."""
+        """Returns whether the grid is in x.
+
+        A head's filter gradient has it there, so its few channels are the window.
+        """
         task = self.task
         is_head = task.groups == 1 and task.y_channels < min(CHUNK, task.x_channels)
         is_unstrided = all(axis.stride == 1 for axis in task.axes)
@@ -87,7 +90,7 @@ class Product:
 
     @cached_property
     def axes(self) -> tuple[GridAxis, ...]:
-        """Depth, rows and columns."""
+        """Returns the axes of depth, rows and columns."""
         return (GridAxis(), GridAxis(), self.filter_axes[2]) if self.has_lines else self.filter_axes
 
     @property
@@ -107,17 +110,17 @@ class Product:
 
     @cached_property
     def terms(self) -> int:
-        """The chunks that one position's outputs sum over, at all its phases."""
+        """Returns how many chunks one position's outputs sum over, at all its phases."""
         return math.prod(axis.taps for axis in self.axes) // self.window.folded_taps * self.window.chunks
 
     @cached_property
     def row_length(self) -> int:
-        """The weights of one channel of y."""
+        """Returns how many weights one channel of y has."""
         return self.task.w.size // self.task.y_channels
 
     @property
     def _widths(self) -> tuple[int, int]:
-        """In x and in y."""
+        """Returns the widths of a group in x and in y."""
         return self.task.x_channels // self.groups, self.task.y_channels // self.groups
 
     def _is_aligned(self, width: int) -> bool:

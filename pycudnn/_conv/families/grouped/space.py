@@ -1,4 +1,4 @@
-"""The products, tilings and boxes that the grouped kernels can run a task with."""
+"""Lists the products, tilings and boxes that the grouped kernels can run a task with."""
 
 import itertools
 import math
@@ -46,7 +46,7 @@ def objection(task: Task, limits: Limits) -> str | None:
 
 
 def products(task: Task) -> tuple[Product, ...]:
-    """The most promising first."""
+    """Returns the products that compute the task, the most promising first."""
     return _variants(Product.of(task))
 
 
@@ -82,7 +82,7 @@ def tilings(product: Product, limits: Limits) -> Iterator[Tiling]:
 
 
 def _slicings(product: Product) -> Iterator[tuple[int, int, tuple[int, int, int]]]:
-    """A warp's groups and tiles, and a block's slices."""
+    """Lists the choices of a warp's groups and tiles, and of a block's slices."""
     all_tiles, pairs = product.grid.chunks, ceil_div(product.terms, 2)
     widest = max(product.window.width, product.grid.width)
     # Only the whole chunks of a single group can be shared among blocks, and not those of a head's x.
@@ -104,7 +104,7 @@ def _slicings(product: Product) -> Iterator[tuple[int, int, tuple[int, int, int]
 
 
 def boxings(tiling: Tiling, sizes: Sizes, limits: Limits) -> Iterator[Boxing]:
-    """A few that fit shared memory, since each new size pays for them all. Their boxes cut each axis about evenly."""
+    """Lists a few boxings that fit shared memory and cut each axis about evenly. Each new size pays for them all."""
     product = tiling.product
     widths = list(dict.fromkeys(even_share(sizes.grid[2], most) for most in _COLUMNS))
     # Channels-last, tall boxes have less halo and longer sweeps. Contiguous, wide ones have longer runs.
@@ -125,7 +125,7 @@ def _of_width(tiling: Tiling, sizes: Sizes, width: int, limits: Limits) -> Itera
 
 
 def box_like(model: Shape, sizes: Sizes) -> Shape:
-    """It has about as many positions, and cuts each axis of these sizes about evenly."""
+    """Returns a box that has about as many positions, and cuts each axis of these sizes about evenly."""
     depth, rows, columns = model
     # The rows that the grid lacks, as a sequence's does, become columns.
     width = even_share(sizes.grid[2], min(columns * max(rows // sizes.grid[1], 1), _COLUMNS[0]))
@@ -133,12 +133,12 @@ def box_like(model: Shape, sizes: Sizes) -> Shape:
 
 
 def _box(sizes: Sizes, depth: int, lines: int, width: int) -> Shape:
-    """Of so many lines at each depth. Those that an image has no rows for add to the depth."""
+    """Returns a box of so many lines at each depth. Those that an image has no rows for add to the depth."""
     depths, rows, _ = sizes.grid
     height = even_share(rows, lines)
     return even_share(depths, depth * (lines // height)), height, width
 
 
 def _even_parts(count: int, most: int) -> list[int]:
-    """The sizes up to `most` of the parts that cut a count about evenly, the largest first."""
+    """Returns the sizes up to `most` of the parts that cut a count about evenly, the largest first."""
     return list(dict.fromkeys(even_share(count, each) for each in range(most, 0, -1)))

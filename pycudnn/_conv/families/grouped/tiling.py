@@ -1,4 +1,4 @@
-"""`Tiling`: how a block's warps share a product. With that product it is all that a grouped kernel is compiled for."""
+"""A `Tiling` says how a block's warps share a product. With that product, it is all that a kernel is compiled for."""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _WIDEST_PIECE = 32
 
 
 class Cells(NamedTuple):
-    """The last arguments of grouped_cells.cuh's template."""
+    """Holds the last arguments of grouped_cells.cuh's template."""
 
     is_gathered: bool
     folds: bool
@@ -40,7 +40,7 @@ class Cells(NamedTuple):
 
     @property
     def parts(self) -> int:
-        """How many threads share a cell."""
+        """Returns how many threads share a cell."""
         return self.pieces if self.is_gathered else self.chunks
 
     def step_bytes(self, step: int = 1) -> int:
@@ -59,12 +59,12 @@ class Tiling:
     stages: int
 
     @classmethod
-    def of(cls, product: Product, spelling: list[Any]) -> "Tiling":
-        warp_groups, tiles, slices, teams, stages = spelling
+    def of(cls, product: Product, parameters: list[Any]) -> "Tiling":
+        warp_groups, tiles, slices, teams, stages = parameters
         return cls(product, warp_groups, tiles, tuple(slices), teams, stages)
 
     @property
-    def spelling(self) -> list[Any]:
+    def parameters(self) -> list[Any]:
         return [self.warp_groups, self.tiles, self.slices, self.teams, self.stages]
 
     @property
@@ -113,14 +113,14 @@ class Tiling:
 
     @cached_property
     def weight_bytes(self) -> int:
-        """Of shared memory, for the block's rows of w or of dw."""
+        """Returns the bytes of shared memory for the block's rows of w or of dw."""
         product = self.product
         rows = self.window.channels if product.in_x else self.grid.channels // product.lines
         return rows * self._row_pitch * (4 if product.reduces else 2) + 2 * CHUNK_BYTES
 
     @property
     def _row_pitch(self) -> int:
-        """It keeps rows that lie two apart out of each other's banks."""
+        """Returns a pitch that keeps rows which lie two apart out of each other's banks."""
         length = self.product.row_length
         if self.product.reduces:
             return length + (4 - length) % 8
