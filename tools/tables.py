@@ -213,7 +213,7 @@ def new_calls(runs: Runs) -> str:
 
 
 def settling(runs: Runs) -> str:
-    columns = {"First step": "{first_s:.1f} s", "Until no stand-in is left": "{settled_s:.0f} s"}
+    columns = {"First step": "{first_s:.1f} s", "Until no fallback is left": "{settled_s:.0f} s"}
     return _new_sizes(runs, "settling", columns)
 
 

@@ -10,20 +10,23 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from pycudnn._conv import rewrites
-from pycudnn._conv.families.cudnn import errata
 from pycudnn._conv.rewrites import patches, reshaped, unfused
 from pycudnn._conv.rewrites.unfused import FUSED
 from pycudnn._conv.task import Axis, Task
 from pycudnn._core.dtypes import ITEMSIZE
 from pycudnn._core.operands import MAX_ALIGNMENT
-from pycudnn._engine.candidate import Candidate
+from pycudnn._engine.candidate import Candidate, Objection, Reason
 from pycudnn._engine.family import Family
+from pycudnn._gpu import cublas
 from pycudnn._gpu.cublas import Matrix, Product
 from pycudnn._gpu.device import Device
 from pycudnn._gpu.launch.program import WORKSPACE, Program
 from pycudnn._gpu.launch.reduction import PARTIALS, folded
 from pycudnn._gpu.launch.routines import MatmulCall
 from pycudnn.errors import NotSupportedError
+
+FAULTY_ARCH, _FIXED_IN = 120, (13, 6, 1)
+FAULT = "cuBLASLt before 13.6.1 makes illegal memory accesses on sm_120 (pytorch#191701)"
 
 _RANKED = 2
 # Such a product lasts no longer than a launch. Given a workspace, cuBLASLt picks slower kernels for it in float32.
@@ -62,7 +65,7 @@ def propose(task: Task, device: Device, splits: Sequence[bool] = (True, False)) 
                     partial(_build, call, calls, task, inner, device),
                     # 16-bit values that were widened fit TF32 exactly.
                     needs_tf32="rounds to TF32" if tf32 and task.dtype == "float32" else None,
-                    objection=errata.objection_to_cublas(device.limits.arch),
+                    objection=_objection(device.limits.arch),
                 )
 
 
@@ -98,6 +101,10 @@ def suits(task: Task) -> bool:
 def fuses_bias(task: Task) -> bool:
     """Returns whether cuBLASLt can add the bias, which it does only along the axis that is innermost in memory."""
     return task.bias and applies(task) and _has_channels_innermost(task)
+
+
+def _objection(arch: int) -> Objection | None:
+    return Objection(Reason.BLOCKED, FAULT) if arch == FAULTY_ARCH and cublas.version() < _FIXED_IN else None
 
 
 def _has_channels_innermost(task: Task) -> bool:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from pycudnn import cudnn
+from pycudnn._conv.families import matmul
 from pycudnn._conv.families.cudnn import errata_file
 from pycudnn._conv.task import Task
 from pycudnn._engine.candidate import Objection, Reason
-from pycudnn._gpu import cublas
 
 _FOREVER = (999,)
 _PASSES = ("forward", "backward_data", "backward_filter")
@@ -40,16 +40,14 @@ def _is_huge_channels_last_depthwise(task: Task) -> bool:
     return task.channels_last and 1 < task.groups == task.x_channels and max(task.x.size, task.y.size) >= 2**31
 
 
-_CUBLAS_ARCH, _CUBLAS_FIXED_IN = 120, (13, 6, 1)
-_CUBLAS_FAULT = "cuBLASLt before 13.6.1 makes illegal memory accesses on sm_120 (pytorch#191701)"
-_NEEDS_NEWER_CUBLAS = f"{_CUBLAS_FAULT}, and cuDNN does not say which it loaded"
+_NEEDS_NEWER_CUBLAS = f"{matmul.FAULT}, and cuDNN does not say which it loaded"
 
 ERRATA = (
     Erratum(23, ("forward",), (9, 8), (9, 15), "wrong 3-D results (pytorch#163539)", affects=_is_3d),
     Erratum(23, ("backward_data",), (8,), _FOREVER, "on PyTorch's block list for 3-D", affects=_is_3d),
     Erratum(5, ("forward",), (9, 23, 1), (9, 24), "on PyTorch's block list (pytorch#188288)"),
-    Erratum(58, ("forward",), (9, 23), _FOREVER, _NEEDS_NEWER_CUBLAS, arch=_CUBLAS_ARCH, is_in_cublas=True),
-    Erratum(63, _PASSES[1:], (9, 23), _FOREVER, _NEEDS_NEWER_CUBLAS, arch=_CUBLAS_ARCH, is_in_cublas=True),
+    Erratum(58, ("forward",), (9, 23), _FOREVER, _NEEDS_NEWER_CUBLAS, arch=matmul.FAULTY_ARCH, is_in_cublas=True),
+    Erratum(63, _PASSES[1:], (9, 23), _FOREVER, _NEEDS_NEWER_CUBLAS, arch=matmul.FAULTY_ARCH, is_in_cublas=True),
     Erratum(
         None,
         _PASSES,
@@ -77,12 +75,6 @@ def objection(culprit: int | str | None, task: Task, version: tuple[int, ...], a
             detail = f"known to be bad in cuDNN {'.'.join(map(str, version))}: {erratum.reason}"
             return Objection(Reason.BLOCKED, detail)
     return None
-
-
-def objection_to_cublas(arch: int) -> Objection | None:
-    """Returns what speaks against our own calls of cuBLASLt, if anything does."""
-    is_affected = arch == _CUBLAS_ARCH and cublas.version() < _CUBLAS_FIXED_IN
-    return Objection(Reason.BLOCKED, _CUBLAS_FAULT) if is_affected else None
 
 
 def objection_to_fused(task: Task, version: tuple[int, ...], arch: int, calls_cublas: bool) -> Objection | None:
