@@ -20,6 +20,7 @@ from pycudnn._conv.families.depthwise.banded import all_bandings, ranked_banding
 from pycudnn._conv.families.depthwise.choice import all_tilings, ranked_tilings
 from pycudnn._conv.operation import Convolution
 from pycudnn._conv.task import lower
+from pycudnn._engine.family import FAMILIES
 from pycudnn._engine.search import choose
 from pycudnn._gpu.device import DescribedDevice, described_h100
 from pycudnn.problem import DIRECTIONS, LAYOUTS, PASSES
@@ -81,14 +82,15 @@ def test_the_bias_and_its_gradient_compile_past_2_to_the_31_elements(arguments, 
 
 
 def test_cudnn_gets_no_image_of_2_to_the_31_positions():
-    (result,) = search(Problem((1, 2, 2**31), (2, 2, 1), dtype="float16"), algorithm="graph")
-    assert (result.status, "has faulted" in result.reason) == ("unsupported", True)
+    results = search(Problem((1, 2, 2**31), (2, 2, 1), dtype="float16"), algorithm="graph")
+    (whole,) = (each for each in results if ",slabs=" not in each.name)
+    assert (whole.status, "has faulted" in whole.reason) == ("unsupported", True)
 
 
 def test_knobs_that_the_heuristics_do_not_list_can_be_pinned(monkeypatch):
     listed = [result for result in search(DENSE, algorithm="graph") if result.status == "ok"]
     expected = next(result for result in listed if re.fullmatch(r"graph:engine\d+(,k\d+=\d+)+", result.name))
-    monkeypatch.setattr(families, "ORDER", ())
+    monkeypatch.setattr(families, "ORDER", [FAMILIES["graph"].offering(lambda *_: ())])
     assert search(DENSE, algorithm=expected.name) == [expected]
     assert [result.status for result in search(DENSE, algorithm="graph:engine999")] == ["unsupported"]
 

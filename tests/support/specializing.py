@@ -66,7 +66,7 @@ def one_kernel_serves_every_size(device):
     with cold() as chosen, mock.patch.object(gpu(0), "_load", wraps=gpu(0)._load) as load:
         for x_shape in ((2, 8, 9, 10), (1, 5, 33, 4), (7, 24, 2, 61), (3, 130, 14, 14)):
             convolve(device, x_shape)
-        assert (chosen, load.call_count) == ([ANY_SIZE] * 4, 1)
+        assert (chosen, len({each.args[-1] for each in load.call_args_list})) == ([ANY_SIZE] * 4, 1)
 
 
 def convolve_narrow(device, side, **keywords):
