@@ -36,7 +36,7 @@ from pycudnn.functional import (
     conv_transpose,
 )
 from pycudnn.options import Options
-from pycudnn.plan import CacheInfo, Gradients, Plan, SearchResult, cache_info, clear_caches, search
+from pycudnn.plan import CacheInfo, Gradients, NativePlan, Plan, SearchResult, cache_info, clear_caches, search
 from pycudnn.problem import Problem
 
 __version__ = "0.1.0"
@@ -53,6 +53,7 @@ __all__ = [
     "DoubleGradients",
     "Error",
     "Gradients",
+    "NativePlan",
     "NormGradients",
     "NormResult",
     "NotSupportedError",
@@ -92,7 +93,7 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> ModuleType:
-        """`pycudnn.torch` imports torch, so it is loaded on first use."""
-        if name != "torch":
+        """`pycudnn.torch` and `pycudnn.jax` import their frameworks, so each is loaded on first use."""
+        if name not in ("torch", "jax"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return importlib.import_module("pycudnn.torch")
+        return importlib.import_module(f"pycudnn.{name}")

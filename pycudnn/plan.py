@@ -18,13 +18,14 @@ from pycudnn._engine.calls.dispatch import Function
 from pycudnn._engine.search import SearchResult
 from pycudnn._gpu.device import described_h100
 from pycudnn._gpu.gpu import Gpu, gpu
+from pycudnn._gpu.launch.native_plan import NativePlan
 from pycudnn._gpu.launch.program import Program
 from pycudnn._gpu.memory import POOLS
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.options import DEFAULT_OPTIONS, Options, checked_options
 from pycudnn.problem import Problem
 
-__all__ = ["CacheInfo", "Gradients", "Plan", "SearchResult", "cache_info", "clear_caches", "search"]
+__all__ = ["CacheInfo", "Gradients", "NativePlan", "Plan", "SearchResult", "cache_info", "clear_caches", "search"]
 
 DESCRIBED_H100 = "described-h100"
 
@@ -71,10 +72,13 @@ class Plan:
     `out` and `workspace`, a call never allocates, compiles or synchronises.
     """
 
+    _native: NativePlan
+
     def __init__(self, problem: Problem, options: Options | None = None, *, device: Any = None) -> None:
         operation, self._options = _operation(problem), checked_options(options)
         self._problem, target = problem, _gpu_named(device)
         self._choice = _search.choose(operation, self._options, target, _own_testbed(target, self._options))
+        self._operation, self._gpu = operation, target
         self._inputs = tuple(operation.operands.inputs)
         self._triple = problem.direction == "backward"
         # Not a method, so that there is no cycle and a dropped plan frees its code at once.
@@ -93,6 +97,15 @@ class Plan:
     @property
     def workspace_bytes(self) -> int:
         return self._choice.program.workspace_bytes
+
+    @property
+    def native(self) -> NativePlan:
+        """The plan as a C function and its context. Raises UnavailableError if the C library was not built."""
+        if "_native" not in vars(self):
+            made = NativePlan(self._choice.program, self._operation.operands, self._operation.alignment, self._gpu)
+            # If two threads get here, both must hand out the one that the plan keeps alive.
+            vars(self).setdefault("_native", made)
+        return self._native
 
     def __call__(
         self,

@@ -4,6 +4,10 @@ from contextlib import closing
 import pytest
 from hypothesis import settings
 
+# JAX would otherwise take most of a GPU that other tests share.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -7,8 +7,7 @@ import pycudnn
 
 
 @pytest.mark.quick
-def test_a_call_is_done_with_a_jax_input_when_it_returns(torch, monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+def test_a_call_is_done_with_a_jax_input_when_it_returns(torch):
     jax = pytest.importorskip("jax")
     x, w = torch.ones(2, 4, 7, device="cuda"), jax.numpy.asarray(np.ones((6, 4, 3), np.float32))
     pycudnn.conv(x, w)

@@ -11,7 +11,7 @@ from pycudnn.errors import UnavailableError
 
 FILE = Path(__file__).with_name("libreplay.abi3.so")
 # replay.c has the same number. Both change with any struct or function that they share.
-INTERFACE = 7
+INTERFACE = 8
 REMEDY = "Install a C compiler, such as gcc, and then install pycudnn again."
 
 _FUNCTIONS: dict[str, tuple[Any, Any]] = {
@@ -20,6 +20,7 @@ _FUNCTIONS: dict[str, tuple[Any, Any]] = {
     "run": (c_int64, None),
     "keep": (None, (c_void_p,)),
     "forget": (None, (c_void_p,)),
+    "xla_add": (None, (c_void_p,)),
     "register_kernel": (ctypes.c_int, (ctypes.c_int, *[ctypes.c_char_p] * 3, c_void_p)),
 }
 

@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-EXPORT const int pycudnn_interface = 7;
+EXPORT const int pycudnn_interface = 8;
 
 enum { MOST_WORDS = 96 };
 enum { KERNEL, GRAPH, FIXED, MATMUL };

@@ -1,0 +1,59 @@
+"""Lowers each convolution to a call of pycudnn's kernels, or else to just what lax would give."""
+
+import warnings
+from functools import cache, partial
+from typing import Any
+
+import jax
+from jax import lax
+from jax.interpreters import mlir
+
+from pycudnn._gpu import native
+from pycudnn.errors import UnavailableError
+from pycudnn.jax._handler import Call
+from pycudnn.jax._passes import recognize
+from pycudnn.jax._routing import faster_plan
+from pycudnn.problem import Problem
+
+lower_to_lax = mlir.lower_fun(lax.conv_general_dilated_p.bind, multiple_results=False)
+
+
+def lower_for_cuda(context: mlir.LoweringRuleContext, lhs: Any, rhs: Any, **params: Any) -> Any:
+    found = recognize(*context.avals_in, context.avals_out[0], params) if _may_call(context.module_context) else None
+    if found and (call := _call_for(found.problem)):
+        return mlir.lower_fun(partial(found.compute, call), multiple_results=False)(context, lhs, rhs)
+    return lower_to_lax(context, lhs, rhs, **params)
+
+
+def _may_call(module: mlir.ModuleContext) -> bool:
+    """An exported program must run without pycudnn, and XLA cannot split a call of ours among devices."""
+    axes = module.axis_context
+    if module.lowering_parameters.for_export:
+        return False
+    if isinstance(axes, mlir.SPMDAxisContext):
+        return all(size == 1 or name in axes.manual_axes for name, size in axes.mesh.shape.items())
+    return bool(axes.num_devices == 1)
+
+
+@cache
+def _call_for(problem: Problem) -> Call | None:
+    """A function is lowered before its device is known, so each local GPU gets a plan."""
+    plans = {}
+    try:
+        for device in _devices():
+            native.require()
+            if (plan := faster_plan(problem, device)) is None:
+                return None
+            plans[device] = plan
+    except UnavailableError as error:
+        warnings.warn(f"pycudnn.jax leaves convolutions to XLA, because {error}", stacklevel=1)
+        return None
+    return Call(plans) if plans else None
+
+
+def _devices() -> list[int]:
+    """There are none where a function is lowered for another machine's GPU."""
+    try:
+        return [device.local_hardware_id for device in jax.local_devices(backend="cuda")]
+    except RuntimeError:
+        return []
