@@ -104,7 +104,6 @@ def _seconds(function: Callable[..., Any], sets: Any) -> float:
     return (time.perf_counter() - start) / _CALLS / len(sets)
 
 
-@jax.jit
 def _difference(ours: Sequence[jax.Array], theirs: Sequence[jax.Array]) -> jax.Array:
     """Returns the largest difference between two results, as a share of the largest value."""
     pairs = ((a.astype("float32"), b.astype("float32")) for a, b in zip(ours, theirs, strict=True))
@@ -116,7 +115,7 @@ def measured(layer: Layer, programs: Compiled | None) -> results.Row:
     if programs is None:
         return row | {"our_passes": 0, "speed_up": 1.0}
     sets, count = operands(layer.case.problem), len(layer.directions)
-    difference = float(_difference(programs.ours(sets)[:count], programs.lax(sets)[:count]))
+    difference = float(jax.jit(_difference)(programs.ours(sets)[:count], programs.lax(sets)[:count]))
     rounds = [(_seconds(programs.lax, sets), _seconds(programs.ours, sets)) for _ in range(_ROUNDS)]
     lax_us, us = (1e6 * min(times) for times in zip(*rounds, strict=True))
     row |= {"our_passes": programs.served, "lax_us": lax_us, "us": us}

@@ -19,7 +19,8 @@ lower_to_lax = mlir.lower_fun(lax.conv_general_dilated_p.bind, multiple_results=
 
 
 def lower_for_cuda(context: mlir.LoweringRuleContext, lhs: Any, rhs: Any, **params: Any) -> Any:
-    found = recognize(*context.avals_in, context.avals_out[0], params) if _may_call(context.module_context) else None
+    types = (*context.avals_in, *context.avals_out)
+    found = recognize(types, params) if _may_call(context.module_context) else None
     if found and (call := _call_for(found.problem)):
         return mlir.lower_fun(partial(found.compute, call), multiple_results=False)(context, lhs, rhs)
     return lower_to_lax(context, lhs, rhs, **params)

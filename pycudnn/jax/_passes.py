@@ -40,13 +40,13 @@ class Pass(NamedTuple):
         return lax.transpose(result, np.argsort(result_spec))
 
 
-def recognize(lhs: Any, rhs: Any, result: Any, params: Mapping[str, Any]) -> Pass | None:
-    """Takes the types of the arrays and the parameters of lax's primitive. Returns None if no `Problem` is the same."""
-    arrays = (lhs, rhs, result)
+def recognize(arrays: Sequence[Any], params: Mapping[str, Any]) -> Pass | None:
+    """Takes the types of both operands and the result, and lax's parameters. Returns None if no `Problem` fits."""
+    dtype = arrays[0].dtype
     # A size may be symbolic.
     if not all(isinstance(size, int | np.integer) and size for each in arrays for size in each.shape):
         return None
-    if lhs.dtype.name not in ITEMSIZE or any(each.dtype != lhs.dtype for each in arrays):
+    if dtype.name not in ITEMSIZE or any(each.dtype != dtype for each in arrays):
         return None
 
     specs = lhs_spec, rhs_spec, result_spec = tuple(map(tuple, params["dimension_numbers"]))
@@ -73,7 +73,7 @@ def recognize(lhs: Any, rhs: Any, result: Any, params: Mapping[str, Any]) -> Pas
             **geometry,
             dilation=dilation,
             groups=groups,
-            dtype=lhs.dtype.name,
+            dtype=dtype.name,
             layout="channels_last" if lhs_spec[1] == len(x) - 1 else "contiguous",
             direction="forward" if is_forward else "backward_filter",
         )
