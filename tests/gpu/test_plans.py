@@ -12,7 +12,7 @@ import pytest
 import pycudnn
 from pycudnn import Options, Plan, Problem
 from pycudnn._conv import families
-from pycudnn._engine.family import FAMILIES
+from pycudnn._conv.families.cudnn import graph
 from tests.support.calls import call_function
 from tests.support.oracle import Oracle
 from tests.support.tensors import as_float64, tensors_of
@@ -56,7 +56,7 @@ def test_knobs_that_the_heuristics_do_not_list_are_verified_and_run(torch, monke
     problem = replace(DEPTHWISE, w_shape=(16, 16, 3, 3), groups=1)
     usable = (result.name for result in pycudnn.search(problem, Options(algorithm="graph")) if result.status == "ok")
     pinned = Options(algorithm=next(name for name in usable if re.fullmatch(r"graph:engine\d+(,k\d+=\d+)+", name)))
-    monkeypatch.setattr(families, "ORDER", [FAMILIES["graph"].offering(lambda *_: ())])
+    monkeypatch.setattr(families, "ORDER", [graph.FAMILY.offering(lambda *_: ())])
     (result,) = pycudnn.search(problem, pinned)
     assert (result.name, result.status, result.error is not None) == (pinned.algorithm, "ok", True)
     oracle = Oracle(problem)
