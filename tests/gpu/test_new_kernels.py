@@ -59,16 +59,20 @@ def test_right_causal_kernels_pass(memory, verified, check, seed):
 
 
 @pytest.mark.quick
-def test_the_kernel_that_a_capture_compiles_is_verified_beside_it(torch, verified):
+@pytest.mark.parametrize(("specialize", "step", "kernel"), [("auto", 1, "depthwise_tiled"), ("never", 2, "copy")])
+def test_the_kernel_that_a_capture_compiles_is_verified_beside_it(
+    torch, verified, monkeypatch, tmp_path, specialize, step, kernel
+):
+    monkeypatch.setenv("PYCUDNN_CACHE_DIR", str(tmp_path))
     x, w = (torch.randint(-2, 3, shape, device="cuda").half() for shape in ((4, 24, 11, 13), (24, 1, 3, 3)))
-    spaced = x.repeat_interleave(2, 3)[..., ::2]
-    expected = pycudnn.conv(x, w, groups=24)
-    before = len(verified)
+    same_values, options = x.repeat_interleave(step, 3)[..., ::step], Options(specialize=specialize)
+    expected = pycudnn.conv(x, w, groups=24, options=options)
+    verified.clear()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        captured = [pycudnn.conv(each, w, groups=24) for each in (x, spaced)]
+        captured = pycudnn.conv(same_values, w, groups=24, options=options)
     graph.replay()
-    assert all(torch.equal(each, expected) for each in captured)
-    assert ["copy"] in verified[before:]
+    assert torch.equal(captured, expected)
+    assert [kernel] in verified
 
 
 @pytest.mark.quick
