@@ -9,7 +9,7 @@ from pycudnn.cudnn._backend import Descriptor
 from pycudnn.cudnn._engines import DescribedGraph, Engine, listed_engines, numbered_engine
 from pycudnn.cudnn._handle import Handle
 from pycudnn.cudnn._library import library
-from pycudnn.cudnn._operations import Operation
+from pycudnn.cudnn._operations import Convolution, Operation
 from pycudnn.cudnn._status import CudnnArgumentError, CudnnNotSupportedError
 from pycudnn.cudnn._target import Target, alone_with
 from pycudnn.cudnn._tensor import Tensor
@@ -50,7 +50,8 @@ class Graph:
 
     def iter_engines(self, handle: Target, *, fallbacks: bool = True) -> Iterator[Engine]:
         """The same, one at a time: the first takes a small part of the time that all of them do."""
-        return _distinct_engines(self._described(handle), checks.flag("fallbacks", fallbacks))
+        engines = _distinct_engines(self._described(handle), checks.flag("fallbacks", fallbacks))
+        return (engine for engine in engines if not self._is_scaled_wrongly_by(engine))
 
     def engine(self, handle: Target, index: int, knobs: Mapping[int, int] | None = None) -> Engine:
         """The engine of that number with those settings, which `engines` need not list."""
@@ -64,7 +65,17 @@ class Graph:
             for knob, value in (knobs or {}).items()
         ]
         index = checks.integer("index", index, 0, checks.INT32_MAX)
-        return numbered_engine(self._described(handle), index, choices)
+        if self._is_scaled_wrongly_by(engine := numbered_engine(self._described(handle), index, choices)):
+            raise NotSupportedError(f"engine {index} is precompiled, and those give a convolution's int32 result wrong")
+        return engine
+
+    def _is_scaled_wrongly_by(self, engine: Engine) -> bool:
+        """A precompiled convolution multiplies an int32 result by the bits of the float 1.0, read as an integer."""
+        return (
+            any(tensor.dtype == "int32" for tensor in self._tensors)
+            and any(isinstance(operation, Convolution) for operation in self._operations)
+            and "runtime_compilation" not in engine.notes
+        )
 
     def _described(self, target: Target) -> DescribedGraph:
         if not isinstance(target, Target):

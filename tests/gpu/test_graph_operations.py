@@ -12,7 +12,7 @@ ROUNDING = dtypes.ROUNDING | {"float8_e4m3fn": 2.0**-4}
 SLACK = 2.0**-18
 QUICK = (
     *("batch_norm_running", "batch_norm_backward", "max_backward", "average_forward_contiguous", "reduce_add"),
-    *("matmul_int8", "matmul_float8_e4m3fn", "statistics", "select_and"),
+    *("matmul_int8", "matmul_float8_e4m3fn", "convolution_int8_to_int32", "statistics", "select_and"),
 )
 
 

@@ -31,7 +31,7 @@ def test_cudnn_accepts_the_graph(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["max_backward_contiguous", "average_forward_contiguous", "statistics", "convolution_int8"]
+    "name", ["max_backward_contiguous", "average_forward_contiguous", "statistics", "convolution_int8_to_int8"]
 )
 def test_a_precompiled_engine_makes_a_plan(name):
     (graph,), _ = CASES[name]()
@@ -39,6 +39,14 @@ def test_a_precompiled_engine_makes_a_plan(name):
     assert (
         cudnn.Plan(next(each for each in engines if "runtime_compilation" not in each.notes)).tensors == graph.tensors
     )
+
+
+def test_no_precompiled_engine_is_offered_for_a_convolution_to_int32():
+    (graph,), _ = CASES["convolution_int8_to_int32"]()
+    target = described_h100().planning_target()
+    assert all("runtime_compilation" in each.notes for each in graph.engines(target))
+    with pytest.raises(pycudnn.NotSupportedError, match="engine 0 is precompiled"):
+        graph.engine(target, 0)
 
 
 def test_eps_and_momentum_need_no_address_and_are_numbered_after_the_tensors():
@@ -89,6 +97,8 @@ def test_a_dtype_is_read_back_from_cudnn(dtype, member):
         (lambda: Resample("forward", "max", x=X, y=POOLED, index=INDEX, window=12, padding=1), "the 128 places"),
         (lambda: Resample("backward", "max", dx=Y, dy=POOLED, x=X, y=POOLED, window=2), "needs index"),
         (lambda: Resample("backward", "max", dx=PLANAR["x"], dy=PLANAR["y"], window=2), "needs x and y"),
+        (lambda: Resample("backward", "average", dx=PLANAR["x"], dy=PLANAR["y"], window=2), "needs x and y"),
+        (lambda: Resample("forward", "average", **PLANAR, window=3, stride=2, padding="same"), "uneven padding"),
         (lambda: Reduction("median", X, Y), "mode='median'"),
         (lambda: Reduction("add", X, POOLED), "1 on the reduced axes"),
         (lambda: Statistics(X, NORM["mean"], POOLED), "square_sum.shape"),

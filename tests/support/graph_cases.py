@@ -72,7 +72,7 @@ def pooling(direction, mode, dtype="float16", channels_last=True, shape=IMAGES, 
     pool = partial(Resample, mode=mode, window=window, stride=stride, padding=padding, index=where if index else None)
     operations = [pool("forward", x=x, y=y)] if direction == "forward" or index else []
     if direction == "backward":
-        operations.append(pool("backward", dy=dy, dx=dx, **({"x": x, "y": y} if mode == "max" and not index else {})))
+        operations.append(pool("backward", dy=dy, dx=dx, **({"x": x, "y": y} if not channels_last else {})))
 
     def reference(torch, of):
         def windows(values, filling):
@@ -144,22 +144,37 @@ def matmul(dtype, result_dtype=None, batch_of_b=3, bias=False):
     return [Graph([product, Pointwise("add", [product.result, shift], c)] if bias else [product])], reference
 
 
-def convolution(dtype, result_dtype=None, statistics=False, scaled=False):
+def convolution(dtype, result_dtype=None, statistics=False, scaled=False, bias_dtype=None):
     x, w, y = tensor(IMAGES, dtype), tensor((32, 32, 3, 3), dtype), tensor(IMAGES, result_dtype or dtype)
     total, squares, scale = (tensor(shape, "float32") for shape in (CHANNELS, CHANNELS, (1, 1, 1, 1)))
-    operations = [Convolution("forward", x, w, hidden(y) if scaled else y, padding=1)]
+    bias, sums = tensor(CHANNELS, bias_dtype or dtype), hidden(y, "int32" if dtype == "int8" else "float32")
+    operations = [Convolution("forward", x, w, sums if scaled or bias_dtype else y, padding=1)]
+    if bias_dtype:
+        operations.append(Pointwise("add", [sums, bias], y))
     if scaled:
-        operations.append(Pointwise("mul", [operations[0].result, scale], y))
+        operations.append(Pointwise("mul", [sums, scale], y))
     if statistics:
         operations.append(Statistics(y, total, squares))
 
     def reference(torch, of):
         # Then y needs no rounding, so it does not matter whether the statistics are taken before or after that.
         of[x], of[w], of[scale] = of[x].sign(), of[w].sign(), torch.tensor(0.375).double().reshape(scale.shape)
-        of[y] = torch.nn.functional.conv2d(of[x], of[w], padding=1) * (of[scale] if scaled else 1)
+        if bias_dtype:
+            of[bias] = of[bias].round()
+        of[y] = torch.nn.functional.conv2d(of[x], of[w], padding=1) * (of[scale] if scaled else 1) + of.get(bias, 0)
         of[total], of[squares] = (of[y].pow(power).sum((0, 2, 3), keepdim=True) for power in (1, 2))
 
     return [Graph(operations)], reference
+
+
+def copied_sums():
+    x, w, y = tensor(IMAGES, "int8"), tensor((32, 32, 3, 3), "int8"), tensor(IMAGES, "int32")
+    sums = hidden(y, "int32")
+
+    def reference(torch, of):
+        of[y] = torch.nn.functional.conv2d(of[x], of[w], padding=1)
+
+    return [Graph([Convolution("forward", x, w, sums, padding=1), Pointwise("identity", [sums], y)])], reference
 
 
 def selection(comparison, logic=None):
@@ -191,6 +206,12 @@ def mask():
 
 
 ROWS, VOLUMES = (24, 64, 1, 1), (2, 16, 4, 5, 6)
+POOLINGS = [
+    (mode, direction, suffix, form)
+    for mode in ("max", "average", "average_exclude_padding")
+    for direction in ("forward", "backward")
+    for suffix, form in {"": (), "_contiguous": ("float32", False)}.items()
+]
 CASES = {
     **{
         f"{mode}_norm_{direction}": partial(normalization, direction, mode, shape=shape)
@@ -205,18 +226,17 @@ CASES = {
     "layer_norm_of_pixels": partial(normalization, "forward", "layer", "bfloat16"),
     **{
         f"{mode}_{direction}{suffix}": partial(pooling, direction, mode, *form)
-        for mode in ("max", "average", "average_exclude_padding")
-        for direction in ("forward", "backward")
-        for suffix, form in {"": (), "_contiguous": ("float32", False)}.items()
+        for mode, direction, suffix, form in POOLINGS
     },
     "max_of_the_largest_window": partial(pooling, "backward", "max", shape=(4, 32, 8, 16), padding=0, window=(8, 16)),
     "max_float64": partial(pooling, "backward", "max", "float64", False),
     "max_int8": partial(pooling, "forward", "max", "int8"),
     "max_of_volumes": partial(pooling, "forward", "max", "bfloat16", shape=VOLUMES),
+    "max_int8_contiguous": partial(pooling, "forward", "max", "int8", False),
     **{
-        f"uneven_padding_{direction}{suffix}": partial(pooling, direction, "average", *form, padding=((0, 2), (1, 0)))
-        for direction in ("forward", "backward")
-        for suffix, form in {"": (), "_contiguous": ("float32", False)}.items()
+        f"uneven_{mode}_{direction}{suffix}": partial(pooling, direction, mode, *form, padding=((2, 0), (0, 1)))
+        for mode, direction, suffix, form in POOLINGS
+        if (mode, suffix) != ("average", "_contiguous")
     },
     **{f"reduce_{mode}": partial(reduction, mode) for mode in REDUCTIONS},
     "reduce_to_one_element": partial(reduction, "amax", shape=(1, 1, 1, 1)),
@@ -229,7 +249,11 @@ CASES = {
     **{f"matmul_{dtype}": partial(matmul, dtype, "bfloat16") for dtype in ("float8_e4m3fn", "float8_e5m2")},
     "statistics": partial(convolution, "float16", statistics=True),
     "statistics_bfloat16": partial(convolution, "bfloat16", statistics=True),
-    "convolution_int8": partial(convolution, "int8", "int32"),
+    **{f"convolution_int8_to_{dtype}": partial(convolution, "int8", dtype) for dtype in ("int8", "int32", "float32")},
+    "convolution_int8_bias_to_int8": partial(convolution, "int8", bias_dtype="float32"),
+    "convolution_int8_bias_to_int32": partial(convolution, "int8", "int32", bias_dtype="int32"),
+    "convolution_int8_identity": copied_sums,
+    "convolution_int8_scaled": partial(convolution, "int8", "float16", scaled=True),
     "convolution_float8": partial(convolution, "float8_e4m3fn", scaled=True),
     **{f"select_{each}": partial(selection, f"cmp_{each}") for each in ("eq", "neq", "ge", "lt")},
     "select_and": partial(selection, "cmp_le", "logical_and"),

@@ -10,7 +10,7 @@ from pycudnn.cudnn import raw
 from pycudnn.cudnn._backend import Descriptor, finalized
 from pycudnn.cudnn._operations.operation import Operands, Operation, compute_type
 from pycudnn.cudnn._tensor import Tensor
-from pycudnn.errors import ArgumentError, ArgumentTypeError
+from pycudnn.errors import ArgumentError, ArgumentTypeError, NotSupportedError
 from pycudnn.problem import Padding, PerAxis, Problem
 
 # mode: (cuDNN's name for it, and what the padding holds)
@@ -29,7 +29,8 @@ _ROLES = {"x": "XDESC", "y": "YDESC", "dx": "DXDESC", "dy": "DYDESC", "index": "
 class Resample(Operation):
     """Pooling. "forward" takes the tensors x and y, and "backward" takes dy and dx.
 
-    The gradient of "max" also reads x and y, or if it is channels-last, the int8 `index` that "forward" has written.
+    If they are contiguous, "backward" also reads x and y. If they are channels-last, that of "max" also reads the
+    int8 `index` that "forward" has written.
     `stride` is the window unless it is given, and `padding` is as for `pycudnn.conv`.
     """
 
@@ -49,7 +50,6 @@ class Resample(Operation):
         image = self._named["x" if direction == "forward" else "dx"]
         shape = image.shape
         self._window = checks.per_axis("window", window, len(shape) - 2, low=1)
-        self._check_index(is_channels_last=image.strides[1] == 1 and image.strides[-1] >= shape[1])
         # Its geometry is that of a depthwise convolution.
         geometry: dict[str, Any] = {"stride": self._window if stride is None else stride, "padding": padding}
         try:
@@ -58,19 +58,23 @@ class Resample(Operation):
             raise ArgumentError(f"cannot pool {shape} with window={window!r}: {error}") from None
         if any(max(pair) >= size for pair, size in zip(self._problem.padding, self._window, strict=True)):
             raise ArgumentError(f"padding={padding!r} must be less than window={window!r}")
+        self._check_layout(is_channels_last=image.strides[1] == 1 and image.strides[-1] >= shape[1])
         self._require_shape(shape, "x")
         self._require_shape(self._problem.y_shape, "y", "dy", "index")
 
-    def _check_index(self, is_channels_last: bool) -> None:
-        """Without the index that it needs cuDNN 9.19 crashes, and it takes one that it has no use for."""
+    def _check_layout(self, is_channels_last: bool) -> None:
+        """Each layout has its own engines. cuDNN accepts all that is refused here, and then crashes or is wrong."""
         has_index = self._mode == "max" and is_channels_last
         if "index" in self._named and not (has_index and self._named["index"].dtype == "int8"):
             raise ArgumentTypeError("only mode='max' on channels-last tensors takes an index, and it must be int8")
         if "index" in self._named and prod(self._window) > 128:
             raise ArgumentError(f"window={self._window} has more than the 128 places that an int8 index can tell apart")
-        needed = ("index",) if has_index else ("x", "y")
-        if (self._direction, self._mode) == ("backward", "max") and not self._named.keys() >= {*needed}:
-            raise ArgumentTypeError(f"in this layout, the gradient of mode='max' needs {' and '.join(needed)}")
+        needed = ("index",) if has_index else () if is_channels_last else ("x", "y")
+        if self._direction == "backward" and not self._named.keys() >= {*needed}:
+            raise ArgumentTypeError(f"in this layout, the gradient of mode={self._mode!r} needs {' and '.join(needed)}")
+        padding = self._problem.padding
+        if self._mode == "average" and not is_channels_last and any(before != after for before, after in padding):
+            raise NotSupportedError(f"cuDNN averages over the uneven padding={padding} only in channels-last tensors")
 
     def _describe(self, tensors: Mapping[str, Descriptor]) -> Descriptor:
         name, filling = MODES[self._mode]
