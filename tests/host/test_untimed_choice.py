@@ -73,6 +73,7 @@ def groups_of(width, direction, stride=1):
         Problem((4, 24, 200, 200), (48, 24, 2, 2), dtype="float32", stride=2),
         Problem((4, 96, 100, 100), (3, 96, 3, 3), dtype="float32", padding=1, bias=True),
         Problem((32, 24, 100, 100), (48, 24, 3, 3), dtype="bfloat16", padding=1, bias=True),
+        Problem((2, 3, 96, 96), (192, 3, 2, 2), dtype="float32", stride=2),
     ],
 )
 def test_cudnn_keeps_the_layers_where_it_is_faster(problem):
@@ -91,3 +92,10 @@ def test_cudnn_keeps_the_layers_where_it_is_faster(problem):
 )
 def test_our_kernels_keep_the_groups_for_which_cudnn_needs_more_passes(problem):
     assert grouped.wins(lower(problem), described_h100().limits)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("x_shape", [(4, 256, 128, 128), (16, 128, 64, 64), (16, 32, 64, 64)])
+def test_a_bias_does_not_change_the_kernel_of_a_large_filter(x_shape, dtype):
+    problem = Problem(x_shape, (64, x_shape[1], 5, 5), dtype=dtype, layout="channels_last", padding=2, bias=True)
+    assert chosen(problem).partition(",k")[2] == cudnns_first(problem).partition(",k")[2]

@@ -18,6 +18,8 @@ from pycudnn._gpu.launch.program import Program
 
 # Up to these, a float32 forward pass is bound by memory, and cuDNN's kernels for contiguous operands suit it.
 _FEW_TAPS, _FEW_FILTERS = 16, 128
+# Below this many elements, the launches of the copies take longer than cuDNN's one kernel.
+_SMALL_INPUT = 2**18
 
 
 def applies(task: Task) -> bool:
@@ -31,7 +33,8 @@ def as_pointwise_if_it_pays(propose: Proposer, task: Task, device: Device) -> It
         is_in_place = task.x_channels * ITEMSIZE[task.dtype] % MAX_ALIGNMENT == 0
     else:
         # A bias is added in the product, which makes up for the copy sooner.
-        is_light = task.taps <= _FEW_TAPS and task.y_channels <= (_FEW_FILTERS // 2 if task.bias else _FEW_FILTERS)
+        has_few_filters = task.y_channels <= (_FEW_FILTERS // 2 if task.bias else _FEW_FILTERS)
+        is_light = task.taps <= _FEW_TAPS and (has_few_filters or task.x.size < _SMALL_INPUT)
         is_in_place = is_light and task.dtype == "float32" and task.direction == "forward"
     if not is_in_place:
         yield from as_pointwise(propose, task, device)

@@ -30,7 +30,7 @@ _ACTIVATIONS = {
     "gelu": Step("gelu"),
     "gelu_tanh": Step("gelu_approx_tanh"),
 }
-_LARGE_RESULT, _FEW_FILTERS = 2**20, 8
+_LARGE_RESULT, _FEW_FILTERS, _FEW_TAPS = 2**20, 8, 9
 
 
 def propose_first(task: Task, device: Device) -> Iterator[Candidate]:
@@ -68,8 +68,16 @@ def _likely_fastest(task: Task, device: Device) -> Iterator[Candidate]:
     # Only the first: each takes time to read, and an option that rules it out, as for TF32, tends to rule out all.
     engine = next(fused.graph.engines(fallbacks=False), None)
     # A suspect would have to be verified first, and may compile.
-    if engine and "tensor_core" in engine.notes and not (candidate := fused.candidate(engine)).suspect:
+    if not engine or "tensor_core" not in engine.notes or (candidate := fused.candidate(engine)).suspect:
+        return
+    # With other knobs it is another kernel, which on a large filter can lose more than a bias alone gains.
+    if task.has_epilogue or task.taps <= _FEW_TAPS or _has_the_bare_knobs(engine, task, device):
         yield candidate
+
+
+def _has_the_bare_knobs(engine: cudnn.Engine, task: Task, device: Device) -> bool:
+    bare = next(TaskGraph(inner_task(task.bare), device).engines(fallbacks=False), None)
+    return bare is not None and bare.knobs == engine.knobs
 
 
 def _is_better_apart(task: Task) -> bool:
