@@ -33,7 +33,7 @@ def test_a_huge_filter_gradient_is_not_widened(layout):
 
 
 @pytest.mark.parametrize("direction", PASSES)
-@pytest.mark.parametrize(("x_shape", "suffix"), [((32, 96, 256, 256), ",batch=16"), ((1, 96, 2048, 1024), ",slabs=2")])
+@pytest.mark.parametrize(("x_shape", "suffix"), [((48, 96, 256, 256), ",batch=16"), ((1, 96, 3072, 1024), ",slabs=3")])
 def test_a_large_layer_is_cut_up_only_if_it_needs_too_much_workspace(x_shape, suffix, direction):
     problem = Problem(x_shape, (96, 96, 3, 3), dtype="float32", direction=direction, padding=1)
     assert chosen(problem).endswith(suffix)
