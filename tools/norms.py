@@ -10,6 +10,7 @@ import argparse
 import math
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
@@ -59,13 +60,20 @@ LAYERS = (
 )
 
 
-def _normalized(namespace: Any, layer: Layer, given: dict[str, Any]) -> Any:
+def _enabled(name: str) -> AbstractContextManager[Any]:
+    return pycudnn.torch.enable() if name == "us" else nullcontext()
+
+
+def _normalized(name: str, layer: Layer, given: dict[str, Any]) -> Any:
+    """A batch norm is torch's function under `enable`. The others are ours, since torch's would change the layout."""
     x, weight, bias = given["x"], given["weight"], given["bias"]
+    namespace = pycudnn.torch if name == "us" else functional
     if layer.kind == "group":
         return namespace.group_norm(x, 32, weight, bias)
     if layer.kind == "instance":
         return namespace.instance_norm(x, None, None, weight, bias)
-    return namespace.batch_norm(x, given["running_mean"], given["running_var"], weight, bias, training=True)
+    with _enabled(name):
+        return functional.batch_norm(x, given["running_mean"], given["running_var"], weight, bias, training=True)
 
 
 def _operand_sets(layer: Layer, dtype: Any, layout: str) -> list[dict[str, Any]]:
@@ -84,32 +92,35 @@ def _operand_sets(layer: Layer, dtype: Any, layout: str) -> list[dict[str, Any]]
 
 def _gradients(name: str, given: dict[str, Any]) -> Any:
     inputs = given["x"], given["weight"], given["bias"]
-    return torch.autograd.grad(given[name], inputs, given["dy"], retain_graph=True)
+    with _enabled(name):
+        return torch.autograd.grad(given[name], inputs, given["dy"], retain_graph=True)
 
 
 def measured(layer: Layer, format_name: str) -> Row:
     dtype, layout = format_name.split("-")
-    namespaces = {"us": pycudnn.torch, "torch_us": functional}
+    names = "us", "torch_us"
     # A backward pass runs on the stream of its forward pass.
     with torch.cuda.stream(measuring.side_stream()):
         sets = _operand_sets(layer, getattr(torch, dtype), layout)
-        forwards = {name: partial(_normalized, namespace, layer) for name, namespace in namespaces.items()}
+        forwards = {name: partial(_normalized, name, layer) for name in names}
+        _gradients("us", sets[0] | {"us": forwards["us"](sets[0])})
+        pycudnn.wait_for_builds()
         for given in sets:
             given |= {name: forward(given) for name, forward in forwards.items()}
-        ours, theirs = ((sets[0][name], *_gradients(name, sets[0])) for name in namespaces)
+        ours, theirs = ((sets[0][name], *_gradients(name, sets[0])) for name in names)
         difference = max(
             float((a - b).detach().float().norm() / b.detach().float().norm())
             for a, b in zip(ours, theirs, strict=True)
         )
     with torch.no_grad():
         passes = {"forward": measuring.device_times(forwards, sets)}
-    passes["backward"] = measuring.device_times({name: partial(_gradients, name) for name in namespaces}, sets)
+    passes["backward"] = measuring.device_times({name: partial(_gradients, name) for name in names}, sets)
     x = sets[0]["x"]
     row: Row = {"layer": str(layer), "format": format_name, "is_large": x.nbytes >= LARGE_BYTES}
     for (name, times), moves in zip(passes.items(), (3, 5), strict=True):
         times["floor_us"] = measuring.copy_time([{str(at): x for at in range(moves)}] * len(sets))
         row |= {f"{name}_{key}": time for key, time in times.items()}
-    ours_us, torch_us, floor_us = (row[f"forward_{key}"] + row[f"backward_{key}"] for key in (*namespaces, "floor_us"))
+    ours_us, torch_us, floor_us = (row[f"forward_{key}"] + row[f"backward_{key}"] for key in (*names, "floor_us"))
     measuring.free_old_graphs()
     return row | {"floors": ours_us / floor_us, "speed_up": torch_us / ours_us, "difference": difference}
 

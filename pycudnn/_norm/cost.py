@@ -1,20 +1,53 @@
-"""Estimates how long a norm's kernels take, in microseconds, to choose between them."""
+"""Estimates how long a norm's kernels take, in microseconds, to choose between them.
 
+The numbers were fitted to 727 timings of the layers of tools/norms.py on an H200. There, the choice that they give is
+on average 1% slower than the best.
+"""
+
+import math
+
+from pycudnn._core.dtypes import ITEMSIZE
+from pycudnn._core.strides import ceil_div
 from pycudnn._gpu.device import Limits
 from pycudnn._norm.problem import NormProblem
-from pycudnn._norm.tiling import Tiling, Walk
+from pycudnn._norm.tiling import Tiling, Walk, channel_width, loads_in_flight
+
+# In bytes a microsecond for each multiprocessor: its share of the memory while all are busy, and what it can take alone.
+_SPLIT_SHARE, _RESIDENT_SHARE, _ALONE = 31_000, 24_600, 60_700
+_CACHE_LINE = 128
+# norm_columns.cuh merges so many entries between two barriers.
+_AT_ONCE = 8
 
 
-def split_us(problem: NormProblem, limits: Limits) -> float:
-    return 6 + problem.nbytes * (5 if problem.is_backward else 3) / (21_000 * limits.multiprocessors)
+def split_us(problem: NormProblem, walk: Walk, limits: Limits) -> float:
+    moved = (
+        problem.nbytes * (5 if problem.is_backward else 3) * (1 + walk.is_ragged * (0.15 + 100 / problem.plane_size))
+    )
+    return 7.6 + 1.5 * _has_extra_launch(problem) + moved / (_SPLIT_SHARE * limits.multiprocessors)
 
 
 def resident_us(problem: NormProblem, walk: Walk, tiling: Tiling, limits: Limits) -> float:
-    blocks = tiling.launch_shape.blocks
-    passes = (3 + 2 * tiling.first_kept / tiling.turns) if problem.is_backward else 2 + tiling.first_kept / tiling.turns
-    narrow = max(4 / tiling.across, 1) if walk.across_columns and tiling.slabs > 1 else 1
-    return (
-        3
-        + 0.1 * tiling.turns
-        + problem.nbytes * passes * narrow / min(21_000 * limits.multiprocessors, 45_000 * blocks)
-    )
+    """The memory, the busiest multiprocessor or the chain of waits within a block may each be what bounds it."""
+    (blocks, threads, shared_bytes), inputs = tiling.launch_shape, 1 + problem.is_backward
+    sweeps = 1 + min(tiling.first_kept / tiling.turns, 1)
+    moved = problem.nbytes * (1 + inputs * sweeps)
+    is_strided = walk.across_columns and tiling.slabs > 1
+    waste = max(_CACHE_LINE / (tiling.across * walk.vector * ITEMSIZE[problem.dtype]) - 1, 0) * is_strided
+    memory = moved * (1 + 0.29 * waste) / (_RESIDENT_SHARE * limits.multiprocessors)
+
+    most_blocks = ceil_div(blocks, limits.multiprocessors)
+    block = moved / blocks / _ALONE * (1 + 0.49 * waste) * (1 + 3.8 * walk.is_ragged)
+    multiprocessor = most_blocks * (block + threads / 174 * (1 + 0.17 * walk.across_columns))
+
+    registers = limits.registers_per_multiprocessor // walk.most_resident_threads
+    waves = ceil_div(most_blocks, max(limits.resident_blocks(threads, registers, shared_bytes), 1))
+    round_trips = sweeps * ceil_div(tiling.turns * inputs, loads_in_flight(problem, walk))
+    lists = tiling.along, problem.group_size * channel_width(problem, walk)
+    barriers = sum(math.ceil(math.log(length, _AT_ONCE)) for length in lists)
+    waits = waves * (0.49 * round_trips + 1.38 * barriers + 0.21 * tiling.turns)
+    return 1.3 + 0.4 * _has_extra_launch(problem) + math.cbrt(memory**3 + multiprocessor**3 + waits**3)
+
+
+def _has_extra_launch(problem: NormProblem) -> bool:
+    """A group norm sums its parameters' gradients over the batch apart."""
+    return problem.is_backward and problem.groups is not None

@@ -39,7 +39,7 @@ class Norm(Operation):
         if not problem.nbytes:
             yield candidate("norm:empty", partial(programs.empty, problem, device))
             return
-        if is_best_resident(like, device.limits):
+        if _is_faster_resident(like, device.limits):
             walk = walk_for(like, is_resident=True)
             if tiling := _best_resident(problem, walk, device.limits):
                 yield candidate("norm:resident", partial(programs.resident, problem, walk, tiling, device))
@@ -59,12 +59,13 @@ class Norm(Operation):
         return Norm(replace(small, groups=self.problem.groups and 4), self.problem)
 
 
-def is_best_resident(problem: NormProblem, limits: Limits) -> bool:
-    if not problem.training:
-        return False
+def _is_faster_resident(problem: NormProblem, limits: Limits) -> bool:
     walk = walk_for(problem, is_resident=True)
-    tiling = _best_resident(problem, walk, limits)
-    return tiling is not None and cost.resident_us(problem, walk, tiling, limits) < cost.split_us(problem, limits)
+    # With fixed statistics there is only one sweep.
+    if not problem.training or (tiling := _best_resident(problem, walk, limits)) is None:
+        return False
+    split_us = cost.split_us(problem, walk_for(problem, is_resident=False), limits)
+    return cost.resident_us(problem, walk, tiling, limits) < split_us
 
 
 def _best_resident(problem: NormProblem, walk: Walk, limits: Limits) -> Tiling | None:

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from struct import pack
 
-from pycudnn._core.dtypes import ITEMSIZE, accumulator
+from pycudnn._core.dtypes import accumulator
 from pycudnn._gpu.device import Device, Kernel
 from pycudnn._gpu.launch.copying import copy
 from pycudnn._gpu.launch.elementwise import divisors, epilogue_macros, scaled_zero
@@ -18,6 +18,7 @@ from pycudnn._norm.tiling import (
     Walk,
     channel_width,
     exchange_bytes,
+    loads_in_flight,
     merge_tiling,
     pair_bytes,
     partitioned,
@@ -26,7 +27,6 @@ from pycudnn._norm.tiling import (
 )
 
 _MERGING = Walk(across_columns=True, vector=1)
-LOADS, MOST_BLOCKS = 4, 32
 
 
 def empty(problem: NormProblem, device: Device) -> Program:
@@ -42,7 +42,7 @@ def empty(problem: NormProblem, device: Device) -> Program:
 
 
 def resident(problem: NormProblem, walk: Walk, tiling: Tiling, device: Device) -> Program:
-    kernel = _kernel("norm_resident", problem, walk, device, THREADS=walk.most_resident_threads, BLOCKS=1)
+    kernel = _kernel("norm_resident", problem, walk, device)
     program = _launch(kernel, problem, tiling, channel_width(problem, walk)).bound(pairs=0)
     if problem.groups is None or not _has_parameter_gradients(problem):
         return program.bound(partials=0)
@@ -75,7 +75,7 @@ def _sweep(name: str, problem: NormProblem, walk: Walk, device: Device) -> tuple
     kernel, tiling, limits = _kernel(name, problem, walk, device), split_tiling(problem, walk), device.limits
     tiling = tiling._replace(shared_bytes=exchange_bytes(problem, walk, tiling, merges=name == "norm_reduce"))
     blocks = limits.resident_blocks(tiling.launch_shape.threads, kernel.registers, tiling.shared_bytes)
-    tiling = partitioned(tiling, limits.multiprocessors * min(blocks, MOST_BLOCKS))
+    tiling = partitioned(tiling, limits.multiprocessors * blocks)
     return _launch(kernel, problem, tiling, channel_width(problem, walk)), tiling
 
 
@@ -85,7 +85,7 @@ def _merge(problem: NormProblem, rows: int, width: int, device: Device) -> Progr
     names = ("dy",) * problem.is_backward
     plain = replace(problem, names=names, dtype=accumulator(problem.dtype), training=True, activation=None)
     tiling = merge_tiling(problem, problem.statistics_shape[-1], rows * problem.group_size * width)
-    return _launch(_kernel("norm_merge", plain, _MERGING, device, THREADS=256, BLOCKS=1), problem, tiling, width)
+    return _launch(_kernel("norm_merge", plain, _MERGING, device), problem, tiling, width)
 
 
 def _parameter_gradients(problem: NormProblem, rows: int, device: Device) -> Program:
@@ -93,7 +93,7 @@ def _parameter_gradients(problem: NormProblem, rows: int, device: Device) -> Pro
     return _merge(replace(problem, groups=None), rows, 1, device).bound(pairs=0)
 
 
-def _kernel(name: str, problem: NormProblem, walk: Walk, device: Device, **bounds: int) -> Kernel:
+def _kernel(name: str, problem: NormProblem, walk: Walk, device: Device) -> Kernel:
     names = problem.names
     macros: dict[str, Constant] = {"BACKWARD": problem.is_backward, "TRAINING": problem.training}
     if problem.is_backward:
@@ -108,8 +108,11 @@ def _kernel(name: str, problem: NormProblem, walk: Walk, device: Device, **bound
     macros |= epilogue_macros(problem.dtype, problem.activation, problem.negative_slope, has_residual, None)
     macros |= {"PARAMETER_T": C_TYPES[problem.parameter_dtype], "ACROSS_COLUMNS": walk.across_columns}
     macros |= {"VECTOR": walk.vector, "RAGGED": walk.is_ragged, "INDEX": walk.index_type}
-    macros["LOADS"] = LOADS if walk.vector * ITEMSIZE[problem.dtype] == 16 else 8
-    return device.kernel(Source.of(name, **macros, **bounds or {"THREADS": THREADS, "BLOCKS": 512 // THREADS}))
+    # With two blocks of the split kernels on a multiprocessor, a thread may take 128 registers.
+    threads, blocks = (walk.most_resident_threads, 1) if name == "norm_resident" else (THREADS, 2)
+    return device.kernel(
+        Source.of(name, **macros, LOADS=loads_in_flight(problem, walk), THREADS=threads, BLOCKS=blocks)
+    )
 
 
 def _launch(kernel: Kernel, problem: NormProblem, tiling: Tiling, width: int) -> Program:

@@ -14,13 +14,13 @@ from pycudnn._norm.problem import NormProblem
 # The threads of a block of the split kernels.
 THREADS = 256
 # A wider slab would have more partial totals. Across columns, this many vectors make runs of 512 bytes.
-MOST_ACROSS = 32
+_MOST_ACROSS = 32
 # With fewer turns, a thread would spend more on its columns than on its steps.
-FEWEST_TURNS = 4
+_FEWEST_TURNS = 4
 # Vectors of this many bytes are as good as wider ones that overhang the planes.
 _ENOUGH_VECTOR_BYTES = 8
 # In a batch of at least so many samples, each position of a plane this small may be a column.
-_LARGE_BATCH, SMALL_PLANE = 16, 128
+_LARGE_BATCH, _SMALL_PLANE = 32, 512
 _NOTHING_KEPT = 2**32 - 1
 
 
@@ -76,7 +76,7 @@ def walk_for(problem: NormProblem, is_resident: bool) -> Walk:
     itemsize, plane_size, size = ITEMSIZE[problem.dtype], problem.plane_size, math.prod(problem.shape)
     widest = problem.alignment // itemsize
     even = math.gcd(plane_size, widest)
-    is_small = problem.groups is None and problem.shape[0] >= _LARGE_BATCH and plane_size <= SMALL_PLANE
+    is_small = problem.groups is None and problem.shape[0] >= _LARGE_BATCH and plane_size <= _SMALL_PLANE
     if plane_size == 1 or _has_adjacent_channels(problem) or (is_small and even < widest and problem.channels < 2**16):
         width = problem.channels * (1 if _has_adjacent_channels(problem) else plane_size)
         # Several rows make one step where one alone does not fill whole vectors.
@@ -91,6 +91,12 @@ def walk_for(problem: NormProblem, is_resident: bool) -> Walk:
 def channel_width(problem: NormProblem, walk: Walk) -> int:
     """Returns how many columns each channel has."""
     return problem.plane_size if walk.across_columns and not _has_adjacent_channels(problem) else 1
+
+
+def loads_in_flight(problem: NormProblem, walk: Walk) -> int:
+    """Returns how many loads a thread starts at once. It takes more where they are short, or few threads are resident."""
+    is_short = walk.vector * ITEMSIZE[problem.dtype] < 16
+    return 8 if is_short or (walk.across_columns and problem.is_backward) else 4
 
 
 def pair_bytes(problem: NormProblem) -> int:
@@ -116,7 +122,7 @@ def split_tiling(problem: NormProblem, walk: Walk) -> Tiling:
     sides = whole.columns // walk.columns_per_thread
     if walk.across_columns:
         # An even number of vectors ends where a sector does.
-        across = sides if sides <= MOST_ACROSS else round_up(even_share(sides, MOST_ACROSS), 2)
+        across = sides if sides <= _MOST_ACROSS else round_up(even_share(sides, _MOST_ACROSS), 2)
         along = min(THREADS // across, whole.steps)
     else:
         along = min(_lanes_for(whole.steps), THREADS)
@@ -126,7 +132,7 @@ def split_tiling(problem: NormProblem, walk: Walk) -> Tiling:
 
 def partitioned(tiling: Tiling, capacity: int) -> Tiling:
     """Cuts the steps into the partitions that best fill a GPU which holds so many blocks at a time."""
-    blocks, most = tiling.samples * tiling.slabs, ceil_div(tiling.turns, FEWEST_TURNS)
+    blocks, most = tiling.samples * tiling.slabs, ceil_div(tiling.turns, _FEWEST_TURNS)
 
     def duration(partitions: int) -> float:
         # A wave that is at least half full still draws all the memory's bandwidth.
@@ -139,8 +145,8 @@ def partitioned(tiling: Tiling, capacity: int) -> Tiling:
 
 def merge_tiling(problem: NormProblem, sets: int, partials: int) -> Tiling:
     """Returns the tiling of norm_merge, for so many sets in a sample, which each have so many partial totals."""
-    along = min(1 << (ceil_div(partials, 4) - 1).bit_length(), 256)
-    across = min(256 // along, sets)
+    along = min(_lanes_for(partials), THREADS)
+    across = min(THREADS // along, sets)
     tiling = Tiling(problem.samples, partials, sets, across=across, along=along, slabs=ceil_div(sets, across))
     return tiling._replace(shared_bytes=across * along * totals_bytes(problem))
 
@@ -185,4 +191,4 @@ def _whole(problem: NormProblem, walk: Walk) -> Tiling:
 
 
 def _lanes_for(steps: int) -> int:
-    return 1 << (ceil_div(steps, FEWEST_TURNS) - 1).bit_length()
+    return 1 << (ceil_div(steps, _FEWEST_TURNS) - 1).bit_length()

@@ -36,7 +36,7 @@ def random_norm(seed, scale=1):
     channels = (groups or 1) * rng.choice([1, 2, 3, 5, 8, 16, 40] if groups else [1, 3, 6, 8, 24, 58, 272])
     spatial = [rng.choice([1, 2, 3, 4, 7, 8]) for _ in range(rng.choice([0, 1, 2, 2, 2, 3]))]
     shape = (
-        rng.choice([1, 2, 4, 6] if groups else [2, 4, 11, 16, 18]),
+        rng.choice([1, 2, 4, 6] if groups else [2, 4, 11, 32, 34]),
         channels,
         *spatial[:-1],
         *(scale * 3 * n for n in spatial[-1:]),

@@ -97,6 +97,8 @@ def _kernel(
     named = dict(zip(names, arguments, strict=True))
     if not flags.is_cudnn_enabled or not named["input"].numel() or (layer := layer_of(named)) is None:
         return Outcome()
+    if "cudnn" in operator and _cudnn_is_as_fast(named["input"], layer):
+        return Outcome()
     given = {operands[name]: value for name, value in named.items() if name in operands}
     momentum = given.pop("alpha", 1.0)
     if "dy" in given:
@@ -118,6 +120,16 @@ def _kernel(
     except ArgumentError:
         return Outcome(repeats=False)  # The running statistics overlap another argument, which torch allows.
     return call if isinstance(call, Outcome) else Outcome(tuple(results), call)
+
+
+def _cudnn_is_as_fast(x: Tensor, layer: Layer) -> bool:
+    """cuDNN has one persistent kernel for a channels-last float16 batch that fits on the chip, where we launch three.
+
+    It needs a channel count that is a power of two, and from 1,024 channels on it falls behind.
+    """
+    is_its_kind = layer.training and x.dtype == torch.float16 and x.dim() > 2 and x.stride(1) == 1
+    fits = x.nbytes <= torch.cuda.get_device_properties(x.device).L2_cache_size
+    return bool(is_its_kind and fits and x.shape[1] in (64, 128, 256, 512))
 
 
 def _described(value: Any) -> Any:
