@@ -12,7 +12,7 @@ from pycudnn._gpu.device import Limits
 from pycudnn._norm.problem import NormProblem
 from pycudnn._norm.tiling import Tiling, Walk, channel_width, loads_in_flight
 
-# In bytes a microsecond for each multiprocessor: its share of the memory while all are busy, and what it can take alone.
+# In bytes a microsecond: the share of one multiprocessor while all are busy, and what it can take alone.
 _SPLIT_SHARE, _RESIDENT_SHARE, _ALONE = 31_000, 24_600, 60_700
 _CACHE_LINE = 128
 # norm_columns.cuh merges so many entries between two barriers.

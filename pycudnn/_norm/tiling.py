@@ -94,7 +94,7 @@ def channel_width(problem: NormProblem, walk: Walk) -> int:
 
 
 def loads_in_flight(problem: NormProblem, walk: Walk) -> int:
-    """Returns how many loads a thread starts at once. It takes more where they are short, or few threads are resident."""
+    """Returns how many loads a thread starts at once. It takes more if they are short or the threads few."""
     is_short = walk.vector * ITEMSIZE[problem.dtype] < 16
     return 8 if is_short or (walk.across_columns and problem.is_backward) else 4
 
