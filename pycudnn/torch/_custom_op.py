@@ -1,7 +1,6 @@
 """A `CustomOp` is an operator of pycudnn's own, which compilers can take and which the override serves."""
 
 from collections.abc import Callable
-from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ import torch
 from pycudnn._core import torch_private as private
 from pycudnn.torch import _override
 from pycudnn.torch._override import Operator
-from pycudnn.torch._routing import are_dispatched
+from pycudnn.torch._routing import are_dispatched, is_wrapper
 
 
 class Derivative(NamedTuple):
@@ -34,18 +33,24 @@ class CustomOp:
         definition = torch.library.custom_op(operator.name, kernel, mutates_args=mutated, schema=schema)
         definition.register_fake(fake)
         self._operator, self._overload = operator, operator.overload
-        self._are_tensors = [str(each.type) in ("Tensor", "Optional[Tensor]") for each in parameters]
+        self._tensors = [at for at, each in enumerate(parameters) if str(each.type) in ("Tensor", "Optional[Tensor]")]
         self._bare, self._recorded = self._overload.op, self._overload
         if derivative:
             definition.register_autograd(derivative.backward, setup_context=derivative.setup_context)
             self._recorded = self._autograd_function(derivative)
 
     def __call__(self, *arguments: Any) -> Any:
-        if torch.compiler.is_compiling() or are_dispatched(*compress(arguments, self._are_tensors)):
+        if are_dispatched():
             return self._overload(*arguments)
-        if torch.is_grad_enabled() and private.any_requires_grad(*arguments):
-            return self._recorded(*arguments)
-        return self.unrecorded(*arguments)
+        if not torch.is_grad_enabled():
+            return self.unrecorded(*arguments)
+        needs_gradient = False
+        for at in self._tensors:
+            if (tensor := arguments[at]) is not None:
+                if is_wrapper(tensor):
+                    return self._overload(*arguments)
+                needs_gradient = needs_gradient or tensor.requires_grad
+        return self._recorded(*arguments) if needs_gradient else self.unrecorded(*arguments)
 
     @private.never_compiled
     def unrecorded(self, *arguments: Any) -> Any:

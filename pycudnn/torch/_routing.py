@@ -42,9 +42,14 @@ def are_dispatched(*tensors: Tensor | None) -> bool:
     if not private.IS_COMPLETE or is_compiling() or is_observed():
         return True
     for tensor in tensors:
-        if tensor is not None and not (type(tensor) in _PLAIN_TYPES and private.has_storage(tensor)):
+        if tensor is not None and is_wrapper(tensor):
             return True
     return False
+
+
+def is_wrapper(tensor: Any) -> bool:
+    """Returns whether this is a subclass or a batched tensor, whose gradient only the dispatcher can record."""
+    return type(tensor) not in _PLAIN_TYPES or not private.has_storage(tensor)
 
 
 def need_gradient(*tensors: Any) -> bool:

@@ -51,7 +51,6 @@ class RunningSum(Operation):
     """y = total, and then total = alpha * total + x."""
 
     shape: tuple[int, ...]
-    alignment = 4
 
     @property
     def operands(self):
