@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,9 @@ import pytest
 pytest.importorskip("torch")
 
 import pycudnn
+from pycudnn._causal import functions
+from pycudnn._core.cache import NAMED_CACHES
+from pycudnn._gpu import native
 from pycudnn.torch import causal_conv1d_fn, causal_conv1d_update
 from tests.support.frontend.causal import TestCausal, alone, modules, package
 from tests.support.frontend.common import randn
@@ -76,6 +80,26 @@ def test_a_decode_step_and_a_packed_pass_can_be_captured(torch, with_gradient):
     expected = step(states.clone())
     graph.replay()
     torch.testing.assert_close(captured, expected, rtol=0, atol=0)
+
+
+@pytest.mark.quick
+def test_a_step_that_c_repeats_can_be_captured_after_python_has_evicted_it(torch, monkeypatch):
+    x, weight, bias, first = (each.detach() for each in randn("cuda", (2, 64, 1), (64, 4), (64,), (2, 64, 3)))
+    states = first.clone()
+    pycudnn.clear_caches()
+    for name in ("calls", "plans"):
+        monkeypatch.setattr(NAMED_CACHES[name], "limit", 2)
+    with mock.patch.object(functions, "run", wraps=functions.run) as in_python:
+        for _ in range(3):
+            causal_conv1d_update(x, states.copy_(first), weight, bias, "silu")
+    assert in_python.call_count == (1 if native.library() else 3)
+    for batch in range(3, 6):
+        causal_conv1d_update(x.new_zeros(batch, 64, 1), x.new_zeros(batch, 64, 3), weight, bias, "silu")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = causal_conv1d_update(x, states, weight, bias, "silu")
+    states.copy_(first)
+    graph.replay()
+    torch.testing.assert_close((y, states), alone(x, weight, bias, first))
 
 
 @pytest.mark.parametrize("library", [pytest.param("cupy", marks=pytest.mark.quick), "jax.numpy"])
