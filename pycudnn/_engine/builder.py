@@ -33,7 +33,7 @@ _PROGRAM = f"""
 import sys
 _, socket, nvrtc, package, *sys.path = sys.argv
 import ctypes, importlib.util, os
-os.nice(19)
+os.nice(5)
 ctypes.CDLL(nvrtc)
 spec = importlib.util.spec_from_file_location("pycudnn", package)
 spec.loader.exec_module(sys.modules.setdefault("pycudnn", importlib.util.module_from_spec(spec)))

@@ -40,7 +40,7 @@ _upgrades: set["weakref.ref[Upgrade]"] = set()
 class Upgrade:
     """Tells the calls that run a fallback when to bind again.
 
-    `job` builds their best choice. `missing` is the key that this lacks in the disk cache, if it has been tried.
+    `job` builds their best choice, if that is known. `missing` is the key that this lacks in the disk cache.
     """
 
     def __init__(self, job: Job | None, missing: str | None = None, earlier: "Upgrade | None" = None) -> None:
@@ -54,6 +54,11 @@ class Upgrade:
         self.due_ns = c_int64(time.monotonic_ns() + _PERIOD_NS)
         _upgrades.add(weakref.ref(self, _upgrades.discard))
         self._act_if_hot()
+
+    @property
+    def is_pending(self) -> bool:
+        """Returns whether anything is left to wait for."""
+        return not (self.is_final if self.job else self._is_due)
 
     def is_due(self) -> bool:
         """Reviews it if its period is over. Once it is due it stays so, since several calls may share it."""
@@ -165,7 +170,8 @@ def build_ahead(operations: Iterable[Operation], options: Options, limits: Limit
 
 
 def pending_upgrades() -> list[Upgrade]:
-    return [each for reference in list(_upgrades) if (each := reference()) and not each.is_final]
+    alive = filter(None, (reference() for reference in list(_upgrades)))
+    return [each for each in alive if each.is_pending]
 
 
 def wait_for_builds() -> None:

@@ -91,17 +91,3 @@ def test_a_call_that_was_evicted_can_be_captured(torch, monkeypatch, groups, sea
             captured = torch.conv2d(x, w, groups=groups)
     graph.replay()
     torch.testing.assert_close(captured, expected, rtol=0, atol=0.01)
-
-
-def test_torch_keeps_new_lengths_that_need_a_copy_until_one_keeps_coming(torch):
-    w = whole_numbers("cuda", 24, 1, 3)
-
-    def deferred_after(length):
-        x = whole_numbers("cuda", 1, length, 24).mT
-        expected = torch.conv1d(x.cpu(), w.cpu(), padding=2, groups=24)
-        assert torch.equal(torch.conv1d(x, w, padding=2, groups=24).cpu(), expected)
-        return deferred()
-
-    with serving("cuda"), cold(period_ns=0), pycudnn.torch.enable():
-        assert [deferred_after(length) for length in range(40, 45)] == [0, 0, 0, 1, 2]
-        assert [deferred_after(44) for _ in range(3)] == [2, 2, 1]

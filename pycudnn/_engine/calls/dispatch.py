@@ -15,6 +15,7 @@ from pycudnn._core.cache import Cache
 from pycudnn._engine.calls.arguments import Arguments
 from pycudnn._engine.calls.binding import CALLS
 from pycudnn._engine.calls.call import Call, OtherContext, ScratchShortage
+from pycudnn._engine.tiering import Upgrade
 from pycudnn._gpu.gpu import Gpu
 from pycudnn.errors import ArgumentTypeError, Error, NotSupportedError
 from pycudnn.options import Options
@@ -55,10 +56,12 @@ class Function:
         workspace: Any = None,
         kind: Kind | None = None,
         gpu: Gpu | None = None,
+        upgrade: Upgrade | None = None,
     ) -> Call:
         """Puts the outputs that it allocates in their places in `arrays`, and returns the call that ran.
 
         `gpu` joins the key only once a call has turned out to be for another context, so most keys are spared it.
+        `upgrade` is what the caller has waited for, if it has computed such calls itself so far.
         """
         if type(alpha) is not float or type(beta) is not float:
             alpha, beta = checks.real("alpha", alpha), checks.real("beta", beta)
@@ -72,9 +75,9 @@ class Function:
             return self._invoke_any(arrays, keywords, alpha, beta, stream, options, workspace)
         call = self._calls.get(frozen := tuple(key))
         if call is None or (call.upgrade is not None and (call.upgrade.is_due() or call.is_captured(stream))):
+            upgrade = call.upgrade if call else upgrade
             # A full cache may have evicted the call.
-            is_warm = call is not None or len(self._calls) >= self._calls.limit
-            upgrade = call.upgrade if call else None
+            is_warm = upgrade is not None or len(self._calls) >= self._calls.limit
             given = self._named(arrays), self._labels, kind, keywords, alpha, beta, stream, options
             arguments = Arguments(*given, self._indices, (frozen[:4], frozen[4:]), is_warm, upgrade)
             if call is None:

@@ -23,11 +23,13 @@ from pycudnn._engine.calls.call import Call
 from pycudnn._engine.calls.dispatch import Function
 from pycudnn.errors import ArgumentError, ArgumentTypeError, NotSupportedError
 from pycudnn.problem import Problem
-from pycudnn.torch._fallback import Refusal, attempt, deferred_at_new_size, may_defer
+from pycudnn.torch._fallback import DEFERRED, Refusal, attempt, is_waiting, may_defer, upgrade_at_new_size
 from pycudnn.torch._override import Operator, Outcome, Tensor
 from pycudnn.torch._state import Flags, Settings
 
 _DTYPES = frozenset(getattr(torch, name) for name in FLOATS)
+# torch's depthwise kernels take about a millisecond for so many, which is what binding a call takes the host.
+_FEW_PRODUCTS = 2**29
 
 
 class Geometry(NamedTuple):
@@ -81,10 +83,35 @@ def _run(function: Function, settings: Settings, flags: Flags, w: Tensor, arrays
     # torch turns a complex convolution into real ones, on views of the parts.
     if (whole := private.base_of(w)) is not None and whole.is_complex():
         return Outcome(repeats=False)
-    call = attempt(function, settings, settings.options or flags.options(), arrays, layer_key(*layer))
+    x, options, key, upgrade = (
+        arrays[function is _BACKWARD],
+        settings.options or flags.options(),
+        layer_key(*layer),
+        None,
+    )
+    may_skip_binding = may_defer(settings, options) and not (settings.only or function is _FUSED)
+    if may_skip_binding and _is_quicker_than_binding(x, w, *layer[3:6]):
+        upgrade = upgrade_at_new_size((key, w.shape, x.shape[0]), x)
+    if is_waiting(upgrade, x):
+        return DEFERRED
+    call = attempt(function, settings, options, arrays, key, upgrade=upgrade)
     if isinstance(call, Outcome):
         return call
     return Outcome(tuple(arrays[3:]) if function is _BACKWARD else arrays[-1], call)
+
+
+def _is_quicker_than_binding(x: Tensor, w: Tensor, transposed: bool, _output_padding: Any, groups: int) -> bool:
+    """Returns whether this is a small call for torch's own depthwise kernel, which needs no planning."""
+    shape = x.shape
+    # torch gives float16 and channels-last images to cuDNN.
+    if len(shape) < 3 or not 1 < groups == shape[1] or transposed or w.dtype is torch.float16:
+        return False
+    if not 0 < x.numel() * w.numel() // groups < _FEW_PRODUCTS:
+        return False
+    # A contiguous sequence is resized, which is quicker still.
+    if len(shape) == 3:
+        return not x.is_contiguous()
+    return bool(x.is_contiguous() and w.stride() == packed_strides(w.shape, False))
 
 
 @resizing
@@ -94,10 +121,6 @@ def _bind(arguments: Arguments) -> Call:
     if not x.numel():
         return Refusal("the input is empty")
     is_fused = "residual" in arguments.arrays
-    # A sequence that must be copied cannot be resized, and binding takes many times as long as torch's kernel.
-    is_copied = x.dim() == 3 and groups == x.shape[1] and not x.is_contiguous()
-    if is_copied and not (is_fused or settings.only) and (deferred := deferred_at_new_size(arguments)):
-        return deferred
     # For torch, a list of one entry stands for every axis.
     stride, padding, dilation, output_padding = (each * (x.dim() - 2) if len(each) == 1 else each for each in per_axis)
     geometry = stride, padding, dilation, groups, transposed, output_padding
@@ -116,7 +139,7 @@ def _bind(arguments: Arguments) -> Call:
     # cuDNN's depthwise engines can take seconds to prepare for each size, which is longer than our kernels do.
     stalls = operation.task.is_depthwise and groups > 1 and backend.name.startswith("Cudnn")
     try:
-        call = bind(operation, arguments, results, may_defer(arguments) and not (is_fused or stalls))
+        call = bind(operation, arguments, results, may_defer(settings, arguments.options) and not (is_fused or stalls))
     except NotSupportedError as error:
         if settings.options is not None:
             raise

@@ -21,7 +21,7 @@ from pycudnn._norm.binding import Layer, bound, problem_of
 from pycudnn._norm.problem import RUNNING, STATISTICS
 from pycudnn.errors import ArgumentError, ArgumentTypeError, NotSupportedError
 from pycudnn.torch import _override
-from pycudnn.torch._fallback import Refusal, attempt, deferred_at_new_size, may_defer
+from pycudnn.torch._fallback import DEFERRED, Refusal, attempt, is_waiting, may_defer, upgrade_at_new_size
 from pycudnn.torch._override import Operator, Outcome, Tensor
 from pycudnn.torch._state import STATE, Flags, Settings
 
@@ -97,8 +97,12 @@ def _kernel(
     named = dict(zip(names, arguments, strict=True))
     if not flags.is_cudnn_enabled or not named["input"].numel() or (layer := layer_of(named)) is None:
         return Outcome()
-    if "cudnn" in operator and _cudnn_is_as_fast(named["input"], layer):
+    x, options = named["input"], settings.options or flags.options()
+    if "cudnn" in operator and _cudnn_is_as_fast(x, layer):
         return Outcome()
+    upgrade = upgrade_at_new_size((operator, layer, x.shape[:2]), x) if may_defer(settings, options) else None
+    if is_waiting(upgrade, x):
+        return DEFERRED
     given = {operands[name]: value for name, value in named.items() if name in operands}
     momentum = given.pop("alpha", 1.0)
     if "dy" in given:
@@ -116,7 +120,7 @@ def _kernel(
     given |= {slot: each for slot, each, is_wanted in zip(result_slots, results, has_data, strict=False) if is_wanted}
     arrays = [given["x"], *map(given.get, _SLOTS)]
     try:
-        call = attempt(_NORM, settings, settings.options or flags.options(), arrays, layer, momentum)
+        call = attempt(_NORM, settings, options, arrays, layer, momentum, upgrade)
     except ArgumentError:
         return Outcome(repeats=False)  # The running statistics overlap another argument, which torch allows.
     return call if isinstance(call, Outcome) else Outcome(tuple(results), call)
@@ -145,9 +149,9 @@ def _torchs_results(operator: str, named: Mapping[str, Tensor]) -> tuple[_Form |
 
 
 def _bind(arguments: Arguments) -> Call:
-    _, layer = arguments.keywords
+    settings, layer = arguments.keywords
     try:
-        return deferred_at_new_size(arguments) or bound(problem_of(arguments, layer), arguments, may_defer(arguments))
+        return bound(problem_of(arguments, layer), arguments, may_defer(settings, arguments.options))
     except (ArgumentError, ArgumentTypeError, NotSupportedError) as error:
         return Refusal(error)
 

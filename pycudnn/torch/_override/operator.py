@@ -17,11 +17,12 @@ class Outcome(NamedTuple):
 
     # It is a tensor, or a tuple unless the operator has just one result.
     result: Any = None
-    # The call that computed the result, if it did nothing else, so that C can repeat it. Without a result, it is
-    # a deferred call, which counts as pycudnn's.
+    # The call that computed the result, if it did nothing else, so that C can repeat it.
     call: Call | None = None
     # Whether every call with these forms, settings and flags goes the same way.
     repeats: bool = True
+    # torch's kernel is only the fallback of a call that pycudnn has taken.
+    is_deferred: bool = False
 
 
 # A kernel takes the settings, torch's flags, and the operator's arguments.
@@ -69,7 +70,7 @@ class Operator:
         """Returns the key of `stats()` that counts a call with this outcome, if one does."""
         if not self.is_counted:
             return None
-        return "pycudnn" if outcome.result is not None or outcome.call else "torch" if self.aten_name else None
+        return "pycudnn" if outcome.result is not None or outcome.is_deferred else "torch" if self.aten_name else None
 
     def run(
         self, settings: Settings, flags: Flags, fallback: Callable[..., Any], arguments: Sequence[Any]
