@@ -68,7 +68,7 @@ def test_a_capture_after_one_step_gets_the_best_kernels(torch, chosen):
             captured = step()
     graph.replay()
     assert_near(captured, expected)
-    assert (set(chosen), deferred()) == ({"grouped", SPECIALISED, "norm"}, 0)
+    assert (set(chosen), deferred()) == ({"grouped", SPECIALISED, "fused", "norm"}, 0)
 
 
 def test_a_function_climbs_the_tiers(chosen):
