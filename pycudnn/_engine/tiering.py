@@ -1,4 +1,4 @@
-"""Decides what a call runs while its best kernel is not ready, and when that kernel is built. See docs/new-shapes.md.
+"""Decides what a call runs while its best kernel is not ready, and when that kernel is built.
 
 A call runs the best tier that needs no compiling, and holds an `Upgrade` if that is a fallback. A kernel that serves
 every size is built at once in the background, and a specialised one only for a shape that keeps coming.

@@ -1,4 +1,4 @@
-"""This module searches many problems, and turns the report into the JSON that docs/command.md describes."""
+"""This module searches many problems, and turns the report into the JSON that docs/reference/command.md describes."""
 
 import math
 import sys

@@ -1,4 +1,4 @@
-"""Reads and writes one entry of a search store. docs/store.md describes the formats."""
+"""Reads and writes one entry of a search store. docs/reference/store.md describes the formats."""
 
 import hashlib
 import json
