@@ -83,17 +83,14 @@ def compiled(layer: Layer) -> Compiled | None:
 
 
 @cache
-def _noise() -> jax.Array:
-    return jax.numpy.asarray(np.random.default_rng(0).standard_normal(1_000_003, np.float32))
-
-
-@partial(jax.jit, static_argnums=1)
-def _filled(noise: jax.Array, types: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:
-    return [jax.numpy.resize(noise.astype(each.dtype), each.shape) for each in types]
+def _noise(dtype: Any) -> Any:
+    return np.random.default_rng(0).standard_normal(1_000_003, np.float32).astype(dtype)
 
 
 def operands(problem: Problem) -> list[list[jax.Array]]:
-    return [_filled(_noise(), tuple(types)) for types in operand_types(problem)]
+    types, *others = operand_types(problem)
+    first = jax.device_put([np.resize(_noise(each.dtype), each.shape) for each in types])
+    return [first, *(jax.device_put(first, may_alias=False) for _ in others)]
 
 
 def _seconds(function: Callable[..., Any], sets: Any) -> float:
@@ -104,10 +101,10 @@ def _seconds(function: Callable[..., Any], sets: Any) -> float:
     return (time.perf_counter() - start) / _CALLS / len(sets)
 
 
-def _difference(ours: Sequence[jax.Array], theirs: Sequence[jax.Array]) -> jax.Array:
+def _difference(ours: Sequence[jax.Array], theirs: Sequence[jax.Array]) -> float:
     """Returns the largest difference between two results, as a share of the largest value."""
     pairs = ((a.astype("float32"), b.astype("float32")) for a, b in zip(ours, theirs, strict=True))
-    return jax.numpy.stack([abs(a - b).max() / abs(b).max() for a, b in pairs]).max()
+    return max(float(abs(a - b).max() / abs(b).max()) for a, b in pairs)
 
 
 def measured(layer: Layer, programs: Compiled | None) -> results.Row:
@@ -115,7 +112,7 @@ def measured(layer: Layer, programs: Compiled | None) -> results.Row:
     if programs is None:
         return row | {"our_passes": 0, "speed_up": 1.0}
     sets, count = operands(layer.case.problem), len(layer.directions)
-    difference = float(jax.jit(_difference)(programs.ours(sets)[:count], programs.lax(sets)[:count]))
+    difference = _difference(programs.ours(sets)[:count], programs.lax(sets)[:count])
     rounds = [(_seconds(programs.lax, sets), _seconds(programs.ours, sets)) for _ in range(_ROUNDS)]
     lax_us, us = (1e6 * min(times) for times in zip(*rounds, strict=True))
     row |= {"our_passes": programs.served, "lax_us": lax_us, "us": us}

@@ -23,10 +23,9 @@ def faster_plan(problem: Problem, device: int) -> Plan | None:
 
 
 def _family(problem: Problem, device: int) -> str | None:
-    # The derivative of a filter gradient has a whole batch of images as its filter.
-    if math.prod(problem.w_shape) > math.prod(problem.x_shape):
-        return None
     task = lower(problem)
     if task.is_depthwise:
-        return "depthwise"
+        # The derivative of a filter gradient has the images of a whole batch as its filters.
+        has_images_as_filters = task.taps > math.prod(task.x.shape[2:]) and task.y_channels > task.x_channels
+        return None if has_images_as_filters else "depthwise"
     return "grouped" if grouped.wins(task, gpu(device).limits) else None

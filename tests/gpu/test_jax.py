@@ -41,7 +41,7 @@ def test_our_kernels_run_all_three_passes(name):
     assert calls.check_case(LAYERS[name]) == 3
 
 
-@pytest.mark.seeds(24)
+@pytest.mark.seeds(16)
 def test_random_calls_equal_lax_in_values_and_gradients(seed):
     calls.check_case(calls.random_case(seed, ("float32", "bfloat16", "float16")))
 

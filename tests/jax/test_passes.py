@@ -1,7 +1,6 @@
 """Which `Problem` each of lax's convolutions becomes, and which of those XLA keeps."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -61,11 +60,7 @@ def test_what_is_no_problem_of_ours_goes_to_lax(served, case):
 
 def test_a_wider_result_is_never_rounded_to_the_operands_dtype(served):
     case = layer((2, 8, 8, 4), (3, 3, 1, 4), dtype="bfloat16", preferred_element_type=np.float32)
-    ours, theirs = (
-        jax.jit(partial(calls.three_passes, case.of(each)))(*case.operands())
-        for each in (conv_general_dilated, jax.lax.conv_general_dilated)
-    )
-    calls.assert_same(ours, theirs)
+    calls.check_case(case)
     assert {each.dtype for each in served} == {"float32"}
 
 
@@ -76,12 +71,14 @@ def test_a_wider_result_is_never_rounded_to_the_operands_dtype(served):
         ((32, 216, 28, 28), (216, 24, 3, 3), "bfloat16", "grouped"),
         ((32, 216, 28, 28), (216, 24, 3, 3), "float32", None),
         ((32, 128, 28, 28), (128, 128, 3, 3), "bfloat16", None),
-        ((1, 8, 3, 3), (256, 1, 3, 3), "float32", None),
+        ((1, 8, 7, 7), (8, 1, 13, 13), "float32", "depthwise"),
+        ((1, 8, 3, 3), (256, 1, 28, 28), "float32", None),
     ],
 )
 def test_xla_keeps_the_passes_that_cudnn_runs_best(monkeypatch, x_shape, w_shape, dtype, family):
     monkeypatch.setattr(_routing, "gpu", lambda _: described_h100())
-    problem = Problem(x_shape, w_shape, dtype=dtype, layout="channels_last", groups=x_shape[1] // w_shape[1])
+    geometry = {"padding": "same", "groups": x_shape[1] // w_shape[1]}
+    problem = Problem(x_shape, w_shape, dtype=dtype, layout="channels_last", **geometry)
     assert _routing._family(problem, 0) == family
 
 

@@ -17,31 +17,23 @@ from tests.support.jax_calls import layer
 DEPTHWISE = layer((4, 7, 6, 4), (3, 3, 1, 4), stride=2)
 
 
-@pytest.fixture
-def float64():
-    """Random calls may have negative padding, which XLA for the CPU gets right only in float64."""
-    jax.config.update("jax_enable_x64", True)
-    yield
-    jax.config.update("jax_enable_x64", False)
-
-
 def test_the_signature_is_that_of_lax():
     ours, theirs = (inspect.signature(each).parameters for each in (conv_general_dilated, lax.conv_general_dilated))
     assert [(name, each.default) for name, each in ours.items()] == [(n, each.default) for n, each in theirs.items()]
 
 
 @pytest.mark.seeds(24)
-def test_random_calls_equal_lax_in_values_and_gradients(served, float64, seed):
+def test_random_calls_equal_lax_in_values_and_gradients(served, seed):
     calls.check_case(calls.random_case(seed))
 
 
 @pytest.mark.seeds(4)
-def test_random_calls_equal_lax_in_tangents_and_second_derivatives(served, float64, seed):
+def test_random_calls_equal_lax_in_tangents_and_second_derivatives(served, seed):
     calls.check_case(calls.random_case(1000 + seed), calls.two_orders)
 
 
 @pytest.mark.seeds(6)
-def test_vmap_equals_lax(served, float64, seed):
+def test_vmap_equals_lax(served, seed):
     case = calls.random_case(2000 + seed)
     axes = [(0, None, 0), (None, 1, None), (2, 0, 1)][seed % 3]
     operands = zip(case.operands(), axes, strict=False)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax import lax
+from jax.interpreters import mlir
 
 import pycudnn.jax
 from pycudnn.jax._handler import TARGET
@@ -16,6 +17,22 @@ from pycudnn.jax._handler import TARGET
 NHWC = ("NHWC", "HWIO", "NHWC")
 # These programs take far longer to compile than to run.
 _QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+_lower_for_the_cpu = mlir._platform_specific_lowerings["cpu"][lax.conv_general_dilated_p].rule
+
+
+def _padding_first(lhs, rhs, *, padding, lhs_dilation, **params):
+    edges = [(0, 0, 0)] * lhs.ndim
+    for axis, pair, step in zip(params["dimension_numbers"].lhs_spec[2:], padding, lhs_dilation, strict=True):
+        edges[axis] = (*pair, step - 1)
+    plain = {"padding": ((0, 0),) * len(padding), "lhs_dilation": (1,) * len(padding)}
+    return lax.conv_general_dilated_p.bind(lax.pad(lhs, np.zeros((), lhs.dtype), edges), rhs, **plain, **params)
+
+
+@partial(mlir.register_lowering, lax.conv_general_dilated_p, platform="cpu")
+def _lower_with_right_crops(context, *operands, **params):
+    """With some negative paddings, XLA's convolution for the CPU reads other rows, or past the end of the array."""
+    crops = any(min(pair) < 0 for pair in params["padding"])
+    return (mlir.lower_fun(_padding_first, False) if crops else _lower_for_the_cpu)(context, *operands, **params)
 
 
 class Case(NamedTuple):
@@ -45,7 +62,7 @@ def layer(x_shape, w_shape, stride=1, padding="SAME", dtype="float32", **keyword
     return Case(x_shape, w_shape, {"window_strides": (stride, stride), "padding": padding, **fixed, **keywords}, dtype)
 
 
-def random_case(seed, dtypes=("float64",)):
+def random_case(seed, dtypes=("float32",)):
     rng = np.random.default_rng(seed)
 
     def pick(*values):
@@ -96,12 +113,9 @@ def assert_like_lax(function, *operands):
     """`function` takes a convolution and the operands. Returns how many calls of our handler its program has."""
     lowered = jax.jit(partial(function, pycudnn.jax.conv_general_dilated)).lower(*operands)
     actual = lowered.compile(_QUICKLY if jax.default_backend() == "cpu" else None)(*operands)
-    with_lax = jax.jit(partial(function, lax.conv_general_dilated), compiler_options=_QUICKLY)
-    # In float32, XLA for the CPU reads past the end of some arrays whose padding is negative.
-    with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64(True):
-        exact = with_lax(*(each.astype(np.result_type(each, np.float64)) for each in operands))
-    types = with_lax.eval_shape(*operands)
-    assert_same(actual, jax.tree.map(lambda values, each: np.asarray(values).astype(each.dtype), exact, types))
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.jit(partial(function, lax.conv_general_dilated), compiler_options=_QUICKLY)(*operands)
+    assert_same(actual, expected)
     return lowered.as_text().count(f"@{TARGET}(")
 
 
