@@ -14,7 +14,7 @@ EXAMPLES = {
     "conv_bias_relu_graph": ([], []),
     "cupy_autograd": (["cupy"], []),
     "cupy_cnn": (["cupy"], []),
-    "flax_mobilenet": (["flax", "optax"], ["--batch", "8", "--size", "64"]),
+    "flax_mobilenet": (["flax", "optax"], []),
     "nhwc_hwio": (["cupy"], []),
     "packed_sequences": (["torch"], []),
     "raw_pointers_in_a_graph": ([], []),
