@@ -1,4 +1,4 @@
-"""A timm model, trained through pycudnn by adding one line. tools/training.py measures what that gains."""
+"""A timm model, trained through pycudnn by adding one line. tools/bench/training.py measures what that gains."""
 
 import argparse
 

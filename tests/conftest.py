@@ -9,12 +9,13 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.gpu_fixtures"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--require-gpu", action="store_true", help="fail, instead of skipping, a test in tests/gpu")
+    parser.addoption("--require-gpu", action="store_true", help="fail, instead of skipping, a test that needs a GPU")
     parser.addoption("--seeds", type=float, default=1.0, help="scale the number of random problems by this factor")
 
 
@@ -32,7 +33,10 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_itemcollected(item):
-    """A value of `quick_when` may be a tuple of several. A test may have the marker more than once."""
+    """Only a case that needs a GPU is quick. `quick_when` may be given more than once, and takes tuples of values."""
+    if not item.get_closest_marker("gpu"):
+        item.own_markers = [marker for marker in item.own_markers if marker.name != "quick"]
+        return
     for marker in item.iter_markers("quick_when"):
         wanted = {name: each if isinstance(each, tuple) else (each,) for name, each in marker.kwargs.items()}
         if all(item.callspec.params[name] in values for name, values in wanted.items()):

@@ -1,7 +1,7 @@
 """Estimates how long a norm's kernels take, in microseconds, to choose between them.
 
-The numbers were fitted to 727 timings of the layers of tools/norms.py on an H200. There, the choice that they give is
-on average 1% slower than the best.
+The numbers were fitted to 727 timings of the layers of tools/bench/norms.py on an H200. There, the choice that
+they give is on average 1% slower than the best.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""cuDNN's C interface as data. tools/generate_bindings.py writes this file."""
+"""cuDNN's C interface as data. tools/data/generate_bindings.py writes this file."""
 
 from typing import Any
 

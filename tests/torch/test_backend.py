@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pycudnn.torch._backend import layout, running
 from tests.support.random_nets import RandomNet
-from tools import nets
+from tools.data import nets
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""`fuse` on public architectures. tools/fusion_sweep.py checks many more."""
+"""`fuse` on public architectures. tools/bench/fusion_sweep.py checks many more."""
 
 import itertools
 
@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch")
 from torch import nn
 
 import pycudnn.torch
-from tools import fusion_sweep
+from tools.bench import fusion_sweep
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -57,7 +57,7 @@ class Schedule(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """tools/tune_kernels.py fitted these on an H200. Times are in cycles."""
+    """tools/tune/kernels.py fitted these on an H200. Times are in cycles."""
 
     product: float = 0.322
     matrix_load: float = 1.65

@@ -1,0 +1,72 @@
+"""The `gpu` marker, and the fixtures of the tests that have it."""
+
+import fcntl
+import gc
+import importlib.util
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import pycudnn
+from pycudnn._gpu.gpu import gpu as find_gpu
+from tests.support.gpu_memory import GpuMemory
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    required = item.config.getoption("--require-gpu") and item.get_closest_marker("gpu")
+    if report.skipped and required and not item.get_closest_marker("needs_memory"):
+        report.outcome, report.longrepr = "failed", f"--require-gpu forbids this skip. {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def _gpu():
+    try:
+        return find_gpu(0)
+    except pycudnn.UnavailableError as error:
+        reason = f"needs a GPU: {error}"
+    return pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def _skip_without_a_gpu(request):
+    if request.node.get_closest_marker("gpu"):
+        request.getfixturevalue("_gpu")
+
+
+@pytest.fixture
+def gpu(request):
+    assert request.node.get_closest_marker("gpu"), "a test that uses the GPU must be marked `gpu`"
+    return request.getfixturevalue("_gpu")
+
+
+@pytest.fixture
+def memory(gpu):
+    return GpuMemory(gpu)
+
+
+@pytest.fixture
+def most_of_the_gpu(torch, request):
+    """For a test that takes up to 35 GiB: one at a time on this machine."""
+    if torch.cuda.get_device_properties().total_memory < 40 << 30:
+        request.applymarker(pytest.mark.needs_memory)
+        pytest.skip("needs a GPU with 40 GiB")
+    with Path(tempfile.gettempdir(), f"pycudnn-tests-{os.getuid()}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        gc.collect()
+        torch.cuda.empty_cache()
+        pycudnn.clear_caches()
+
+
+@pytest.fixture
+def torch(gpu):
+    module = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
+    if module is None or not module.cuda.is_available():
+        pytest.skip("needs a CUDA build of torch")
+    module.manual_seed(0)
+    return module

@@ -1,0 +1,1 @@
+"""The benchmarks, and the checks on whole models."""

@@ -1,0 +1,143 @@
+"""Times layers under jax.jit, with lax's convolution and with pycudnn.jax's.
+
+Each layer's passes are compiled together, for several sets of operands, so that neither the cache nor Python's time
+counts. A layer that pycudnn leaves to XLA has the very same program, and is not timed.
+"""
+
+import argparse
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import pycudnn.jax
+from pycudnn.jax._handler import TARGET
+from pycudnn.problem import Problem
+from tools.data import layers, results
+
+_BYTES_OF_ALL_SETS, _MOST_SETS = 1 << 30, 12
+_ROUNDS, _CALLS = 3, 4
+
+
+class Layer(NamedTuple):
+    case: layers.Case
+    directions: Sequence[str]
+
+
+class Compiled(NamedTuple):
+    lax: Callable[..., Any]
+    ours: Callable[..., Any]
+    served: int
+
+
+def _order(problem: Problem, is_filter: bool = False) -> tuple[int, ...]:
+    """Gives NHWC and HWIO for a channels-last problem, and NCHW and OIHW otherwise."""
+    spatial = range(2, len(problem.x_shape))
+    if problem.layout == "contiguous":
+        return (0, 1, *spatial)
+    return (*spatial, 1, 0) if is_filter else (0, *spatial, 1)
+
+
+def operand_types(problem: Problem) -> list[list[jax.ShapeDtypeStruct]]:
+    """Returns the types of x, w and dy, once for each set."""
+    w_shape = (problem.y_shape[1], problem.x_shape[1] // problem.groups, *problem.w_shape[2:])
+    shapes = ((problem.x_shape, False), (w_shape, True), (problem.y_shape, False))
+    types = [jax.ShapeDtypeStruct([shape[i] for i in _order(problem, flag)], problem.dtype) for shape, flag in shapes]
+    nbytes = sum(2 * each.size * each.dtype.itemsize for each in types)
+    return [types] * min(max(_BYTES_OF_ALL_SETS // nbytes, 1), _MOST_SETS)
+
+
+def _passes(layer: Layer, convolve: Callable[..., Any], sets: Sequence[Sequence[Any]]) -> list[Any]:
+    problem = layer.case.problem
+    images, filters = (tuple(np.argsort(_order(problem, flag)).tolist()) for flag in (False, True))
+    stride, padding, lhs_dilation = problem.stride, problem.padding, (1,) * len(problem.stride)
+    if problem.transposed:
+        reach = (step * (taps - 1) for step, taps in zip(problem.dilation, problem.w_shape[2:], strict=True))
+        padding = tuple((span - low, span - high) for span, (low, high) in zip(reach, padding, strict=True))
+        stride, lhs_dilation = lhs_dilation, stride
+    numbers = jax.lax.ConvDimensionNumbers(images, filters, images)
+    geometry = (stride, padding, lhs_dilation, problem.dilation, numbers, problem.groups)
+
+    outputs = []
+    for x, w, dy in sets:
+        y, backward = jax.vjp(lambda x, w: convolve(x, w, *geometry), x, w)
+        dx, dw = backward(dy)
+        made = {"forward": [y], "backward_data": [dx], "backward_filter": [dw], "backward": [dx, dw]}
+        outputs += [each for direction in layer.directions for each in made[direction]]
+    return outputs
+
+
+def compiled(layer: Layer) -> Compiled | None:
+    """Returns None if every pass is left to XLA."""
+    types = operand_types(layer.case.problem)
+    ours = jax.jit(partial(_passes, layer, pycudnn.jax.conv_general_dilated)).lower(types)
+    if not (calls := ours.as_text().count(f"@{TARGET}(")):
+        return None
+    theirs = jax.jit(partial(_passes, layer, jax.lax.conv_general_dilated)).lower(types)
+    return Compiled(theirs.compile(), ours.compile(), calls // len(types))
+
+
+@cache
+def _noise(dtype: Any) -> Any:
+    return np.random.default_rng(0).standard_normal(1_000_003, np.float32).astype(dtype)
+
+
+def operands(problem: Problem) -> list[list[jax.Array]]:
+    types, *others = operand_types(problem)
+    first = jax.device_put([np.resize(_noise(each.dtype), each.shape) for each in types])
+    return [first, *(jax.device_put(first, may_alias=False) for _ in others)]
+
+
+def _seconds(function: Callable[..., Any], sets: Any) -> float:
+    start = time.perf_counter()
+    for _ in range(_CALLS):
+        outputs = function(sets)
+    jax.block_until_ready(outputs)
+    return (time.perf_counter() - start) / _CALLS / len(sets)
+
+
+def _difference(ours: Sequence[jax.Array], theirs: Sequence[jax.Array]) -> float:
+    """Returns the largest difference between two results, as a share of the largest value."""
+    pairs = ((a.astype("float32"), b.astype("float32")) for a, b in zip(ours, theirs, strict=True))
+    return max(float(abs(a - b).max() / abs(b).max()) for a, b in pairs)
+
+
+def measured(layer: Layer, programs: Compiled | None) -> results.Row:
+    row: results.Row = {"layer": layer.case.layer, "format": layer.case.format, "kind": layer.case.kind}
+    if programs is None:
+        return row | {"our_passes": 0, "speed_up": 1.0}
+    sets, count = operands(layer.case.problem), len(layer.directions)
+    difference = _difference(programs.ours(sets)[:count], programs.lax(sets)[:count])
+    rounds = [(_seconds(programs.lax, sets), _seconds(programs.ours, sets)) for _ in range(_ROUNDS)]
+    lax_us, us = (1e6 * min(times) for times in zip(*rounds, strict=True))
+    row |= {"our_passes": programs.served, "lax_us": lax_us, "us": us}
+    return row | {"speed_up": lax_us / us, "difference": difference}
+
+
+def chosen_layers(words: Sequence[str] | None = None) -> list[Layer]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    layers.add_filters(parser)
+    parser.set_defaults(format=["bf16-last"])
+    cases = defaultdict(list)
+    for case in layers.chosen_cases(parser, parser.parse_args(words)):
+        cases[case.layer, case.format].append(case)
+    return [Layer(each[0], [case.problem.direction for case in each]) for each in cases.values()]
+
+
+def summarize(rows: Sequence[results.Row]) -> None:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row["format"], row["kind"]].append(row["speed_up"])
+    for (name, kind), ratios in groups.items():
+        mean = statistics.geometric_mean(ratios)
+        print(f"{name} {kind}: {len(ratios)} layers, geometric mean {mean:.2f}x, least {min(ratios):.2f}x")
+
+
+if __name__ == "__main__":
+    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
+    summarize(results.printed(measured(each, compiled(each)) for each in chosen_layers()))

@@ -1,0 +1,1 @@
+"""The fitting of the cost models."""
