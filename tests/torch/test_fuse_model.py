@@ -5,6 +5,7 @@ import gc
 import inspect
 import io
 import threading
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -257,6 +258,19 @@ def test_numbers_that_keep_changing_soon_need_no_trace(device, traces):
     for share in range(10):
         assert_same(fused, model, x, share=share / 8)
     assert (listed(fused), traces.call_count <= 7) == (["a: conv + batch norm + relu"], True)
+
+
+def test_a_function_that_has_no_weights_is_not_traced_for_each_result(device):
+    def positives(y):
+        return [each * 2 for each in y.flatten()[:20].tolist() if each > 0]
+
+    model = prepared(Wired(lambda s, x: positives(s.m(s.a(x)))), device)
+    fused = fuse(model, images(device))
+    with mock.patch.object(tracing, "MOST_TRACES", 1), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for _ in range(3):
+            assert_same(fused, model, images(device))
+    assert listed(fused) == ["a: conv + batch norm"]
 
 
 def test_the_limit_on_traces_is_not_shared_with_torch_compile_and_warns():

@@ -69,7 +69,8 @@ _TIMM = (
     *("nf_resnet26", "mobilevit_xxs", "vgg11_bn", "hgnetv2_b0"),
 )
 _TORCHVISION = ("resnet34", "shufflenet_v2_x0_5", "squeezenet1_1", "mnasnet0_5", "efficientnet_b0")
-_SEGMENTERS = ("lraspp_mobilenet_v3_large", "deeplabv3_mobilenet_v3_large", "fcn_resnet50")
+# With the name of each one's argument.
+_SEGMENTERS = {"lraspp_mobilenet_v3_large": "input", "deeplabv3_mobilenet_v3_large": "x", "fcn_resnet50": "x"}
 _STAGES = ["stage1", "stage2", "stage3", "stage4"]
 _PIXELS = _images("pixel_values")
 _SOUND = _tensor("input_values", (2, 4000), (3, 5200))
@@ -97,8 +98,8 @@ ARCHITECTURES = {
         for name, (settings, keywords) in _TRANSFORMERS.items()
     },
     **{
-        f"torchvision/{name}": Architecture(partial(_torchvision, name, weights_backbone=None), _images("x"))
-        for name in _SEGMENTERS
+        f"torchvision/{name}": Architecture(partial(_torchvision, name, weights_backbone=None), _images(argument))
+        for name, argument in _SEGMENTERS.items()
     },
     **{f"torchvision/{name}": Architecture(partial(_torchvision, name), _images("x")) for name in _TORCHVISION},
     "torchvision/r3d_18": Architecture(

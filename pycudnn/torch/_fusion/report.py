@@ -39,7 +39,7 @@ class Report(NamedTuple):
     @classmethod
     def of(cls, model: Any, rows: Iterable[tuple[Fusion | Skipped, torch.Tensor | None]]) -> "Report":
         """Each row comes with the convolution's weight, which names it, since one graph may serve many modules."""
-        names = {id(tensor): name for name, tensor in reversed(list(_named_tensors(model)))}
+        names = {id(tensor): name for name, tensor in reversed(list(named_tensors(model)))}
         named, seen = [], set()
         for row, weight in rows:
             name = re.sub(
@@ -48,7 +48,7 @@ class Report(NamedTuple):
             named.append(row._replace(layer=name))
             seen.add(id(weight))
         for name, module in model.named_modules():
-            if isinstance(module, _CONVOLUTIONS) and seen.isdisjoint(id(each) for _, each in _named_tensors(module)):
+            if isinstance(module, _CONVOLUTIONS) and seen.isdisjoint(id(each) for _, each in named_tensors(module)):
                 named.append(Skipped(name, _UNSEEN))
         fusions = tuple(row for row in named if isinstance(row, Fusion))
         return cls(fusions, tuple(row for row in named if isinstance(row, Skipped)))
@@ -74,7 +74,7 @@ def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def _named_tensors(model: Any) -> Iterable[tuple[str, Any]]:
+def named_tensors(model: Any) -> Iterable[tuple[str, Any]]:
     yield from model.named_parameters()
     yield from model.named_buffers()
     for path, module in model.named_modules():

@@ -10,9 +10,11 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from pycudnn._core import torch_private as private
 from pycudnn.torch._fusion.backend import backend
+from pycudnn.torch._fusion.report import named_tensors
 
 # How often one function is traced for one model. Dynamo's own limits count every model and backend together.
 MOST_TRACES = 128
@@ -23,6 +25,7 @@ _MOST_SYMBOLS = 4
 
 _log = logging.getLogger("pycudnn")
 _numbers = itertools.count()
+_have_filters = WeakIdKeyDictionary()
 
 
 def _call(model: Any, args: Any, kwargs: Any) -> Any:
@@ -67,9 +70,7 @@ class Tracer:
     def _convert(self, frame: Any, convert: Callable[[], Any]) -> Any:
         """Dynamo calls this, under its lock, for a frame that none of its traces serves."""
         code = frame.f_code
-        tensors = [each for each in private.leaves(dict(frame.f_locals)) if isinstance(each, torch.Tensor)]
-        # Dynamo does not always do what a subclass's `__torch_function__` says.
-        if code in self._in_python or not all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in tensors):
+        if code in self._in_python:
             return private.left_to_python(trace_callees=True)
         if self._traces[code] >= MOST_TRACES:
             warnings.warn(
@@ -80,22 +81,44 @@ class Tracer:
             )
             return private.left_to_python(trace_callees=False)
         try:
-            with (
-                private.complete_guards(fixes_numbers=self._traces[code] < _TRACES_WITH_FIXED_NUMBERS),
-                private.dynamic_sizes(tensors),
-                # It gives zeros at padded positions, except while it is traced.
-                private.untraced(torch.nn.TransformerEncoder.forward),
-                private.without_needless_guards(_keep_sizes_simple),
-            ):
-                result = convert()
+            return self._trace(code, private.leaves(dict(frame.f_locals)), convert)
         except Exception as error:
             self._in_python = self._in_python | {code: f"{type(error).__name__}: {error}".partition("\n\n")[0]}
             return private.left_to_python(trace_callees=True)
+
+    def _trace(self, code: types.CodeType, variables: list[Any], convert: Callable[[], Any]) -> Any:
+        # A detector's last steps depend on what it found, and would be traced again for every image.
+        if not any(map(_leads_to_filters, variables)):
+            return private.left_to_python(trace_callees=False)
+        tensors = [each for each in variables if isinstance(each, torch.Tensor)]
+        # Dynamo does not always do what a subclass's `__torch_function__` says.
+        if not all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in tensors):
+            return private.left_to_python(trace_callees=True)
+        with (
+            private.complete_guards(fixes_numbers=self._traces[code] < _TRACES_WITH_FIXED_NUMBERS),
+            private.dynamic_sizes(tensors),
+            # It gives zeros at padded positions, except while it is traced.
+            private.untraced(torch.nn.TransformerEncoder.forward),
+            private.without_needless_guards(_keep_sizes_simple),
+        ):
+            result = convert()
         if private.keep_out_of_limit(result, backend):
             self._traces[code] += 1
         else:
             self._in_python = self._in_python | {code: None}
         return result
+
+
+def _leads_to_filters(value: Any) -> bool:
+    """Returns whether a function may reach a convolution's weights through one of its variables."""
+    if isinstance(value, torch.Tensor):
+        return isinstance(value, torch.nn.Parameter) and value.dim() >= 3
+    if isinstance(value, torch.nn.Module):
+        if (known := _have_filters.get(value)) is None:
+            known = _have_filters[value] = any(each.dim() >= 3 for _, each in named_tensors(value))
+        return known
+    held = getattr(value, "__dict__", {}).values()
+    return callable(value) or any(isinstance(each, torch.nn.Module) and _leads_to_filters(each) for each in held)
 
 
 def _keep_sizes_simple(x: Any) -> None:
