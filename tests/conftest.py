@@ -9,7 +9,7 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 
 pytest.register_assert_rewrite("tests.support")
-pytest_plugins = ["tests.support.gpu_fixtures"]
+pytest_plugins = ["tests.support.gpu_fixtures", "tests.support.targets"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -20,16 +20,33 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "seeds(count): run the test with that many values of `seed`")
+    config.addinivalue_line("markers", "seeds(count, gpu=count): run the test with that many values of `seed`")
     config.addinivalue_line("markers", "quick: the sample of the GPU tests that runs in four minutes on 16 cores")
     config.addinivalue_line("markers", "quick_when(**values): quick where each named parameter has such a value")
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "needs_memory: may be skipped on a small GPU, even with --require-gpu")
 
 
+def _seed_count(node, on_gpu):
+    marker = node.get_closest_marker("seeds")
+    count = marker.kwargs.get("gpu", marker.args[0]) if on_gpu else marker.args[0]
+    return max(round(count * node.config.getoption("--seeds")), 1)
+
+
 def pytest_generate_tests(metafunc):
-    if marker := metafunc.definition.get_closest_marker("seeds"):
-        metafunc.parametrize("seed", range(max(round(marker.args[0] * metafunc.config.getoption("--seeds")), 1)))
+    if metafunc.definition.get_closest_marker("seeds"):
+        metafunc.parametrize("seed", range(max(_seed_count(metafunc.definition, on_gpu) for on_gpu in (False, True))))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The host and the GPU each keep their own number of seeds."""
+    items[:] = [
+        item
+        for item in items
+        if not item.get_closest_marker("seeds")
+        or item.callspec.params["seed"] < _seed_count(item, item.get_closest_marker("gpu"))
+    ]
 
 
 def pytest_itemcollected(item):

@@ -1,4 +1,4 @@
-"""The kernels of the causal convolution: run on the host under AddressSanitizer, and compiled by NVRTC."""
+"""The kernels of the causal convolution: their values on operands of any strides, and how they compile."""
 
 import pytest
 
@@ -8,29 +8,26 @@ from pycudnn._core.operands import Operand
 from pycudnn._engine.search import choose
 from pycudnn._gpu.device import DescribedDevice, described_h100
 from tests.support import causal
-from tests.support.host_device import host_device
 
 
-def _on_the_host(check, *arguments):
-    check(*arguments, host_device())
+@pytest.mark.quick_when(seed=1)
+@pytest.mark.seeds(20, gpu=40)
+def test_the_passes_are_right(target, seed):
+    causal.check_passes(seed, target.memory)
 
 
-@pytest.mark.seeds(20)
-def test_the_passes_are_right(sanitized, seed):
-    sanitized(_on_the_host, causal.check_passes, seed)
+@pytest.mark.quick_when(seed=1)
+@pytest.mark.seeds(20, gpu=30)
+def test_the_decode_step_is_right(target, seed):
+    causal.check_update(seed, target.memory)
 
 
-@pytest.mark.seeds(20)
-def test_the_decode_step_is_right(sanitized, seed):
-    sanitized(_on_the_host, causal.check_update, seed)
+def test_offsets_are_put_in_range_and_in_order(target):
+    causal.check_offsets_out_of_range(target.memory)
 
 
-def test_offsets_are_put_in_range_and_in_order(sanitized):
-    sanitized(_on_the_host, causal.check_offsets_out_of_range)
-
-
-def test_a_nan_stays_in_its_sequence(sanitized):
-    sanitized(_on_the_host, causal.check_a_nan_stays_in_its_sequence)
+def test_a_nan_stays_in_its_sequence(target):
+    causal.check_a_nan_stays_in_its_sequence(target.memory)
 
 
 def kernels(operation_of, dtype="bfloat16", last=True, device=None, **shapes):

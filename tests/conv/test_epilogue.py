@@ -1,4 +1,4 @@
-"""`activation` and `residual`: what they mean, and what is refused. test_epilogue_kernels.py runs the kernels."""
+"""`activation` and `residual`: what they mean, what is refused, and their values in every family."""
 
 import pickle
 from dataclasses import replace
@@ -10,9 +10,13 @@ import pycudnn
 from pycudnn import ArgumentError, ArgumentTypeError, Options, Problem, reference
 from pycudnn._conv.operation import Convolution
 from pycudnn._core.activations import ACTIVATIONS, activated, steepest_slope
-from pycudnn.problem import arguments_of
-from tests.support.epilogue import layer
+from pycudnn._core.dtypes import FLOATS
+from pycudnn.problem import LAYOUTS, arguments_of
+from tests.support.checks import check_family
+from tests.support.epilogue import check_extreme_values, layer
+from tests.support.problems import random_problem, with_random_epilogue
 from tests.support.simulated_gpu import simulated_gpu
+from tests.support.storage import check_any_strides
 
 RNG = np.random.default_rng(0)
 X, W, BIAS = (RNG.standard_normal(shape) for shape in ((2, 4, 6, 5), (4, 4, 3, 3), (4,)))
@@ -124,3 +128,50 @@ def test_a_stored_search_serves_any_epilogue_of_a_dense_layer_but_not_of_a_depth
     assert stored.algorithm == unfused[0]
     depthwise = [layer("depthwise", each, False, "float16", "channels_last") for each in (None, "relu", "gelu")]
     assert len({repr(Convolution(each).store_key(Options())) for each in depthwise}) == 3
+
+
+FAMILIES = ["depthwise", "depthwise:general", "graph", "fixed", "loop", "matmul"]
+
+
+@pytest.mark.gpu
+@pytest.mark.quick_when(dtype="bfloat16", activation="silu", residual=True, layout="channels_last")
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [(each, dtype) for each in FAMILIES for dtype in FLOATS if (each, dtype) != ("matmul", "float64")],
+)
+def test_every_activation(gpu, memory, family, dtype, activation, residual, layout):
+    check_family(layer(family, activation, residual, dtype, layout), 0, family, gpu, memory, most=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["graph", "fixed", "loop"])
+@pytest.mark.seeds(28)
+def test_any_layer(gpu, memory, family, seed):
+    problem = with_random_epilogue(random_problem(seed, False, ("forward",)), seed)
+    check_family(problem, seed // 3, family, gpu, memory, most=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.quick_when(algorithm="graph")
+@pytest.mark.parametrize("algorithm", ["depthwise", "graph"])
+def test_extreme_values(memory, algorithm):
+    check_extreme_values(algorithm, memory)
+
+
+@pytest.mark.gpu
+@pytest.mark.quick_when(seed=1)
+@pytest.mark.seeds(28)
+def test_any_strides(memory, seed):
+    check_any_strides(with_random_epilogue(random_problem(seed, seed % 3 == 0, ("forward",)), seed), seed, memory)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["depthwise", "graph"])
+def test_verification_passes_the_right_candidates(family):
+    problem = replace(layer(family, "hardswish", True, "bfloat16", "channels_last"), accumulate=True)
+    results = pycudnn.search(problem, pycudnn.Options(algorithm=family, verify=True))
+    assert results[0].error is not None
+    assert not [each for each in results if each.status in ("wrong", "failed")]

@@ -1,4 +1,4 @@
-"""The grouped kernels, run on the host under AddressSanitizer, and the choice among them."""
+"""The grouped kernels' epilogue, and the choice among them. test_kernels.py has their random tilings."""
 
 from dataclasses import replace
 
@@ -16,22 +16,17 @@ from tests.support.grouped import check_random_boxing, narrow_problem
 from tests.support.host_device import host_device
 
 
-def _random_boxing(seed, with_epilogue=False):
-    check_random_boxing(seed, host_device(), with_epilogue=with_epilogue)
+def _random_epilogue(seed):
+    check_random_boxing(seed, host_device(), with_epilogue=True)
 
 
 def _first_choice(seed):
     return check_family(narrow_problem(seed), seed, "grouped", host_device(), most=1)
 
 
-@pytest.mark.seeds(36)
-def test_any_tiling_and_box_is_right(sanitized, seed):
-    sanitized(_random_boxing, seed)
-
-
 @pytest.mark.seeds(14)
 def test_any_epilogue_is_right(sanitized, seed):
-    sanitized(_random_boxing, seed, True)
+    sanitized(_random_epilogue, seed)
 
 
 @pytest.mark.parametrize("seed", [0, 4, 8, 9, 13, 17])

@@ -28,7 +28,7 @@ def gradients(torch, layer, route, dtype):
 
 @pytest.fixture(params=["enable", "graph", "fixed"])
 def route(request, torch):
-    from tests.support.frontend.common import serving
+    from tests.support.frontend import serving
 
     with serving("cuda"):
         if request.param == "enable":
@@ -88,7 +88,7 @@ def test_captures_on_many_streams_beside_a_thread_that_keeps_calling(torch, rout
 @pytest.mark.parametrize("state", ["fallback", "built", "specialize=now"])
 @pytest.mark.parametrize("module", ["torch", "pycudnn"])
 def test_a_length_that_only_c_has_run_can_be_captured(torch, module, state):
-    from tests.support.frontend.common import only_pycudnn, serving
+    from tests.support.frontend import only_pycudnn, serving
     from tests.support.specializing import cold, whole_numbers
 
     conv1d = torch.conv1d if module == "torch" else pycudnn.torch.conv1d

@@ -80,7 +80,7 @@ def assert_right_behind_slow_work(torch, family, options):
 
 @pytest.fixture
 def enabled(torch):
-    from tests.support.frontend.common import only_pycudnn, serving
+    from tests.support.frontend import only_pycudnn, serving
 
     with serving("cuda"), only_pycudnn():
         pycudnn.torch.enable()

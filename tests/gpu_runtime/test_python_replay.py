@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
     [
         ("test_plans.py", "first_call_can_be_captured"),
         ("conv/test_matmul.py", "every_candidate"),
-        ("torch/test_frontend_on_gpu.py", "training_step"),
+        ("torch/test_frontend.py", "training_step"),
     ],
 )
 def test_python_replays_every_kind_of_launch(file, selection):

@@ -17,17 +17,14 @@ QUICK = ["-m", "quick", "-k"]
     ("tool", "file", "selection"),
     [
         *(
-            (tool, file, [])
+            (tool, file, ["-m", "gpu"])
             for tool in ("memcheck", "racecheck")
-            for file in ("conv/test_kernels_on_gpu.py", "norm/test_kernels_on_gpu.py")
+            for file in ("conv/test_kernels.py", "causal/test_kernels.py", "norm/test_kernels.py")
         ),
         pytest.param(
-            "memcheck",
-            "conv/test_kernels_on_gpu.py",
-            [*QUICK, "any_size or grouped or general"],
-            marks=pytest.mark.quick,
+            "memcheck", "conv/test_kernels.py", [*QUICK, "any_size or grouped or general"], marks=pytest.mark.quick
         ),
-        pytest.param("racecheck", "norm/test_kernels_on_gpu.py", [*QUICK, "stays_in_its_set"], marks=pytest.mark.quick),
+        pytest.param("racecheck", "norm/test_kernels.py", [*QUICK, "stays_in_its_set"], marks=pytest.mark.quick),
     ],
 )
 def test_compute_sanitizer_finds_nothing(tool, file, selection, pytestconfig):

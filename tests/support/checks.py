@@ -96,7 +96,7 @@ def first_that_builds(bandings, task, device, partitions=None):
 def check_random_banding(seed, device, memory=None, with_epilogue=False, on_slices=False, non_finite=()):
     """One banding, drawn from the whole space, of one random problem with a large filter."""
     problem = large_filter_problem(seed)
-    if memory is None and math.prod(problem.w_shape) > 20_000:
+    if memory in (None, device) and math.prod(problem.w_shape) > 20_000:
         # The host takes over ten seconds a sample for these.
         problem = replace(problem, x_shape=(1, *problem.x_shape[1:]))
     if with_epilogue:

@@ -24,7 +24,7 @@ def check_program(program, name, oracle, device, memory=None, tf32=False, forms=
     The host, which is its own memory, runs the program through both replays. They must give the same bits.
     `forms` has the inputs that are not packed, each as a `Strided`.
     """
-    if memory is not None:
+    if memory not in (None, device):
         return _check(program, name, oracle, device, memory, tf32, forms)
     device.check_fields(program)
     in_c = _check(program, name, oracle, device, device, tf32, forms)

@@ -9,7 +9,7 @@ import torch
 
 import pycudnn.torch
 from pycudnn.torch._causal import operators
-from tests.support.frontend.common import serving
+from tests.support.frontend import serving
 from tools.bench.causal import language_model
 
 SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "vocab_size": 101}

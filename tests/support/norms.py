@@ -105,7 +105,10 @@ def check_norm(problem, seed, device, memory=None, **given):
     oracle = NormOracle(problem, seed, **given)
     with device.current():
         for name, program in programs_of(problem, device, seed):
-            runs = [check_program(program, name, oracle, device, memory) for _ in range(1 + (memory is not None))]
+            runs = [
+                check_program(program, name, oracle, device, memory)
+                for _ in range(1 if memory in (None, device) else 2)
+            ]
             assert runs[0] == runs[-1], f"{name} does not repeat for {problem!r}"
 
 

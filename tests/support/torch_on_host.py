@@ -6,7 +6,7 @@ from unittest import mock
 import pycudnn.torch
 from pycudnn._arrays import torch_kind
 from pycudnn.torch._conv import kernels
-from tests.support.frontend.common import serving
+from tests.support.frontend import serving
 from tests.support.host_device import host_device
 
 

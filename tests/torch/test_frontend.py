@@ -1,4 +1,4 @@
-"""`pycudnn.torch` with CPU tensors, which the reference computes, standing in for CUDA's."""
+"""`pycudnn.torch` in a fresh process, and with what only CUDA has: streams, graphs and its allocator."""
 
 import os
 import subprocess
@@ -8,26 +8,8 @@ import pytest
 
 pytest.importorskip("torch")
 
-from tests.support.frontend.common import serving
-from tests.support.frontend.derivatives import TestDerivatives, route
-from tests.support.frontend.functions import TestFunctions
-from tests.support.frontend.models import TestModels
-from tests.support.frontend.opinfo import TestOpInfo, worker
-from tests.support.frontend.switching import TestSwitching
-
-__all__ = ["TestDerivatives", "TestFunctions", "TestModels", "TestOpInfo", "TestSwitching", "route", "worker"]
-
-
-@pytest.fixture
-def device():
-    with serving("cpu") as name:
-        yield name
-
-
-@pytest.fixture
-def compiler():
-    """Inductor would spend most of a minute in g++."""
-    return "aot_eager"
+import pycudnn.torch
+from tests.support.frontend import counting, only_pycudnn, output_and_gradients, serving, small_batch, small_model
 
 
 def run(program, *flags, **environment):
@@ -65,3 +47,103 @@ def test_without_torchs_private_names_the_cpu_works_and_enable_refuses():
             assert y.tolist() == [[[4] * 3] * 3]
         pytest.raises(pycudnn.UnavailableError, pycudnn.torch.enable).match("lacks .*torch._C._select_conv_backend")
     """)
+
+
+@pytest.fixture
+def device(torch):
+    with serving("cuda") as name:
+        yield name
+
+
+@pytest.mark.gpu
+@pytest.mark.quick
+def test_cpu_tensors_are_left_alone(device):
+    with pycudnn.torch.enable(), counting() as counts:
+        small_model("cpu")(small_batch("cpu"))
+    assert counts == {"pycudnn": 0, "torch": 0}
+
+
+@pytest.mark.gpu
+@pytest.mark.quick_when(enabled=True)
+@pytest.mark.parametrize("enabled", [True, False])
+def test_running_out_of_memory_in_a_repeated_call_raises_torchs_error(torch, device, enabled):
+    x, w = torch.ones(64, 8, 256, 256, device=device), torch.ones(8, 1, 3, 3, device=device)
+    with pycudnn.torch.enable(only=lambda problem: enabled):
+        expected = torch.conv2d(x, w, groups=8).sum().item()
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(1e-6)
+        try:
+            with pytest.raises(torch.OutOfMemoryError):
+                [torch.conv2d(x, w, groups=8) for _ in range(100)]
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        assert torch.conv2d(x, w, groups=8).sum().item() == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.quick
+def test_repeated_calls_follow_the_current_stream(torch, device):
+    model, x = small_model(device).requires_grad_(False), small_batch(device)
+    expected, late = model(x), torch.zeros_like(x)
+    with pycudnn.torch.enable(), only_pycudnn():
+        model(late)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(100_000_000)
+            torch.testing.assert_close(model(late.copy_(x)), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.quick
+def test_a_training_step_in_a_cuda_graph(torch, device):
+    model, x = small_model(device), small_batch(device)
+    pycudnn.torch.enable()
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        output_and_gradients(model, model, x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side), only_pycudnn():
+        results = output_and_gradients(model, model, x)
+    pycudnn.torch.disable()
+    pycudnn.clear_caches()
+    x.neg_()
+    graph.replay()
+    torch.testing.assert_close(results, output_and_gradients(model, model, x))
+
+
+@pytest.mark.gpu
+@pytest.mark.quick
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_miss_during_capture_goes_to_torch_unless_options_were_given(torch, device):
+    model, x = small_model(device).requires_grad_(False), small_batch(device)
+    expected = model(x)
+    pycudnn.clear_caches()
+    with pycudnn.torch.enable():
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), counting() as counts:
+            y = model(x)
+        assert counts == {"pycudnn": 0, "torch": 2}
+        graph.replay()
+        torch.testing.assert_close(y, expected)
+        with only_pycudnn():
+            model(x)
+    with (
+        pycudnn.torch.enable(pycudnn.Options(deterministic=True)),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+        pytest.raises(pycudnn.CaptureError),
+    ):
+        model(x)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_compilers_own_cuda_graphs(torch, device, compiler):
+    model, x = small_model(device), small_batch(device)
+    expected = output_and_gradients(model, model, x)
+    torch.compiler.reset()
+    pycudnn.clear_caches()
+    compiled = torch.compile(model, backend=compiler, mode="reduce-overhead")
+    with pycudnn.torch.enable(), only_pycudnn():
+        for _ in range(4):  # A warm-up, the capture, and replays.
+            torch.compiler.cudagraph_mark_step_begin()
+            torch.testing.assert_close(output_and_gradients(compiled, model, x), expected)
+    torch.compiler.reset()

@@ -21,7 +21,7 @@ from torch.testing import assert_close
 import pycudnn.torch
 from pycudnn import ArgumentError
 from pycudnn.torch._fusion import backend, tracing
-from tests.support.frontend.common import counting, only_pycudnn
+from tests.support.frontend import counting, only_pycudnn
 from tests.support.fusion import Block, Wired, assert_same, fuse, images, listed, prepared
 from tests.support.torch_on_host import on_the_host_device
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import pycudnn.torch
-from tests.support.frontend.common import counting, only_pycudnn
+from tests.support.frontend import counting, only_pycudnn
 from tests.support.fusion import Block, Wired, assert_same, fuse, images, listed, prepared
 
 ACTIVATIONS = {

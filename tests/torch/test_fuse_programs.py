@@ -58,6 +58,7 @@ def observed(model, x, y, overlap, flag, has_grad):
     return tensors, sharing, dict(model.state_dict())
 
 
+@pytest.mark.quick_when(seed=0)
 @pytest.mark.seeds(12)
 def test_a_random_program(device, seed, caplog):
     source, names = random_program(seed), {"torch": torch, "F": torch.nn.functional}

@@ -15,10 +15,10 @@ from pycudnn import Options
 from pycudnn.torch._causal import interface
 from pycudnn.torch._conv import kernels
 from pycudnn.torch._override import Operator, entries
-from tests.support.frontend.causal import alone
-from tests.support.frontend.common import counting, output_and_gradients, randn
-from tests.support.frontend.common import small_batch as batch
-from tests.support.frontend.common import small_model as model
+from tests.support.causal_in_torch import alone
+from tests.support.frontend import counting, output_and_gradients, randn
+from tests.support.frontend import small_batch as batch
+from tests.support.frontend import small_model as model
 from tests.support.host_device import host_device
 from tests.support.torch_on_host import on_the_host_device
 

@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 import pycudnn.torch
 from pycudnn._engine import tiering
 from pycudnn._engine.calls.binding import CALLS
-from tests.support.frontend.common import counting
+from tests.support.frontend import counting
 from tests.support.specializing import whole_numbers
 
 

@@ -51,7 +51,7 @@ def test_the_kernels_on_the_host(sanitized):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and a CUDA build of torch")
+@pytest.mark.usefixtures("torch")
 @pytest.mark.quick_when(shape="image", groups=None)
 @pytest.mark.quick_when(shape="1x1 image", groups=1)
 @pytest.mark.parametrize("groups", [None, 1])

@@ -17,7 +17,7 @@ import pycudnn.torch
 from pycudnn._core.activations import ACTIVATIONS
 from pycudnn.torch._activations import activated
 from pycudnn.torch._norm import aten, operators
-from tests.support.frontend.common import randn
+from tests.support.frontend import randn
 from tests.support.torch_on_host import on_the_host_device
 
 NOW = pycudnn.Options(specialize="now")

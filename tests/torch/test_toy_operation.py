@@ -23,7 +23,7 @@ from pycudnn._gpu.launch.routines import KernelCall
 from pycudnn._gpu.source import Source
 from pycudnn.torch._custom_op import CustomOp
 from pycudnn.torch._override import Operator, Outcome
-from tests.support.frontend.common import serving
+from tests.support.frontend import serving
 from tests.support.torch_on_host import on_the_host_device
 
 SOURCE = """

@@ -13,7 +13,7 @@ from pycudnn._gpu.launch.program import Program
 FUSED = ":fused,"
 
 # Our ReLU and ReLU6 pass a NaN on, which one that is written with fmax does not. A library's takes the place of ours
-# only on the architectures where tests/conv/test_fused_graphs_on_gpu.py has shown that it does the same.
+# only on the architectures where tests/conv/test_fused_graphs.py has shown that it does the same.
 _RELU_PASSES_NAN_ON = (90,)
 
 

@@ -12,7 +12,7 @@ from pycudnn._engine.calls.call import DeferredCall
 from tests.support.building import with_the_builder
 
 pytest.importorskip("torch")
-from tests.support.frontend.common import only_pycudnn, serving
+from tests.support.frontend import only_pycudnn, serving
 from tests.support.specializing import ANY_SIZE, SPECIALISED, cold, convolve, keep_calling, whole_numbers
 
 pytestmark = pytest.mark.gpu

@@ -8,10 +8,11 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
-import torch
+
+torch = pytest.importorskip("torch")
 
 import pycudnn.torch
-from tests.support.frontend.common import counting, serving
+from tests.support.frontend import counting, serving
 from tests.support.workers import Worker
 
 
@@ -59,8 +60,8 @@ def worker():
         yield process
 
 
-class TestOpInfo:
-    @pytest.mark.parametrize("rank", [1, 2, 3])
-    @pytest.mark.parametrize("stem", ["conv", "conv_transpose"])
-    def test_samples_and_errors_behave_as_without_enable(self, device, worker, stem, rank):
-        assert worker(_check, f"{stem}{rank}d", device) > 0
+@pytest.mark.quick_when(stem="conv", rank=1)
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("stem", ["conv", "conv_transpose"])
+def test_samples_and_errors_behave_as_without_enable(device, worker, stem, rank):
+    assert worker(_check, f"{stem}{rank}d", device) > 0

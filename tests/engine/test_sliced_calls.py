@@ -1,11 +1,13 @@
-"""Checks of when a call reads a slice in place. Each takes the name of torch's device: the host's, or a GPU."""
+"""When a call reads a slice in place, and when it copies."""
 
 import warnings
 from functools import partial
 from unittest import mock
 
 import pytest
-import torch
+
+torch = pytest.importorskip("torch")
+
 from torch.nn.functional import conv1d, conv2d
 
 import pycudnn.torch
@@ -31,7 +33,8 @@ def channel_slice(device):
     return whole_numbers(device, 2, 16, 9, 10)[:, 4:12]
 
 
-def a_slice_is_copied_until_it_keeps_coming(device):
+@pytest.mark.quick
+def test_a_slice_is_copied_until_it_keeps_coming(device):
     """Under enable()."""
     call = partial(convolve, channel_slice(device), conv=conv2d)
     with cold(period_ns=20_000_000) as chosen, pycudnn.torch.enable():
@@ -44,7 +47,7 @@ def a_slice_is_copied_until_it_keeps_coming(device):
         assert (chosen[2:], copies()) == ([SPECIALISED], 0)
 
 
-def the_first_slice_of_a_specialised_shape_waits_for_no_twin(device):
+def test_the_first_slice_of_a_specialised_shape_waits_for_no_twin(device):
     x = channel_slice(device)
     with cold() as chosen:
         convolve(x.contiguous(), options=Options(specialize="now"))
@@ -55,7 +58,7 @@ def the_first_slice_of_a_specialised_shape_waits_for_no_twin(device):
         assert copies() == 0
 
 
-def what_is_reported_as_a_copy_does_not_depend_on_timing(device):
+def test_what_is_reported_as_a_copy_does_not_depend_on_timing(device):
     x = channel_slice(device)
     with cold(), warnings.catch_warnings(action="error"):
         for policy in ("warn", "error"):
@@ -63,7 +66,7 @@ def what_is_reported_as_a_copy_does_not_depend_on_timing(device):
         assert copies() == 0
 
 
-def some_calls_still_copy(device):
+def test_some_calls_still_copy(device):
     x = channel_slice(device)
     with cold():
         for operand, options in [
@@ -79,7 +82,7 @@ def some_calls_still_copy(device):
         assert copies() == 1
 
 
-def a_large_filter_copies_a_slice_that_is_misaligned(device):
+def test_a_large_filter_copies_a_slice_that_is_misaligned(device):
     wide = whole_numbers(device, 1, 4, 16, 24).bfloat16()
     problem = pycudnn.Problem((1, 4, 16, 16), (4, 1, 7, 7), dtype="bfloat16", padding=1, groups=4)
     with cold():
@@ -90,7 +93,7 @@ def a_large_filter_copies_a_slice_that_is_misaligned(device):
             assert copies() == count
 
 
-def sequences_of_any_length_share_a_twin(device):
+def test_sequences_of_any_length_share_a_twin(device):
     with cold(), mock.patch.object(gpu(0), "_load", wraps=gpu(0)._load) as load:
         for batch, length in ((2, 201), (3, 255), (2, 303)):
             sequences = whole_numbers(device, batch, 13, length + 2)
@@ -98,7 +101,7 @@ def sequences_of_any_length_share_a_twin(device):
         assert (load.call_count, copies()) == (2, 0)
 
 
-def the_gradient_of_a_concatenation_is_read_in_place(device):
+def test_the_gradient_of_a_concatenation_is_read_in_place(device):
     """x is expanded, and so has a stride of 0."""
     for conv, sizes in ((conv1d, (40,)), (conv2d, (6, 8))):
         shapes = (1, 8, *sizes), (8, 1, *[3] * len(sizes)), (8,), (3, 16, *sizes)
@@ -114,14 +117,3 @@ def the_gradient_of_a_concatenation_is_read_in_place(device):
         with cold(), pycudnn.torch.enable(Options(copy="error")):
             assert all(map(torch.equal, gradients(*given, dy), expected))
             assert (len(CALLS), copies()) == (2, 0)
-
-
-CHECKS = (
-    a_slice_is_copied_until_it_keeps_coming,
-    the_first_slice_of_a_specialised_shape_waits_for_no_twin,
-    what_is_reported_as_a_copy_does_not_depend_on_timing,
-    some_calls_still_copy,
-    a_large_filter_copies_a_slice_that_is_misaligned,
-    sequences_of_any_length_share_a_twin,
-    the_gradient_of_a_concatenation_is_read_in_place,
-)

@@ -1,4 +1,4 @@
-"""Checks of sequences at new lengths that run alike on the host and on a GPU. Each takes the name of torch's device."""
+"""A sequence at a new length reuses an earlier call, in Python and in C."""
 
 import random
 from contextlib import contextmanager, suppress
@@ -6,15 +6,18 @@ from itertools import cycle
 from unittest import mock
 
 import pytest
-import torch
+
+torch = pytest.importorskip("torch")
 
 import pycudnn.torch
 from pycudnn import Options
 from pycudnn._conv import resizing
+from pycudnn._gpu import native
 from pycudnn.torch._conv import kernels
 from tests.support.specializing import ANY_SIZE, SPECIALISED, cold, keep_calling, whole_numbers
 
 conv1d = torch.nn.functional.conv1d
+counts_calls_in_python = pytest.mark.skipif(native.is_turned_off(), reason="needs the C library")
 
 
 @contextmanager
@@ -37,7 +40,7 @@ def check_step(x, w, bias, **geometry):
         assert torch.equal(result.detach().cpu().double(), torch.from_numpy(exact)), (x.shape, geometry)
 
 
-def a_sequence_at_a_new_length_is_not_searched_again(device):
+def test_a_sequence_at_a_new_length_is_not_searched_again(device):
     """Lengths and batches of one power of two share a call. A stride or a vector makes one for each remainder."""
     for stride, channels_last, searches in ((1, False, 1 + 3), (2, True, 2 + 2)):
         w, bias = whole_numbers(device, 6, 1, 4), whole_numbers(device, 6)
@@ -55,7 +58,7 @@ def a_sequence_at_a_new_length_is_not_searched_again(device):
             assert chosen == [ANY_SIZE] * searches
 
 
-def every_short_length_is_right(device):
+def test_every_short_length_is_right(device):
     """The first layer's bias gradient has a kernel of its own, which reads vectors."""
     for filters, taps, geometry in ((4, 4, {"padding": 3}), (8, 7, {}), (4, 3, {"stride": 3, "dilation": 2})):
         w, bias = whole_numbers(device, filters, 1, taps), whole_numbers(device, filters)
@@ -64,7 +67,7 @@ def every_short_length_is_right(device):
                 check_step(whole_numbers(device, 2 + length % 2, 4, length), w, bias, groups=4, **geometry)
 
 
-def long_sequences_are_right_whatever_their_boxes(device):
+def test_long_sequences_are_right_whatever_their_boxes(device):
     w, bias, rng = whole_numbers(device, 2, 1, 4), whole_numbers(device, 2), random.Random(0)
     for options in (None, Options(specialize="now")):
         with cold(), enabled(options):
@@ -73,7 +76,9 @@ def long_sequences_are_right_whatever_their_boxes(device):
                 check_step(x, w, bias, padding=1, groups=2)
 
 
-def new_lengths_and_batches_stay_in_c(device):
+@counts_calls_in_python
+@pytest.mark.quick
+def test_new_lengths_and_batches_stay_in_c(device):
     w, bias = whole_numbers(device, 4, 1, 3), whole_numbers(device, 4)
     with cold(), enabled() as in_python:
         for batch, length in ((5, 100), (4, 64), (7, 127), (6, 65), (4, 99)):
@@ -81,7 +86,8 @@ def new_lengths_and_batches_stay_in_c(device):
         assert in_python.call_count == 2
 
 
-def what_a_span_does_not_cover_goes_to_python(device):
+@counts_calls_in_python
+def test_what_a_span_does_not_cover_goes_to_python(device):
     w, memory = whole_numbers(device, 4, 1, 3), whole_numbers(device, 8 * 4 * 128)
     sizes = [(3, 4, 100), (8, 4, 100), (4, 4, 63), (4, 4, 128)]
     strides = [(440, 110, 1), (440, 100, 1), (0, 100, 1), (400, 1, 4), (400, 100, 0), (400, 99, 1)]
@@ -94,7 +100,8 @@ def what_a_span_does_not_cover_goes_to_python(device):
             assert in_python.call_count == count, x.stride()
 
 
-def a_span_ends_where_the_arrays_get_too_large(device):
+@counts_calls_in_python
+def test_a_span_ends_where_the_arrays_get_too_large(device):
     w, bias = whole_numbers(device, 4, 1, 3), whole_numbers(device, 4)
     with cold(), enabled() as in_python, mock.patch.object(resizing, "_MOST_ELEMENTS", 7 * 4 * 110):
         for length, count in ((105, 2), (109, 2), (110, 4), (111, 6), (111, 6)):
@@ -102,7 +109,8 @@ def a_span_ends_where_the_arrays_get_too_large(device):
             assert in_python.call_count == count, length
 
 
-def a_gradient_of_the_wrong_shape_is_left_to_torch(device):
+@counts_calls_in_python
+def test_a_gradient_of_the_wrong_shape_is_left_to_torch(device):
     x, w, room = whole_numbers(device, 5, 4, 100), whole_numbers(device, 4, 1, 3), whole_numbers(device, 4096)
 
     def backward(batch, length):
@@ -120,7 +128,8 @@ def a_gradient_of_the_wrong_shape_is_left_to_torch(device):
             assert in_python.call_count == 1 + count
 
 
-def lengths_that_never_repeat_are_specialised_together(device):
+@counts_calls_in_python
+def test_lengths_that_never_repeat_are_specialised_together(device):
     w, lengths = whole_numbers(device, 4, 1, 3), cycle(range(4096, 8192))
 
     def call():
@@ -132,18 +141,3 @@ def lengths_that_never_repeat_are_specialised_together(device):
         in_python.reset_mock()
         call(), call()
         assert not in_python.called
-
-
-CHECKS = (
-    a_sequence_at_a_new_length_is_not_searched_again,
-    every_short_length_is_right,
-    long_sequences_are_right_whatever_their_boxes,
-)
-# These count the calls that reach Python, which without the C replay all do.
-C_CHECKS = (
-    new_lengths_and_batches_stay_in_c,
-    what_a_span_does_not_cover_goes_to_python,
-    a_span_ends_where_the_arrays_get_too_large,
-    a_gradient_of_the_wrong_shape_is_left_to_torch,
-    lengths_that_never_repeat_are_specialised_together,
-)
