@@ -7,7 +7,7 @@ every size is built at once in the background, and a specialised one only for a 
 import itertools
 import time
 import weakref
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from ctypes import c_int64
 from dataclasses import replace
@@ -20,10 +20,9 @@ from pycudnn._engine.candidate import Choice, Tier
 from pycudnn._engine.jobs import Job
 from pycudnn._engine.operation import Operation, Tunable
 from pycudnn._engine.search import Testbed, choose, is_chosen
-from pycudnn._gpu.device import Limits
 from pycudnn._gpu.launch.in_place import reading_in_place
 from pycudnn._gpu.readiness import NotReady, without_compiling
-from pycudnn.errors import Error, NotSupportedError
+from pycudnn.errors import NotSupportedError
 from pycudnn.options import Options, store_folder
 
 # An upgrade is reviewed by the first of its calls in each period. After so many reviews, its shape keeps coming.
@@ -155,18 +154,6 @@ def choose_for_capture(operation: Operation, options: Options, testbed: Testbed)
         options = replace(options, search="heuristic")
     with gpu.current():
         return choose(operation, options, gpu, Testbed.aside(gpu))
-
-
-def build_ahead(operations: Iterable[Operation], options: Options, limits: Limits) -> None:
-    """Starts to build, in the background, the best kernels of operations that are going to be called on such a GPU."""
-    for operation in dict.fromkeys(operations):
-        job = Job(operation, options, limits)
-        try:
-            without_compiling(job)
-        except NotReady:
-            BUILDER.submit(job, job)
-        except Error:
-            pass  # The call will report it.
 
 
 def pending_upgrades() -> list[Upgrade]:

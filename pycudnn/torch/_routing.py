@@ -41,10 +41,7 @@ def are_dispatched(*tensors: Tensor | None) -> bool:
     """Returns whether a compiler, a tracer, a dispatch mode or a wrapper of a tensor must see an operator on these."""
     if not private.IS_COMPLETE or is_compiling() or is_observed():
         return True
-    for tensor in tensors:
-        if tensor is not None and is_wrapper(tensor):
-            return True
-    return False
+    return any(tensor is not None and is_wrapper(tensor) for tensor in tensors)
 
 
 def is_wrapper(tensor: Any) -> bool:

@@ -154,14 +154,6 @@ def test_a_filter_without_a_specialised_kernel_settles_quietly(world, caplog, ta
     assert (call.upgrade, caplog.records) == (None, [])
 
 
-def test_kernels_that_were_built_ahead_are_ready_at_the_first_call(world):
-    operations = NORM, Convolution(DEPTHWISE), NORM
-    tiering.build_ahead(operations, Options(), described_h100().limits)
-    assert (len(BUILDER.unfinished()), world.compiled) == (2, [])
-    world.build()
-    assert [Caller(each, may_defer=True).upgrade for each in operations] == [None] * 3
-
-
 @pytest.mark.parametrize("problem", [DEPTHWISE, GROUPED, DENSE], ids=["depthwise", "grouped", "dense"])
 def test_ctrl_c_at_any_moment_of_a_new_size_arrives_as_it_is(world, monkeypatch, problem):
     swallowed, rng = [], random.Random(0)

@@ -153,6 +153,20 @@ def test_a_padded_average_pool_gets_the_right_gradient(device, always_channels_l
     check(model.to(device, torch.float64), image(device, 2, 3, 8, 7))
 
 
+def test_it_saves_less_for_the_backward_pass_than_eager(device):
+    def saved_bytes(run):
+        saved = {}
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda each: saved.setdefault(each.data_ptr(), each), lambda each: each
+        ):
+            run(x)
+        return sum(each.nbytes for each in saved.values())
+
+    model, x = resnet(device), image(device, 3, 3, 14, 14)
+    pooled_bytes = 3 * 8 * 12 * 12 * 8
+    assert saved_bytes(torch.compile(model, backend="pycudnn")) <= saved_bytes(model) - pooled_bytes
+
+
 def test_a_causal_video_decoder(device, always_channels_last):
     with torch.no_grad():
         check(nets.decoder((32, 32), is_video=True).to(device, torch.float64), image(device, 1, 16, 2, 3, 4))

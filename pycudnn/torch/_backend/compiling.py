@@ -98,6 +98,7 @@ def _optimized(module: Any) -> Any:
         gradients.drop_cancelled_biases(graph)
         moved, kept = layout.choose_layouts(graph)
         gradients.add_inside_products(graph)
+        gradients.forget_pooled_inputs(graph)
         epilogues = convolutions.fuse_epilogues(graph)
     _log.info("the backend makes %d convolutions channels-last, and leaves %d contiguous", moved, kept)
     _log.info("the backend fuses a residual or an activation into %d convolutions", epilogues)

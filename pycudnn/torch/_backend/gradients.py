@@ -1,11 +1,11 @@
-"""Passes that spare the backward graph a sweep over a tensor."""
+"""Passes that spare the backward graph a sweep over a tensor, or the memory of one."""
 
 import operator
 from typing import Any
 
 from pycudnn.torch._backend.nodes import add_before, aten, calling, evaluate, is_plain_sum, replace, results_of
 from pycudnn.torch._graphs.calls import is_dense, value_of
-from pycudnn.torch._graphs.layouts import form_of
+from pycudnn.torch._graphs.layouts import form_of, packed_layout
 from pycudnn.torch._norm.operators import NORM_BACKWARD, BackwardInputs
 
 _BIAS = 2
@@ -38,6 +38,15 @@ def add_inside_products(graph: Any) -> None:
                 graph.erase_node(product)
             else:
                 graph.erase_node(fused)
+
+
+def forget_pooled_inputs(graph: Any) -> None:
+    """The gradient of a pooling reads only the form of its input, which therefore need not be saved."""
+    names = "max_pool2d_with_indices", "max_pool3d_with_indices", "avg_pool2d", "avg_pool3d"
+    for node in calling(graph, *(getattr(aten, f"{name}_backward").default for name in names)):
+        dy, x = node.args[0], value_of(node.args[1])
+        if all(type(each) is int for each in (*x.shape, *x.stride())) and packed_layout(x) is not None:
+            node.update_arg(1, add_before(node, aten.new_empty_strided.default, dy, list(x.shape), list(x.stride())))
 
 
 def drop_cancelled_biases(graph: Any) -> None:
