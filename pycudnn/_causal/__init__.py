@@ -1,1 +1,1 @@
-"""This is the short causal depthwise convolution of language models. See docs/guide/causal.md."""
+"""This is the short causal depthwise convolution of language models. See docs/reference/causal.md."""

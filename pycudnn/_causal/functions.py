@@ -1,4 +1,4 @@
-"""Offers the causal convolution as functions of any arrays. See docs/guide/causal.md."""
+"""Offers the causal convolution as functions of any arrays. See docs/reference/causal.md."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The backend of `torch.compile(model, backend="pycudnn")`. See docs/guide/compile.md.
+"""The backend of `torch.compile(model, backend="pycudnn")`. See docs/internals/frameworks.md.
 
 A graph goes through three stages. On Dynamo's graph, the passes of `_graphs` fuse what autograd must see as one
 operator. AOTAutograd then gives one pure graph of both passes, in which layouts are chosen and more is fused. Each

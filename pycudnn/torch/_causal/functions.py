@@ -1,4 +1,4 @@
-"""These are the functions of the causal-conv1d package, without its limits. docs/guide/causal.md has the rules."""
+"""These are the functions of the causal-conv1d package, without its limits. docs/reference/causal.md has the rules."""
 
 from collections.abc import Callable
 from typing import Any
