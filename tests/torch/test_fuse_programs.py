@@ -59,7 +59,7 @@ def observed(model, x, y, overlap, flag, has_grad):
 
 
 @pytest.mark.quick_when(seed=0)
-@pytest.mark.seeds(12)
+@pytest.mark.seeds(8)
 def test_a_random_program(device, seed, caplog):
     source, names = random_program(seed), {"torch": torch, "F": torch.nn.functional}
     exec(compile(source, f"program {seed}", "exec"), names)

@@ -236,6 +236,22 @@ def any_size(runs: Runs) -> str:
     return by_format([(title, run["rows"], measure) for title, measure in measures.items()], [run])
 
 
+def fused_models(runs: Runs) -> str:
+    run = runs["fused_models"]
+    fused, compiled = ([row for row in run["rows"] if row["form"] == form] for form in ("fused", "compiled"))
+    cells = (
+        [
+            ours["model"],
+            str(ours["batch"]),
+            f"{ours['eager_ms']:.1f} ms",
+            times(ours["speed_up"]),
+            times(theirs["speed_up"]),
+        ]
+        for ours, theirs in zip(fused, compiled, strict=True)
+    )
+    return table(["Model", "Batch", "Eager PyTorch", "`fuse`", "`torch.compile`"], cells, [run])
+
+
 def fused_depthwise(runs: Runs) -> str:
     ratios = [row["us"] / row["bare_us"] for row in runs["fused_depthwise"]["rows"]]
     cells = [times(pick(ratios)) for pick in (geometric_mean, min, max)]
@@ -274,7 +290,7 @@ TABLES = {
     for each in (
         *(layers_in_short, depthwise, dense, models_in_short, models, penalty, host),
         *(narrow, regnet, new_steps, first_steps, new_calls, settling, memory, any_size),
-        *(depthwise_kinds, slices, fused_depthwise),
+        *(depthwise_kinds, slices, fused_models, fused_depthwise),
         *(causal_passes, causal_decode, causal_models),
     )
 }
