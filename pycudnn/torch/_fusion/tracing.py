@@ -116,7 +116,7 @@ def _leads_to_filters(value: Any) -> bool:
     if isinstance(value, torch.nn.Module):
         if (known := _have_filters.get(value)) is None:
             known = _have_filters[value] = any(each.dim() >= 3 for _, each in named_tensors(value))
-        return known
+        return bool(known)
     held = getattr(value, "__dict__", {}).values()
     return callable(value) or any(isinstance(each, torch.nn.Module) and _leads_to_filters(each) for each in held)
 
