@@ -1,5 +1,6 @@
 import os
 from contextlib import closing
+from itertools import filterfalse
 
 import pytest
 from hypothesis import settings
@@ -38,15 +39,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(max(_seed_count(metafunc.definition, on_gpu) for on_gpu in (False, True))))
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def _has_a_spare_seed(item):
+    on_gpu = item.get_closest_marker("gpu")
+    return item.get_closest_marker("seeds") and item.callspec.params["seed"] >= _seed_count(item, on_gpu)
+
+
+def pytest_collection_modifyitems(config, items):
     """The host and the GPU each keep their own number of seeds."""
-    items[:] = [
-        item
-        for item in items
-        if not item.get_closest_marker("seeds")
-        or item.callspec.params["seed"] < _seed_count(item, item.get_closest_marker("gpu"))
-    ]
+    config.hook.pytest_deselected(items=list(filter(_has_a_spare_seed, items)))
+    items[:] = filterfalse(_has_a_spare_seed, items)
 
 
 def pytest_itemcollected(item):

@@ -5,6 +5,7 @@ import gc
 import importlib.util
 import os
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -23,25 +24,25 @@ def pytest_runtest_makereport(item):
     return report
 
 
-@pytest.fixture(scope="session")
-def _gpu():
+@cache
+def _why_there_is_no_gpu():
     try:
-        return find_gpu(0)
+        find_gpu(0)
     except pycudnn.UnavailableError as error:
-        reason = f"needs a GPU: {error}"
-    return pytest.skip(reason)
+        return f"needs a GPU: {error}"
+    return None
 
 
-@pytest.fixture(autouse=True)
-def _skip_without_a_gpu(request):
-    if request.node.get_closest_marker("gpu"):
-        request.getfixturevalue("_gpu")
+def pytest_runtest_setup(item):
+    """`--setup-plan` runs nothing, so it can check the fixtures of these tests on any machine."""
+    if item.get_closest_marker("gpu") and not item.config.getoption("--setup-plan") and _why_there_is_no_gpu():
+        pytest.skip(_why_there_is_no_gpu())
 
 
 @pytest.fixture
 def gpu(request):
     assert request.node.get_closest_marker("gpu"), "a test that uses the GPU must be marked `gpu`"
-    return request.getfixturevalue("_gpu")
+    return find_gpu(0)
 
 
 @pytest.fixture

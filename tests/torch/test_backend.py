@@ -271,7 +271,7 @@ def test_distributed_data_parallel_splits_the_graph(device, always_channels_last
 
 @pytest.mark.gpu
 @pytest.mark.quick
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and a CUDA build of torch")
+@pytest.mark.usefixtures("torch")
 def test_a_step_can_be_captured_after_one_call(always_channels_last):
     eager, x = resnet("cuda"), image("cuda", 3, 3, 14, 14)
     compiled = torch.compile(ours := copy.deepcopy(eager), backend="pycudnn")

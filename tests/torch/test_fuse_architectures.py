@@ -15,8 +15,8 @@ from tools.bench import fusion_sweep
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """On the CPU, torch computes the layers here. The reference would take minutes."""
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU and a CUDA build of torch")
+    if request.param == "cuda":
+        request.getfixturevalue("torch")
     return request.param
 
 

@@ -203,7 +203,7 @@ def test_disable_is_safe_while_another_thread_convolves(device):
 
 @pytest.mark.gpu
 @pytest.mark.quick
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and a CUDA build of torch")
+@pytest.mark.usefixtures("torch")
 def test_a_result_that_does_not_fit_gives_torchs_error_and_nothing_else():
     program = """
         x, w = torch.ones(8, 8, 256, 256, device=device), torch.ones(512, 8, 1, 1, device=device)

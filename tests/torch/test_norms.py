@@ -217,10 +217,7 @@ def errors_from_float64(model, x, dy):
     ]
 
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and a CUDA build of torch")
-
-
-@needs_cuda
+@pytest.mark.usefixtures("torch")
 @pytest.mark.gpu
 @pytest.mark.quick
 @pytest.mark.parametrize(
@@ -266,7 +263,7 @@ def trained_loss(wrap=lambda model: model):
     return torch.stack(losses[-100:]).mean().item()
 
 
-@needs_cuda
+@pytest.mark.usefixtures("torch")
 @pytest.mark.gpu
 @pytest.mark.quick
 def test_a_small_cnn_reaches_torchs_loss_also_under_distributed_data_parallel(calls, tmp_path):
@@ -283,7 +280,7 @@ def test_a_small_cnn_reaches_torchs_loss_also_under_distributed_data_parallel(ca
     assert losses == pytest.approx([expected] * 2, rel=0.03)
 
 
-@needs_cuda
+@pytest.mark.usefixtures("torch")
 @pytest.mark.gpu
 @pytest.mark.quick
 def test_a_captured_step_updates_the_running_statistics_at_each_replay(calls):
