@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from pycudnn.errors import Error
+
 # A writer that is killed leaves a folder with such a name.
 DRAFT_FOLDERS = ".pycudnn-????????.draft"
 
@@ -20,3 +22,11 @@ def drafted(folder: Path, content: bytes, *, sync: bool = True) -> Iterator[Path
             with draft.open("rb") as file:
                 os.fsync(file)
         yield draft
+
+
+def write_file(target: Path, text: str) -> None:
+    try:
+        with drafted(target.parent, text.encode()) as draft:
+            draft.replace(target)
+    except OSError as error:
+        raise Error(f"{str(target)!r} was not written: {error.strerror}") from None

@@ -7,12 +7,12 @@ from typing import Any
 from pycudnn._core import checks
 from pycudnn._workloads import frontend, json_values, torch_trace
 from pycudnn._workloads.fields import problem_from_fields
+from pycudnn._workloads.reports import FORMAT
 from pycudnn._workloads.source import TOO_DEEP
 from pycudnn._workloads.workload import REPORT, Tally, at, printable
 from pycudnn.errors import ArgumentError
 
 TRACE, PROBLEMS = "PyTorch trace", "list of problems"
-_REPORT_FORMAT = 1
 _SEARCHES = ("searches", "pending")
 
 # Other output may start with a bracket too: "[rank0]: ..." or a line of metrics.
@@ -50,8 +50,8 @@ def _add_problem(entry: Any, tally: Tally) -> None:
 def _add_report(report: Any, tally: Tally) -> None:
     if not isinstance(report, dict) or not all(isinstance(report.get(key, []), list) for key in _SEARCHES):
         raise ArgumentError("a report must be an object with a list of searches")
-    if (version := report.get("format", _REPORT_FORMAT)) != _REPORT_FORMAT:
-        raise ArgumentError(f"the report has format {version!r}, and this release reads {_REPORT_FORMAT}")
+    if (version := report.get("format", FORMAT)) != FORMAT:
+        raise ArgumentError(f"the report has format {version!r}, and this release reads {FORMAT}")
     for key in [key for key in report if key in _SEARCHES]:
         for index, search in enumerate(report[key]):
             with at(f"{key}[{index}]"):

@@ -113,7 +113,7 @@ def _problems(is_backward: bool, columns: str) -> tuple[Problem, ...]:
         "bias": scalars[2] not in ("", "[]", "[0]") if is_backward else bool(shapes[2]),
     }
     # PyTorch copies both operands to channels-last if either is, except in float64.
-    is_last = any(map(_suggests_channels_last, (x_shape, w_shape), strides)) and values["dtype"] != "float64"
+    is_last = any(map(suggests_channels_last, (x_shape, w_shape), strides)) and values["dtype"] != "float64"
     directions = _gradients(str(scalars[9])) if is_backward else ["forward"]
     return tuple(problem_from_fields(values | layouts(is_last, is_last) | {"direction": each}) for each in directions)
 
@@ -126,7 +126,7 @@ def _gradients(mask: str) -> list[str]:
     ]
 
 
-def _suggests_channels_last(shape: Shape, recorded: Any) -> bool:
+def suggests_channels_last(shape: Shape, recorded: Any) -> bool:
     strides = checks.integers("Input Strides", recorded)
     if len(strides) != len(shape):
         raise ArgumentError(f"strides {strides} do not go with the shape {shape}")

@@ -9,8 +9,8 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import pycudnn
+from pycudnn._display.text import say
 from pycudnn.cli import _check_strides, _diff, _doctor, _problems, _search, _store
-from pycudnn.cli._terminal import say
 from pycudnn.errors import ArgumentError, ArgumentTypeError, Error
 
 __all__ = ["main"]

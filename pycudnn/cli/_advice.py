@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pycudnn._conv.families.cudnn import errata_file, graph
-from pycudnn.cli import _errata, _formatting
+from pycudnn._display import units
+from pycudnn.cli import _errata
 from pycudnn.cli._findings import Finding
 from pycudnn.cli._report import Report
 from pycudnn.options import DEFAULT_OPTIONS
@@ -73,7 +74,7 @@ def _without_pycudnn(report: Report) -> Iterator[Step]:
     elif not report.blocks:
         yield Step("The errata file gains no rule: no engine is wrong, and blocking slow ones would not surely help.")
     else:
-        engines = _formatting.counted(len(report.blocks), "engine")
+        engines = units.counted(len(report.blocks), "engine")
         yield Step(
             f"Or leave the job as it is, and keep PyTorch from {engines} in layers of every shape:",
             [f"export {errata_file.VARIABLE}={shlex.quote(str(report.job.errata))}"],

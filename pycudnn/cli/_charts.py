@@ -6,7 +6,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from pycudnn import SearchResult
-from pycudnn.cli import _formatting
+from pycudnn._display import units
+from pycudnn._display.page import Bar, bars
 from pycudnn.cli._findings import Finding, is_usable
 
 # The plot's edges within a 640 by 260 picture.
@@ -15,13 +16,6 @@ LEFT, RIGHT, TOP, BOTTOM = 66, 612, 14, 218
 _ZERO, _LOG_START = 90, 140
 # What matters most is drawn last, on top.
 _RADII = {"other": 3.5, "excluded": 3.5, "baseline": 7.5, "best": 5.0}
-
-
-class Bar(NamedTuple):
-    kind: str
-    # Of the chart's width. None if it was not timed.
-    percent: float | None
-    label: str
 
 
 class Dot(NamedTuple):
@@ -45,17 +39,12 @@ class Plot(NamedTuple):
 
 def time_per_pass(findings: Sequence[Finding]) -> list[tuple[Finding, list[Bar]]]:
     """Returns two bars for each pass, which show all of its calls with the baseline and with the best."""
-    longest = max(each.item.count * max(each.baseline_us or 0, each.best_us or 0) for each in findings) or 1.0
-
-    def bar(kind: str, time_us: float | None, count: int) -> Bar:
-        if time_us is None:
-            return Bar(kind, None, "not timed")
-        return Bar(kind, 85 * count * time_us / longest, _formatting.duration(count * time_us))
-
-    return [
-        (each, [bar("baseline", each.baseline_us, each.item.count), bar("best", each.best_us, each.item.count)])
-        for each in findings
+    times = ({"baseline": each.baseline_us, "best": each.best_us} for each in findings)
+    totals = [
+        {kind: us and each.item.count * us for kind, us in row.items()}
+        for each, row in zip(findings, times, strict=True)
     ]
+    return list(zip(findings, bars(totals), strict=True))
 
 
 def time_against_workspace(finding: Finding, limit: int) -> Plot | None:
@@ -74,13 +63,13 @@ def time_against_workspace(finding: Finding, limit: int) -> Plot | None:
         return _placed(time_us, time_ticks, BOTTOM, TOP)
 
     def dot(kind: str, result: SearchResult, time_us: float) -> Dot:
-        label = f"{result.name}: {_formatting.duration(time_us)}, {_formatting.size(result.workspace_bytes)}"
+        label = f"{result.name}: {units.duration(time_us)}, {units.size(result.workspace_bytes)}"
         return Dot(kind, x_of(result.workspace_bytes), y_of(time_us), _RADII[kind], label)
 
     usable = sorted((x_of(each.workspace_bytes), y_of(time_us)) for each, time_us in points if is_usable(each))
     return Plot(
         time_ticks=[(y_of(tick), f"{tick / 1e3:g} ms" if tick >= 1e3 else f"{tick:g} us") for tick in time_ticks],
-        size_ticks=[(x_of(nbytes), _formatting.size(nbytes).replace(".0", "")) for nbytes in (0, *size_ticks)],
+        size_ticks=[(x_of(nbytes), units.size(nbytes).replace(".0", "")) for nbytes in (0, *size_ticks)],
         limit=x_of(limit) if size_ticks[0] <= limit <= size_ticks[-1] else None,
         front=list(accumulate(usable, lambda before, point: (point[0], max(before[1], point[1])))),
         dots=[dot(kind, *point) for kind in _RADII for point in points if kind in _kinds(point[0], finding)],

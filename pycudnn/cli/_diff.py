@@ -9,10 +9,12 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from pycudnn import Problem, SearchResult
+from pycudnn._display import units
+from pycudnn._display.text import Table, print_table, say
 from pycudnn._workloads import describe
 from pycudnn.cli import _formatting, _report
+from pycudnn.cli._json import JsonFlag, print_json
 from pycudnn.cli._saved import SavedReport, SavedSearch, load_pair
-from pycudnn.cli._terminal import JsonFlag, Table, print_json, print_table, say
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import arguments_of
 
@@ -155,7 +157,7 @@ def _print(summary: dict[str, Any], changes: list[Change], old: SavedReport, new
         table = Table(("before", "after", "ratio", "change", "of", "pass", "candidate"), list(map(_row, changes)), 3)
         print_table(table.without_empty_columns(), ("red" if each.is_regression else None for each in changes))
     say()
-    compared = _formatting.counted(summary["compared"], "pass", "passes")
+    compared = units.counted(summary["compared"], "pass", "passes")
     if not old.is_log:
         regressed = len({change.problem for change in changes if change.is_regression}) or "none"
         say(f"{compared} in both; {regressed} regressed, at a threshold of {summary['threshold_percent']:g}%.", "bold")
@@ -170,9 +172,9 @@ def _row(change: Change) -> tuple[str, ...]:
     before_us, after_us = change.times
     names = " -> ".join(dict.fromkeys(result.name for result in (change.before, change.after) if result))
     return (
-        _formatting.duration(before_us),
-        _formatting.duration(after_us),
-        _formatting.ratio(after_us, before_us),
+        units.duration(before_us),
+        units.duration(after_us),
+        units.ratio(after_us, before_us),
         change.kind.replace("_", " "),
         change.role or "",
         describe(change.problem),

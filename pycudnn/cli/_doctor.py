@@ -8,9 +8,10 @@ from typing import NamedTuple
 from typer import Exit
 
 import pycudnn
+from pycudnn._display.text import say
 from pycudnn._gpu import native
+from pycudnn.cli._json import JsonFlag, print_json
 from pycudnn.cli._probes import Facts, gather
-from pycudnn.cli._terminal import JsonFlag, print_json, say
 
 EXAMPLE = "pycudnn doctor --json"
 _FORMAT = 1

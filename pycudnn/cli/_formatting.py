@@ -5,37 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pycudnn import SearchResult
+from pycudnn._display.text import Table
+from pycudnn._display.units import counted, duration, ratio, size
 from pycudnn._workloads import Item, describe
 from pycudnn.cli import _errata
 from pycudnn.cli._findings import Cost, Finding, is_usable
 from pycudnn.cli._report import Report
-from pycudnn.cli._terminal import Table
 
 _MOST_PASSES_NAMED = 10
-
-
-def duration(us: float | None) -> str:
-    if us is None:
-        return ""
-    for unit, scale in (("s", 1e6), ("ms", 1e3)):
-        if abs(us) >= 10 * scale:
-            return f"{us / scale:.1f} {unit}"
-    return f"{us:.1f} us"
-
-
-def size(nbytes: int) -> str:
-    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if nbytes >> shift:
-            return f"{nbytes / (1 << shift):.1f} {unit}"
-    return f"{nbytes} B"
-
-
-def ratio(time_us: float | None, other_us: float | None) -> str:
-    return f"{time_us / other_us:.2f}x" if time_us and other_us else ""
-
-
-def counted(number: int, one: str, many: str = "") -> str:
-    return f"{number:,} {one if number == 1 else many or one + 's'}"
 
 
 def setting(device: str, versions: Mapping[str, str | None]) -> str:

@@ -1,12 +1,11 @@
-"""This module checks the command's output paths before a long run, and writes the files atomically."""
+"""This module checks the command's output paths before a long run."""
 
 import os
 import tempfile
 from pathlib import Path
 
 from pycudnn import Options
-from pycudnn._core.files import drafted
-from pycudnn.errors import ArgumentError, Error
+from pycudnn.errors import ArgumentError
 from pycudnn.options import store_folder
 
 
@@ -43,11 +42,3 @@ def checked_store(given: Path | None) -> Path | None:
         name = f"--store {str(given)!r}" if given else f"PYCUDNN_STORE={str(folder)!r}"
         raise ArgumentError(f"{name} cannot be made or entered: {error.strerror}") from None
     return folder
-
-
-def write_file(target: Path, text: str) -> None:
-    try:
-        with drafted(target.parent, text.encode()) as draft:
-            draft.replace(target)
-    except OSError as error:
-        raise Error(f"{str(target)!r} was not written: {error.strerror}") from None

@@ -6,9 +6,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from pycudnn import _workloads
+from pycudnn._display.text import Table, print_table, say
+from pycudnn._display.units import counted
 from pycudnn._workloads import Item, Workload
-from pycudnn.cli._formatting import counted
-from pycudnn.cli._terminal import JsonFlag, Table, print_table, say
+from pycudnn.cli._json import JsonFlag
 from pycudnn.problem import arguments_of
 
 EXAMPLE = "pycudnn problems cudnn.log.gz --json > problems.json"

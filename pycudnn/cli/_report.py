@@ -1,31 +1,20 @@
 """This module searches many problems, and turns the report into the JSON that docs/reference/command.md describes."""
 
 import math
-import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Column
-
-import pycudnn
 from pycudnn import Options, SearchResult
-from pycudnn._gpu import nvrtc
+from pycudnn._display.progress import progress
 from pycudnn._workloads import Item, describe
+from pycudnn._workloads.reports import FORMAT, item_data, versions
 from pycudnn.cli import _errata
 from pycudnn.cli._card import Card
 from pycudnn.cli._findings import Cost, Finding, analyse
-from pycudnn.cli._terminal import say
 from pycudnn.cli._variants import variants
-from pycudnn.errors import UnavailableError
-from pycudnn.problem import arguments_of
 
-FORMAT = 1
 INTERRUPTED = "interrupted"
 # Where progress goes to a log and not to a terminal.
 _SECONDS_BETWEEN_LINES = 20.0
@@ -73,11 +62,10 @@ class Report:
 def run(job: Job, card: Card) -> Report:
     """Searches each problem and sorts them by the time to be saved. If it is stopped, it returns what is finished."""
     items, options, source = job.items, job.options, job.source
-    versions = {"cudnn": _version(pycudnn.cudnn.version), "nvrtc": _version(nvrtc.version)}
-    report = Report(job, card, {"pycudnn": pycudnn.__version__, **versions})
+    report = Report(job, card, versions())
     searched = set()
     try:
-        with _progress(len(items), may_log=source is not None) as announce:
+        with progress(len(items), _SECONDS_BETWEEN_LINES if source else math.inf) as announce:
             for done, item in enumerate(items):
                 announce(done, describe(item.problem))
                 searched.add(item.problem)
@@ -98,34 +86,6 @@ def run(job: Job, card: Card) -> Report:
     return report
 
 
-@contextmanager
-def _progress(total: int, may_log: bool) -> Iterator[Callable[[int, str], None]]:
-    if sys.stderr.isatty():
-        # In a narrow terminal it is the description that gets cut.
-        description = TextColumn("{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True))
-        columns = (MofNCompleteColumn(), BarColumn(12), TimeElapsedColumn(), description)
-        with Progress(*columns, console=Console(stderr=True), transient=True, expand=True) as bar:
-            task = bar.add_task("", total=total)
-            yield lambda done, text: bar.update(task, completed=done, description=text, refresh=True)
-        return
-    last = time.monotonic()
-
-    def log(done: int, text: str) -> None:
-        nonlocal last
-        if may_log and time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
-            say(f"pycudnn: {done}/{total} done; now {text}", stderr=True)
-            last = time.monotonic()
-
-    yield log
-
-
-def _version(read: Callable[[], tuple[int, ...]]) -> str | None:
-    try:
-        return ".".join(map(str, read()))
-    except UnavailableError:
-        return None
-
-
 def as_data(report: Report) -> dict[str, Any]:
     names = ("allow_tf32", "workspace_limit", "verify", "deterministic", "algorithm")
     return {
@@ -139,7 +99,7 @@ def as_data(report: Report) -> dict[str, Any]:
         "stopped": report.stopped,
         "searches": [_finding_data(finding) for finding in report.findings],
         "errata": [block.rule._asdict() for block in report.blocks] if report.job.errata else None,
-        "pending": [_item_data(item) for item in report.pending],
+        "pending": [item_data(item) for item in report.pending],
     }
 
 
@@ -147,12 +107,8 @@ def _source_data(source: Source) -> dict[str, Any]:
     return {"notes" if name == "warnings" else name: value for name, value in asdict(source).items()}
 
 
-def _item_data(item: Item) -> dict[str, Any]:
-    return {"problem": arguments_of(item.problem), "count": item.count, "label": item.label}
-
-
 def _finding_data(finding: Finding) -> dict[str, Any]:
-    return _item_data(finding.item) | {
+    return item_data(finding.item) | {
         "failure": finding.failure,
         "best": result_data(finding.best),
         "chosen": finding.chosen,

@@ -9,8 +9,8 @@ from typing import Any
 from pycudnn import Problem, SearchResult, _workloads
 from pycudnn._engine.search.entry import parse_result
 from pycudnn._workloads import Workload, describe, printable, problem_from_fields
+from pycudnn._workloads.reports import FORMAT
 from pycudnn.cli._findings import is_usable, last_run
-from pycudnn.cli._report import FORMAT
 from pycudnn.errors import ArgumentError
 
 _MOST_BYTES = 1 << 30

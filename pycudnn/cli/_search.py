@@ -16,11 +16,12 @@ from pycudnn import _workloads
 from pycudnn._conv.families.cudnn import errata_file
 from pycudnn._core import checks
 from pycudnn._core.activations import ACTIVATIONS, NEGATIVE_SLOPE
+from pycudnn._core.files import write_file
 from pycudnn._workloads import Item, describe, parse
 from pycudnn.cli import _errata, _output, _report
 from pycudnn.cli._card import find_card
+from pycudnn.cli._json import JsonFlag, json_text, print_json
 from pycudnn.cli._page import page
-from pycudnn.cli._terminal import JsonFlag, json_text, print_json
 from pycudnn.cli._text import print_report
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import DIRECTIONS, PASSES
@@ -142,11 +143,11 @@ def search(
     # The files come first: a closed pipe must not cost them, nor a full disk the text.
     try:
         if save:
-            _output.write_file(save, json_text(_report.as_data(report)))
+            write_file(save, json_text(_report.as_data(report)))
         if html:
-            _output.write_file(html, page(report))
+            write_file(html, page(report))
         if errata:
-            _output.write_file(errata, _errata.file_text(report.blocks))
+            write_file(errata, _errata.file_text(report.blocks))
     finally:
         if as_json:
             print_json(_report.as_data(report))

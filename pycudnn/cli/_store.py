@@ -10,13 +10,15 @@ from typer import Argument, Exit, Option
 
 from pycudnn._conv.operation import described_problem, w_layout_matters
 from pycudnn._cuda import driver
+from pycudnn._display import units
+from pycudnn._display.text import Table, print_table, say
 from pycudnn._engine.search.entry import Entry
 from pycudnn._engine.search.store_key import gpu_model, versions
 from pycudnn._gpu.gpu import gpu
 from pycudnn._workloads import describe
 from pycudnn.cli import _formatting, _store_files
+from pycudnn.cli._json import JsonFlag, print_json
 from pycudnn.cli._report import result_data
-from pycudnn.cli._terminal import JsonFlag, Table, print_json, print_table, say
 from pycudnn.errors import ArgumentError, UnavailableError
 
 LIST_EXAMPLE = "pycudnn store list tuning"
@@ -43,8 +45,8 @@ def list_entries(folder: _Folder = None, as_json: JsonFlag = False) -> None:
         rows = sorted((_row(entry) for entry in entries if _setting(entry) == setting), key=lambda row: row[2:])
         print_table(Table(("time", "limit", "pass", "options", "winner"), rows, 2).without_empty_columns())
         say()
-    hint = f", and {_formatting.counted(len(others), 'other file')}: see `pycudnn store check`" if others else ""
-    say(f"{_formatting.counted(len(entries), 'entry', 'entries')} in {path}{hint}")
+    hint = f", and {units.counted(len(others), 'other file')}: see `pycudnn store check`" if others else ""
+    say(f"{units.counted(len(entries), 'entry', 'entries')} in {path}{hint}")
 
 
 def check(folder: _Folder = None, as_json: JsonFlag = False) -> None:
@@ -153,7 +155,7 @@ def _row(entry: Entry) -> tuple[str, ...]:
     if isinstance(pins := entry.description.get("algorithm"), list):
         options += dict.fromkeys(f"only {pin}" for pin in pins if pin)
     time_us, winner = (entry.results[0].time_us, entry.results[0].name) if entry.results else (None, "")
-    return _formatting.duration(time_us), _formatting.size(entry.workspace_limit), title, ", ".join(options), winner
+    return units.duration(time_us), units.size(entry.workspace_limit), title, ", ".join(options), winner
 
 
 def _entry_data(entry: Entry) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """This module prints a search report in the terminal."""
 
+from pycudnn._display import units
+from pycudnn._display.text import print_table, say
 from pycudnn.cli import _advice, _formatting, _glossary
 from pycudnn.cli._findings import Finding
 from pycudnn.cli._report import Report
-from pycudnn.cli._terminal import print_table, say
 
 
 def print_report(report: Report, top: int | None) -> None:
@@ -67,7 +68,7 @@ def _print_summary(report: Report) -> None:
     if compared:
         scope = "All calls" if compared == len(report.findings) else f"The calls of {compared} of these passes"
         say(
-            f"{scope}: {_formatting.baseline_name(report)} {_formatting.duration(baseline_us)}, "
-            f"best {_formatting.duration(best_us)}, {_formatting.ratio(baseline_us, best_us)}",
+            f"{scope}: {_formatting.baseline_name(report)} {units.duration(baseline_us)}, "
+            f"best {units.duration(best_us)}, {units.ratio(baseline_us, best_us)}",
             "bold",
         )

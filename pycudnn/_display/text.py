@@ -1,17 +1,13 @@
-"""This module prints text and tables. Text may come from files, so it is never read as markup or as escapes."""
+"""Prints lines and tables."""
 
-import json
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from rich.cells import cell_len
 from rich.console import Console
-from typer import Option
 
 from pycudnn._workloads import printable
-
-JsonFlag = Annotated[bool, Option("--json", help="Print the results as JSON.")]
 
 
 class Table(NamedTuple):
@@ -28,6 +24,18 @@ class Table(NamedTuple):
             sum(index < self.numeric for index in kept),
         )
 
+    def lines(self) -> Iterator[str]:
+        """Yields the headings and then each row, in aligned columns."""
+        lines = [[shown(cell) for cell in row] for row in (self.headings, *self.rows)]
+        widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+        for cells in lines:
+            gaps = (" " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True))
+            padded = (
+                gap + cell if index < self.numeric else cell + gap
+                for index, (cell, gap) in enumerate(zip(cells, gaps, strict=True))
+            )
+            yield f"  {'  '.join(padded)}".rstrip()
+
 
 def shown(text: str) -> str:
     """Returns the whole text on one line, with unprintable characters escaped."""
@@ -40,21 +48,6 @@ def say(text: str = "", style: str | None = None, *, stderr: bool = False) -> No
 
 
 def print_table(table: Table, styles: Iterable[str | None] = ()) -> None:
-    lines = [[shown(cell) for cell in row] for row in (table.headings, *table.rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     line_styles = iter(("bold", *styles))
-    for cells in lines:
-        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True))
-        padded = (
-            gap + cell if index < table.numeric else cell + gap
-            for index, (cell, gap) in enumerate(zip(cells, gaps, strict=True))
-        )
-        say(f"  {'  '.join(padded)}".rstrip(), next(line_styles, None))
-
-
-def print_json(data: Any) -> None:
-    sys.stdout.write(json_text(data))
-
-
-def json_text(data: Any) -> str:
-    return json.dumps(data, indent=1) + "\n"
+    for line in table.lines():
+        say(line, next(line_styles, None))
