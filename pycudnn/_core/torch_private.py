@@ -320,6 +320,30 @@ def compile_alone(backend: Any, module: Any, examples: list[Any]) -> Any:
         return backend(module, examples)
 
 
+# What `explain` needs.
+DispatchMode = _find("utils._python_dispatch.TorchDispatchMode")
+HigherOrderOperator = _find("_ops.HigherOrderOperator")
+map_leaves = _find("utils._pytree.tree_map")
+next_node_number = _find("_C._autograd._get_sequence_nr")
+tensor_tables_of = attrgetter("_parameters", "_buffers")
+# It keeps the current stream busy for a number of cycles.
+spin = _find("cuda._sleep")
+
+
+def running_node_number() -> int | None:
+    """Returns the number of the node that autograd is running, or None outside a backward pass."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def composite_kernel(operator: Any) -> Callable[..., Any] | None:
+    """Returns the kernel of an operator that only calls other operators, and None for any other."""
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    if not torch._C._dispatch_has_kernel(operator.name()) or not has_kernel("CompositeImplicitAutograd"):
+        return None
+    return None if has_kernel("CPU") or has_kernel("CUDA") else partial(operator._op_dk, _key.CompositeImplicitAutograd)
+
+
 # The C++ functions that override.c needs beside torch's stable C ABI, as the linker names them.
 GLOBAL_CONTEXT = "_ZN2at13globalContextEv"
 FLAG_READERS = (

@@ -46,6 +46,8 @@ def doctor(as_json: JsonFlag = False) -> None:
             say(f"{check.status:<7}  {check.name:<12}  {check.detail}", _STYLES[check.status])
             if check.remedy:
                 say(f"{'':<21}  {check.remedy}")
+        if ok and facts["torch"]:
+            say("To see what a model would gain: print(pycudnn.torch.explain(model, *inputs))")
     raise Exit(0 if ok else 1)
 
 

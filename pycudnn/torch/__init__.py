@@ -9,6 +9,7 @@ from pycudnn.torch._causal import (
 )
 from pycudnn.torch._conv.functions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from pycudnn.torch._enable import disable, enable
+from pycudnn.torch._explain import explain
 from pycudnn.torch._fusion import fuse
 from pycudnn.torch._norm import batch_norm, group_norm, instance_norm
 from pycudnn.torch._state import stats
@@ -26,6 +27,7 @@ __all__ = [
     "conv_transpose3d",
     "disable",
     "enable",
+    "explain",
     "fuse",
     "grad",
     "group_norm",

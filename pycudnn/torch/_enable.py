@@ -64,6 +64,13 @@ def disable() -> None:
     _switch(_DISABLED)
 
 
+def disabled() -> AbstractContextManager[Any]:
+    """Works like `disable`, and restores the state before at the end of a `with` statement."""
+    restoring = ExitStack()
+    restoring.callback(_switch, _switch(_DISABLED))
+    return restoring
+
+
 def _switch(settings: Settings) -> Settings:
     """Returns the settings before."""
     with _lock:

@@ -76,7 +76,8 @@ def test_wheels_are_found_with_the_files_that_they_have_lost(tmp_path, monkeypat
 def test_a_healthy_machine_has_no_findings(monkeypatch):
     monkeypatch.setattr("pycudnn.cli._doctor.gather", lambda: HEALTHY)
     finished = command("doctor")
-    assert (finished.status, {line.split()[0] for line in finished.stdout.splitlines()[1:]}) == (0, {"ok"})
+    assert (finished.status, {line.split()[0] for line in finished.stdout.splitlines()[1:-1]}) == (0, {"ok"})
+    assert "pycudnn.torch.explain(model" in finished.stdout.splitlines()[-1]
     assert "b ran and matches float64" in finished.stdout
 
 

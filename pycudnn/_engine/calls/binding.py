@@ -63,7 +63,7 @@ def bind(operation: Operation, arguments: Arguments, results: Operands, may_defe
     if copied and complete.verdict_keys:
         verify_copies(operands, changes_of(copied), testbed)
     call = GpuCall.of(operation, arguments, results, target, complete)
-    call.upgrade = upgrade
+    call.choice, call.upgrade = choice, upgrade
     if reasons and options.copy == "warn":
         call.copy_warning = f"a copy is made: {reasons}"
     # Another algorithm would give other bits.

@@ -13,6 +13,7 @@ from pycudnn._core.operands import Operands
 from pycudnn._cuda.holding import hold_with_graph
 from pycudnn._engine.calls.arguments import Arguments
 from pycudnn._engine.calls.overlap import OverlapGuard
+from pycudnn._engine.candidate import Choice
 from pycudnn._engine.operation import Operation
 from pycudnn._engine.search import Testbed
 from pycudnn._engine.tiering import Upgrade
@@ -37,6 +38,8 @@ class ScratchShortage(OutOfMemoryError):
 class Call(ABC):
     # The workspace limit to try next if scratch memory runs out, where another algorithm may take this one's place.
     fallback_limit: int | None = None
+    # What the search chose, if it runs on a GPU.
+    choice: Choice | None = None
     # It has one while it runs a fallback.
     upgrade: Upgrade | None = None
     # Its operation may put something here that makes the calls for other sizes from this one.
