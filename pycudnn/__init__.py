@@ -39,7 +39,7 @@ from pycudnn.options import Options
 from pycudnn.plan import CacheInfo, Gradients, NativePlan, Plan, SearchResult, cache_info, clear_caches, search
 from pycudnn.problem import Problem
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArgumentError",

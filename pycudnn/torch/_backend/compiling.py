@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from pycudnn._core import torch_private as private
+from pycudnn._core.torch_private import compiler
 from pycudnn.errors import ArgumentError
 from pycudnn.torch._backend import convolutions, gradients, layout, running
 from pycudnn.torch._backend.interpolation import keep_interpolations_whole
@@ -31,7 +32,11 @@ def compile_graph(
     rest = _rest_of(options or {}, mode)
     modules = list(_with_checkpointed_parts(module))
     nodes = [node for each in modules for node in each.graph.nodes]
-    if not any(map(_is_ours, nodes)) or not all(map(_is_plain, inputs)) or any(map(private.begins_forward_mode, nodes)):
+    if (
+        not any(map(_is_ours, nodes))
+        or not all(map(_is_plain, inputs))
+        or any(map(compiler.begins_forward_mode, nodes))
+    ):
         _log.info("the backend leaves a graph alone: it has no convolution or norm of plain tensors on a GPU")
         return module.forward if rest is None else rest(module, inputs)  # type: ignore[no-any-return]
 
@@ -41,13 +46,13 @@ def compile_graph(
             keep_interpolations_whole(each.graph)
         each.recompile()
     compile_half = partial(_compile_half, rest)
-    return private.with_aot_autograd(
+    return compiler.with_aot_autograd(
         module,
         inputs,
         fw_compiler=partial(compile_half, False),
         bw_compiler=partial(compile_half, True),
         inference_compiler=lambda whole, examples: compile_half(False, _optimized(whole), examples),
-        partition_fn=lambda joint, *more, **keywords: private.partition(_optimized(joint), *more, **keywords),
+        partition_fn=lambda joint, *more, **keywords: compiler.partition(_optimized(joint), *more, **keywords),
     )
 
 
@@ -56,12 +61,12 @@ def _rest_of(options: Mapping[str, Any], mode: str | None) -> Compiled | None:
         raise ArgumentError(f"mode={mode!r} is inductor's. The pycudnn backend has no modes")
     if unknown := options.keys() - {"rest"}:
         raise ArgumentError(f"options has {', '.join(map(repr, unknown))}, but the pycudnn backend knows only 'rest'")
-    return None if options.get("rest") is None else private.backend_named(options["rest"])
+    return None if options.get("rest") is None else compiler.backend_named(options["rest"])
 
 
 def _with_checkpointed_parts(module: Any) -> Iterator[Any]:
     yield module
-    for node in filter(private.is_checkpoint, module.graph.nodes):
+    for node in filter(compiler.is_checkpoint, module.graph.nodes):
         yield from _with_checkpointed_parts(getattr(module, node.args[0].target))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pycudnn._core import torch_private as private
+from pycudnn._core.torch_private import compiler
 from pycudnn.torch import _override
 from pycudnn.torch._backend.nodes import aten, calling, replace, results_of
 from pycudnn.torch._fusion.layer import OPERATOR
@@ -25,19 +25,19 @@ def as_python(module: Any, is_backward: bool) -> Boxed:
     _update_statistics_in_place(graph)
     _count_batches_together(graph)
     _cast_together(graph, is_backward)
-    run = private.freeing_inputs(module)
+    run = compiler.freeing_inputs(module)
 
     def below_autograd(inputs: list[Any]) -> Any:
         _override.register(OPERATOR)
-        with private.below_autograd():
+        with compiler.below_autograd():
             return run(inputs)
 
-    return private.boxed(below_autograd)
+    return compiler.boxed(below_autograd)
 
 
 def by_backend(module: Any, backend: Callable[..., Any]) -> Boxed:
     module.recompile()
-    compiled = private.compile_alone(
+    compiled = compiler.compile_alone(
         backend, module, [value_of(node) for node in module.graph.find_nodes(op="placeholder")]
     )
 
@@ -46,7 +46,7 @@ def by_backend(module: Any, backend: Callable[..., Any]) -> Boxed:
         with torch.no_grad():
             return compiled(*inputs)
 
-    return private.boxed(run)
+    return compiler.boxed(run)
 
 
 def _write_back(target: Node, source: Node | None, reader: Node) -> Node | None:
@@ -80,7 +80,7 @@ def _count_batches_together(graph: Any) -> None:
             graph.erase_node(node)
     if counters:
         with graph.inserting_before(graph.output_node()):
-            graph.call_function(private.add_to_each, (counters, 1))
+            graph.call_function(compiler.add_to_each, (counters, 1))
 
 
 def _cast_together(graph: Any, is_backward: bool) -> None:
@@ -113,5 +113,5 @@ def _only_casts(source: Any, result: Any) -> bool:
 
 def cast_each(tensors: Sequence[Tensor], forms: Iterable[Any], dtype: Any, device: Any) -> list[Tensor]:
     results = [torch.empty_strided(*form, dtype=dtype, device=device) for form in forms]
-    private.copy_each(results, tensors)
+    compiler.copy_each(results, tensors)
     return results

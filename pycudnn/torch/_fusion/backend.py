@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pycudnn._core import torch_private as private
+from pycudnn._core.torch_private import compiler
 from pycudnn.torch import _override
 from pycudnn.torch._fusion.constants import Program
 from pycudnn.torch._fusion.derived import derived
@@ -40,7 +40,7 @@ RUNS: ContextVar[list[Run]] = ContextVar("runs")
 def backend(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
     nodes = module.graph.nodes
     # Forward-mode AD has no rule for our operator.
-    if any(map(private.begins_forward_mode, nodes)) or not any(map(is_convolution, nodes)):
+    if any(map(compiler.begins_forward_mode, nodes)) or not any(map(is_convolution, nodes)):
         return module.forward  # type: ignore[no-any-return]
     is_ours = any(isinstance(each, torch.Tensor) and each.device.type == STATE.device_type for each in inputs)
     return _FusedGraph(module, is_ours)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pycudnn._core import torch_private as private
+from pycudnn._core.torch_private import compiler
 from pycudnn.torch._graphs.calls import Node, call_of, is_dense, overloads_of, tensors_of
 from pycudnn.torch._graphs.memory import Memory
 
@@ -30,16 +30,16 @@ class Constants:
         self._inputs = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
         self._nodes: dict[Node, None] = {}
         # Dynamo calls its backend in the grad mode that the graph begins in.
-        may_record = torch.is_grad_enabled() or any(map(private.sets_grad_mode, graph.nodes))
+        may_record = torch.is_grad_enabled() or any(map(compiler.sets_grad_mode, graph.nodes))
         open_autocasts = 0
         for node in graph.nodes:
-            open_autocasts += private.autocasts_opened_by(node)
+            open_autocasts += compiler.autocasts_opened_by(node)
             tensors = tensors_of(node)
             are_fixed = all(is_dense(each) and not (may_record and each.requires_grad) for each in tensors)
             if not (tensors and are_fixed) or memory.is_ever_written(node):
                 continue
             if node.op == "placeholder":
-                is_constant = private.is_weight(node) and not any(
+                is_constant = compiler.is_weight(node) and not any(
                     isinstance(each, torch.SymInt) for each in tensors[0].shape
                 )
             else:
@@ -74,7 +74,7 @@ class Constants:
         """Returns the position of the input that is a weight, and that a node is most directly computed from."""
         queue, seen = [node], {node}
         for each in queue:
-            if each.op == "placeholder" and private.is_weight(each):
+            if each.op == "placeholder" and compiler.is_weight(each):
                 return self._inputs[each]
             queue += [source for source in each.all_input_nodes if source not in seen]
             seen.update(each.all_input_nodes)

@@ -13,6 +13,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pycudnn._core import torch_private as private
+from pycudnn._core.torch_private import compiler
 from pycudnn.torch._fusion.backend import backend
 from pycudnn.torch._fusion.report import named_tensors
 
@@ -41,8 +42,8 @@ class Tracer:
         self._in_python: dict[types.CodeType, str | None] = {}
         # Dynamo keeps traces with a function's code, and what it learnt of the sizes under the function's name.
         code = _call.__code__.replace(co_name=f"fused_model_{next(_numbers)}")
-        self._run = private.under_dynamo(types.FunctionType(code, globals()), backend, self._convert)
-        private.resume_tracing(private.recompiled_functions())
+        self._run = compiler.under_dynamo(types.FunctionType(code, globals()), backend, self._convert)
+        compiler.resume_tracing(compiler.recompiled_functions())
 
     def __deepcopy__(self, _memo: Any) -> "Tracer":
         return self
@@ -52,7 +53,7 @@ class Tracer:
 
     def run(self, model: Any, args: Any, kwargs: Any) -> Any:
         # The user's own torch.compile turns tracing off for a function when it reaches its limit.
-        private.resume_tracing(list(self._traces))
+        compiler.resume_tracing(list(self._traces))
         before = self._in_python
         try:
             with private.dispatching_as_under_no_grad() if torch.is_inference_mode_enabled() else nullcontext():
@@ -71,7 +72,7 @@ class Tracer:
         """Dynamo calls this, under its lock, for a frame that none of its traces serves."""
         code = frame.f_code
         if code in self._in_python:
-            return private.left_to_python(trace_callees=True)
+            return compiler.left_to_python(trace_callees=True)
         if self._traces[code] >= MOST_TRACES:
             warnings.warn(
                 f"{code.co_qualname} in {code.co_filename} has been traced {MOST_TRACES} times, so calls that need yet "
@@ -79,30 +80,30 @@ class Tracer:
                 RuntimeWarning,
                 stacklevel=1,
             )
-            return private.left_to_python(trace_callees=False)
+            return compiler.left_to_python(trace_callees=False)
         try:
             return self._trace(code, private.leaves(dict(frame.f_locals)), convert)
         except Exception as error:
             self._in_python = self._in_python | {code: f"{type(error).__name__}: {error}".partition("\n\n")[0]}
-            return private.left_to_python(trace_callees=True)
+            return compiler.left_to_python(trace_callees=True)
 
     def _trace(self, code: types.CodeType, variables: list[Any], convert: Callable[[], Any]) -> Any:
         # A detector's last steps depend on what it found, and would be traced again for every image.
         if not any(map(_leads_to_filters, variables)):
-            return private.left_to_python(trace_callees=False)
+            return compiler.left_to_python(trace_callees=False)
         tensors = [each for each in variables if isinstance(each, torch.Tensor)]
         # Dynamo does not always do what a subclass's `__torch_function__` says.
         if not all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in tensors):
-            return private.left_to_python(trace_callees=True)
+            return compiler.left_to_python(trace_callees=True)
         with (
-            private.complete_guards(fixes_numbers=self._traces[code] < _TRACES_WITH_FIXED_NUMBERS),
-            private.dynamic_sizes(tensors),
+            compiler.complete_guards(fixes_numbers=self._traces[code] < _TRACES_WITH_FIXED_NUMBERS),
+            compiler.dynamic_sizes(tensors),
             # It gives zeros at padded positions, except while it is traced.
-            private.untraced(torch.nn.TransformerEncoder.forward),
-            private.without_needless_guards(_keep_sizes_simple),
+            compiler.untraced(torch.nn.TransformerEncoder.forward),
+            compiler.without_needless_guards(_keep_sizes_simple),
         ):
             result = convert()
-        if private.keep_out_of_limit(result, backend):
+        if compiler.keep_out_of_limit(result, backend):
             self._traces[code] += 1
         else:
             self._in_python = self._in_python | {code: None}
@@ -128,7 +129,7 @@ def _keep_sizes_simple(x: Any) -> None:
     """
     for formula in (size.node.expr for size in x.shape if isinstance(size, torch.SymInt)):
         if sum(map(formula.count, formula.free_symbols)) > _MOST_SYMBOLS:
-            private.break_graph("The formula of a convolution's input size has grown too long.")
+            compiler.break_graph("The formula of a convolution's input size has grown too long.")
 
 
 def unroll(sequential: Any, name: str) -> Callable[..., Any]:

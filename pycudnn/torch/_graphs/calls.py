@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from pycudnn._core import torch_private as private
+from pycudnn._core.torch_private import compiler
 
 Node = Any
 
 _SYNONYMS = {
     **{"multiply": "mul", "truediv": "div", "divide": "div", "true_divide": "div", "subtract": "sub"},
-    **{"negative": "neg", "clip": "clamp", private.DATA_GETTER: "detach"},
+    **{"negative": "neg", "clip": "clamp", compiler.DATA_GETTER: "detach"},
 }
 _AUGMENTED = frozenset(
     f"i{name}"
@@ -34,7 +35,7 @@ _AUGMENTED = frozenset(
     )
 )
 _PYTHONS_MODULES = ("_operator", "builtins", "math")
-_TORCHS_MODULES = ("torch", "torch.functional", "torch.nn.functional", *private.FUNCTION_MODULES)
+_TORCHS_MODULES = ("torch", "torch.functional", "torch.nn.functional", *compiler.FUNCTION_MODULES)
 _SIZE_QUERIES = ("size", "dim", "numel", "shape", "ndim", "sym_size", "sym_numel")
 
 

@@ -12,6 +12,7 @@ import torch
 from pycudnn._conv.resizing import Span
 from pycudnn._core import torch_private as private
 from pycudnn._core.cache import Cache
+from pycudnn._core.torch_private import symbols
 from pycudnn._cuda import driver
 from pycudnn._cuda.context import stream_query
 from pycudnn._engine.calls.call import GpuCall
@@ -73,7 +74,7 @@ class Miss(Structure):
     def is_under(self, settings: Settings, flags: Flags) -> bool:
         """Returns whether the key is for these. Another thread may have changed either since C read them."""
         number, *switches, precision = self.key.words[:6]
-        found = number, *switches, private.PRECISIONS[precision : precision + 1]
+        found = number, *switches, symbols.PRECISIONS[precision : precision + 1]
         return self.key.length > 0 and found == (settings.number, *flags[:4], (flags.float32_precision,))
 
 
@@ -153,7 +154,7 @@ def _describe_writes(
 def _cuda() -> "ctypes.Array[c_void_p]":
     """The functions are not looked up before a GPU is in use, so that `enable` works without one."""
     names = stream_query(), *_DRIVER_FUNCTIONS
-    addresses = private.c_address("aoti_torch_get_current_cuda_stream"), *map(driver.address, names)
+    addresses = symbols.c_address("aoti_torch_get_current_cuda_stream"), *map(driver.address, names)
     return (c_void_p * len(addresses))(*addresses)
 
 
@@ -166,4 +167,4 @@ def _form(tensor: Tensor | None) -> _Form:
 
 @cache
 def _dtype_number(dtype: Any) -> int:
-    return int(private.c_function(f"aoti_torch_dtype_{str(dtype).removeprefix('torch.')}")())
+    return int(symbols.c_function(f"aoti_torch_dtype_{str(dtype).removeprefix('torch.')}")())

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from pycudnn._core import torch_private as private
+from pycudnn._core.torch_private import symbols
 from pycudnn._gpu import native
 from pycudnn.errors import UnavailableError
 from pycudnn.torch._override import entries
@@ -45,7 +46,7 @@ def register(operator: Operator, fallback: Callable[..., Any], undo: ExitStack) 
     """Raises UnavailableError, with nothing registered, if C cannot serve."""
     loaded, addresses = native.require(), _torch_addresses(STATE.device_type)
     (c_void_p * len(addresses)).in_dll(loaded, "pycudnn_torch")[:] = addresses
-    delete_library = private.c_function("aoti_torch_delete_library_object")
+    delete_library = symbols.c_function("aoti_torch_delete_library_object")
 
     schema, helper = private.schema_of(operator.overload), f"_first_{operator.space}_{operator.short_name}"
     types, results = {each.name: _type_name(each.type) for each in schema.arguments}, len(schema.returns)
@@ -97,7 +98,7 @@ def _describe(operator: Operator, row: _Row, types: dict[str, str], results: int
     if operator.aten_name:
         with suppress(UnavailableError):
             name = operator.aten_name.removeprefix("aten::")
-            row.torchs_kernel = private.kernel_address(name, STATE.device_type)
+            row.torchs_kernel = symbols.kernel_address(name, STATE.device_type)
             row.convention = _CONVENTIONS.get(name, _SCALARS)
     announce(STATE.settings)
 
@@ -105,14 +106,14 @@ def _describe(operator: Operator, row: _Row, types: dict[str, str], results: int
 @cache
 def _torch_addresses(device_type: str) -> list[Any]:
     """Returns the fields of the struct that torch.h calls Torch."""
-    (context := private.c_function(private.GLOBAL_CONTEXT)).restype = c_void_p
+    (context := symbols.c_function(symbols.GLOBAL_CONTEXT)).restype = c_void_p
     # No CUDA tensor will ever come to a build without CUDA.
-    empty = private.EMPTY_STRIDED[device_type if torch.version.cuda else "cpu"]
+    empty = symbols.EMPTY_STRIDED[device_type if torch.version.cuda else "cpu"]
     names = (
-        *(*_STABLE_FUNCTIONS, private.OPERATOR_DELETE, *private.FLAG_READERS, private.FLOAT32_PRECISION),
-        *(*private.VERSIONING, private.DIM_FROM_PYTHON, empty, *private.CATCHING),
+        *(*_STABLE_FUNCTIONS, symbols.OPERATOR_DELETE, *symbols.FLAG_READERS, symbols.FLOAT32_PRECISION),
+        *(*symbols.VERSIONING, symbols.DIM_FROM_PYTHON, empty, *symbols.CATCHING),
     )
-    return [*map(private.c_address, names), context(), private.impl_address_of(_raising_tensor())]
+    return [*map(symbols.c_address, names), context(), private.impl_address_of(_raising_tensor())]
 
 
 def _kernel_for_misses(operator: Operator, fallback: Callable[..., Any], results: int) -> Any:
