@@ -3,15 +3,10 @@
 A release of torch may drop any of them. Then a placeholder raises when it is called, and so does `require`.
 """
 
-import ctypes
-import sys
-import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
-from operator import attrgetter, floordiv
-from pathlib import Path
-from types import CodeType
+from operator import attrgetter
 from typing import Any, NoReturn, TypeVar
 
 import torch
