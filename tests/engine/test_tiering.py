@@ -1,5 +1,6 @@
 """What a call runs while its kernels are not ready, on the described H100. The tests play builder and compiler."""
 
+import gc
 import random
 import signal
 import sys
@@ -154,6 +155,15 @@ def test_a_filter_without_a_specialised_kernel_settles_quietly(world, caplog, ta
     assert (call.upgrade, caplog.records) == (None, [])
 
 
+@pytest.fixture
+def no_gc_callbacks():
+    """Hypothesis and JAX add some, and Python drops an interrupt that arrives in one."""
+    callbacks, gc.callbacks[:] = gc.callbacks[:], []
+    yield
+    gc.callbacks[:] = callbacks
+
+
+@pytest.mark.usefixtures("no_gc_callbacks")
 @pytest.mark.parametrize("problem", [DEPTHWISE, GROUPED, DENSE], ids=["depthwise", "grouped", "dense"])
 def test_ctrl_c_at_any_moment_of_a_new_size_arrives_as_it_is(world, monkeypatch, problem):
     swallowed, rng = [], random.Random(0)

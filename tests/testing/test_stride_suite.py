@@ -10,7 +10,7 @@ import pytest
 import pycudnn
 from pycudnn import reference
 from pycudnn._conv import families
-from pycudnn.cudnn import _descriptors, _operations, fix_size_one_dim_stride
+from pycudnn.cudnn import _descriptors, _tensor, fix_size_one_dim_stride
 from pycudnn.testing import _backends, check_strides, stride_cases
 from pycudnn.testing._cases import LAYERS, Layer, layer_of, plain_case, storage_cases
 from tests.support import careless, thin_binding
@@ -147,7 +147,7 @@ def _fix_in_place(shape, strides, channels_last):
 
 @pytest.mark.parametrize(
     ("module", "describe"),
-    [(_descriptors, thin_binding.fixed_descriptor), (_operations, thin_binding.graph_descriptor)],
+    [(_descriptors, thin_binding.fixed_descriptor), (_tensor, thin_binding.graph_descriptor)],
     ids=["fixed", "graph"],
 )
 def test_putting_the_in_place_fix_back_into_our_descriptors_fails_the_suite(monkeypatch, module, describe):

@@ -33,7 +33,7 @@ def _options_of_a_call(device):
     x, w = randn(device, (1, 2, 4), (2, 2, 3))
     seen = [None]
 
-    def stop(operation, arguments, results):
+    def stop(operation, arguments, *_):
         seen.append(arguments.options)
         raise InterruptedError
 
