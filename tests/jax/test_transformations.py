@@ -107,7 +107,7 @@ def test_an_exported_function_needs_nothing_of_ours(served):
     x, w, *_ = DEPTHWISE.operands()
     any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, ...", like=x.shape), x.dtype)
     for form in (x, any_batch):
-        exported = jax.export.export(jax.jit(DEPTHWISE.of(conv_general_dilated)))(form, w)
+        exported = jax.export.export(jax.jit(DEPTHWISE.of(conv_general_dilated)), platforms=["cpu"])(form, w)
         calls.assert_same(exported.call(x, w), DEPTHWISE.of(lax.conv_general_dilated)(x, w))
     assert served == []
 

@@ -16,6 +16,7 @@ from tests.support.host_driver import host_driver
 
 @cache
 def serve_the_cpu():
+    jax.config.update("jax_platforms", "cpu")
     host_driver()
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(__file__).with_name("xla_stream.c"), Path(folder, "xla_stream.so")
