@@ -131,6 +131,19 @@ def test_it_says_so_if_the_step_is_no_faster(enabled_us):
     assert "pycudnn.torch.enable()" not in text
 
 
+def test_a_load_that_begins_halfway_is_reported_and_hides_no_gain():
+    wall_us, slowdown = MadeUpClock.wall_us, [1]
+
+    def loaded(self, work):
+        slowdown[0] = 3 if STATE.settings.is_enabled else slowdown[0]
+        return slowdown[0] * wall_us(self, work)
+
+    with mock.patch.object(MadeUpClock, "wall_us", loaded), mock.patch.object(measuring, "native"):
+        report = timed(depthwise_net(), torch.randn(2, 4, 8, 8))
+    assert (report.eager_us, report.enabled_us) == (6000, 3000)
+    assert "unsteady: the eager step took 2000.0 us at first, and 6000.0 us later" in str(report)
+
+
 def test_layers_that_are_left_to_torch_count_as_untouched():
     report = timed(depthwise_net(), torch.randn(2, 4, 8, 8), choice=None)
     assert (report.layers[0].algorithm, report.untouched_share) == ("torch", 1)

@@ -17,6 +17,7 @@ from pycudnn._engine.jobs import Job
 from pycudnn._engine.operation import Operation
 from pycudnn._engine.search import choose
 from pycudnn._engine.tiering import wait_for_builds
+from pycudnn._gpu import native
 from pycudnn._gpu.device import described_h100
 from pycudnn._gpu.launch.program import Program
 from pycudnn._norm.operation import Norm
@@ -102,8 +103,7 @@ def _measured(step: Step, clock: Clock, announce: Announce) -> Report:
 
     step_us()
     count = min(max(int(_WHOLE_STEPS_US / step_us()), _FEWEST_STEPS), _MOST_STEPS)
-    # Once `enable` has been called, torch's kernels cost the host a little more.
-    untouched_us = statistics.median(step_us() for _ in range(count))
+    first_us = statistics.median(step_us() for _ in range(count))
     announce(1, "timing torch's layers")
     torch_us = _pass_times(step, clock)
     with enable():
@@ -126,7 +126,9 @@ def _measured(step: Step, clock: Clock, announce: Announce) -> Report:
         Finding(each, calls, survey.choices[each], torch_us.get(each), pycudnn_us.get(each), floor_us.get(each))
         for each, calls in survey.calls.items()
     ]
-    times = min(untouched_us, statistics.median(eager)), statistics.median(enabled)
+    # Steps that took turns met the same load. But without C, torch's kernels now pass through Python.
+    eager_us = statistics.median(eager) if native.library() else first_us
+    times = eager_us, statistics.median(enabled), first_us
     return Report(clock.name, step.has_backward, Flags.now().options(), findings, survey.layout_changes(), *times)
 
 
@@ -143,7 +145,8 @@ def _pass_times(step: Step, clock: Clock) -> dict[Pass, float]:
 
     for _ in range(_WATCHED_STEPS):
         watch(step, timed)
-    return {each: statistics.median(reading() for reading in taken) for each, taken in readings.items()}
+    # Another process on the GPU can only add to a time.
+    return {each: min(reading() for reading in taken) for each, taken in readings.items()}
 
 
 def _floors(passes: Iterable[Pass], clock: Clock) -> dict[Pass, float]:

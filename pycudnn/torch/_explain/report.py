@@ -16,6 +16,8 @@ from pycudnn.torch._explain.saving import as_search_report
 
 # A smaller speed-up is within the noise of a few steps.
 _LEAST_GAIN = 1.03
+# If the eager step changes by more between the start and the end, the report warns of that.
+_MOST_DRIFT = 1.25
 _LAYERS_IN_CHART = 10
 _ENABLE = "pycudnn.torch.enable()"
 _COMPILE = 'model = torch.compile(model, backend="pycudnn")'
@@ -39,10 +41,11 @@ class Report:
         layout_changes: Sequence[LayoutChange],
         eager_us: float | None = None,
         enabled_us: float | None = None,
+        first_eager_us: float | None = None,
     ) -> None:
         self.device, self.has_backward = device, has_backward
         self.layers, self.layout_changes = layers_of(findings), list(layout_changes)
-        self.eager_us, self.enabled_us = eager_us, enabled_us
+        self.eager_us, self.enabled_us, self._first_eager_us = eager_us, enabled_us, first_eager_us
         self._taken = [each for each in findings if each.choice]
         self._findings, self._options = findings, options
 
@@ -146,6 +149,10 @@ class Report:
         if not self.layers:
             yield "Nothing would be gained.", ""
             return
+        first, last = self._first_eager_us, self.eager_us
+        if first and last and max(first / last, last / first) > _MOST_DRIFT:
+            drift = f"the eager step took {duration(first)} at first, and {duration(last)} later"
+            yield f"These times are unsteady: {drift}. Is another program using the GPU or the CPU?", ""
         if not (self.eager_us and self.enabled_us):
             yield "To learn what would be gained, move the model and its inputs to a GPU, and call explain again.", ""
         elif self._taken and self.eager_us >= _LEAST_GAIN * self.enabled_us:
