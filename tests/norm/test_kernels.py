@@ -35,6 +35,11 @@ def test_the_variance_is_accurate_when_the_mean_dwarfs_the_spread(target, channe
     norms.check_large_mean(norm_problem((32 if target.is_gpu else 4, 12, 41, 41), channels_last=channels_last), *target)
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_the_mean_is_accurate_when_the_spread_dwarfs_it(host, channels_last):
+    norms.check_small_mean(norm_problem((32, 64, 28, 28), channels_last=channels_last), host.device)
+
+
 @pytest.mark.gpu
 @pytest.mark.quick
 @pytest.mark.parametrize("backward", [False, True])

@@ -13,6 +13,7 @@ from pycudnn._core.activations import ACTIVATIONS
 from pycudnn._core.dtypes import FLOATS, ITEMSIZE, accumulator
 from pycudnn._engine.calls.call import new_testbed
 from pycudnn._engine.search import choose
+from pycudnn._gpu.device import described_h100
 from pycudnn._norm import programs, reference, sampling
 from pycudnn._norm.operation import Norm
 from pycudnn._norm.problem import NEW_RUNNING, RUNNING, STATISTICS, NormProblem
@@ -126,6 +127,15 @@ def check_large_mean(problem, device, memory=None):
     x = 3000 + np.random.default_rng(0).normal(size=problem.shape)
     x[0].reshape(problem.channels, -1)[:, 0] = 3030
     check_norm(problem, 0, device, memory, x=x)
+
+
+def check_small_mean(problem, host):
+    """A GPU's threads sum few values each. Their means are far larger than the set's, and must leave no rounding."""
+    oracle = NormOracle(problem, 0, x=np.random.default_rng(0).normal(size=problem.shape))
+    oracle.bounds["mean"] = np.full_like(oracle.bounds["mean"], 0.1 * np.finfo(np.float32).eps)
+    with mock.patch.object(host, "limits", described_h100().limits):
+        program = programs.split(problem, walk_for(problem, is_resident=False), host)
+        check_program(program, "norm:split", oracle, host, host)
 
 
 def check_verification(problem, device):

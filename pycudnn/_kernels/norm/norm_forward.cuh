@@ -8,15 +8,22 @@
 #include <norm_columns.cuh>
 
 // The squares are taken about the mean, and the mean is kept as a sum of two numbers. So nothing is lost when the
-// mean dwarfs the spread.
+// mean dwarfs the spread, or the spread the mean.
 struct alignas(16) Totals {
     Sum count, near_mean, rest_of_mean, squares;
+
+    // Makes the mean near_mean + offset. The rest takes only what near_mean cannot hold.
+    INLINE void move_mean(Sum offset) {
+        const Sum moved = near_mean + offset;
+        rest_of_mean = offset - (moved - near_mean);
+        near_mean = moved;
+    }
 
     INLINE void merge(const Totals& other) {
         const Sum share = other.count > 0 ? other.count / (count + other.count) : 0;
         if (count == 0) near_mean = other.near_mean;
         const Sum gap = (other.near_mean - near_mean) + (other.rest_of_mean - rest_of_mean);
-        rest_of_mean += gap * share;
+        move_mean(rest_of_mean + gap * share);
         squares += other.squares + gap * (gap * (count * share));
         count += other.count;
     }
@@ -65,8 +72,9 @@ INLINE void first_sweep(const Arguments& args, const Place& place, Totals (&tota
     const Sum share = count ? 1 / Sum(count) : 0;
 #pragma unroll
     for (int i = 0; i < COLUMNS; ++i) {
-        const Sum offset = sum[i] * share, near_mean = origin[i] + offset;
-        totals[i] = {Sum(count), near_mean, offset - (near_mean - origin[i]), squares[i] - offset * sum[i]};
+        const Sum offset = sum[i] * share;
+        totals[i] = {Sum(count), origin[i], 0, squares[i] - offset * sum[i]};
+        totals[i].move_mean(offset);
     }
 }
 
