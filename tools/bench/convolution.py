@@ -16,7 +16,6 @@ docs/performance.md has the method.
 
 import argparse
 import math
-import os
 import statistics
 import sys
 from collections import ChainMap, defaultdict
@@ -36,14 +35,13 @@ from pycudnn._core.checks import INT64_MAX
 from pycudnn._core.operands import Strided
 from pycudnn._engine.search import search
 from pycudnn._gpu.gpu import gpu
+from tools.bench.turns import in_turns, shares_of
 from tools.data import layers, results
 from tools.data.layers import SLICES
 from tools.data.results import Row, layer_speed_ups
 
 # About what Hopper's tensor cores reach in 16 bits.
 _OPERATIONS_PER_US = 700e6
-# Each holds a CUDA context.
-_MOST_PROCESSES = 16
 
 
 class Setup(NamedTuple):
@@ -179,15 +177,12 @@ def measure_share(setup: Setup, errors: dict[layers.Case, float | None]) -> dict
 
 def run(cases: list[layers.Case], setup: Setup) -> list[Row]:
     """Each core prepares a share of the cases, in a process that later has the GPU to itself to time them."""
-    from tools.bench.rivals import in_turns
-
     # A layer's passes stay together, and so share the time of their copy.
     passes = [list(group) for _, group in groupby(cases, lambda case: (case.layer, case.format))]
-    count = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES, len(passes))
-    shares = [list(chain(*passes[index::count])) for index in range(count)]
+    shares = [list(chain(*share)) for share in shares_of(passes)]
     with get_context("spawn").Manager() as manager:
         steps = partial(prepare_share, shares, setup, manager.Lock()), partial(measure_share, setup)
-        rows = ChainMap(*in_turns([(index,) for index in range(count)], *steps))
+        rows = ChainMap(*in_turns([(index,) for index in range(len(shares))], *steps))
     return [rows[case] for case in cases if case in rows]
 
 

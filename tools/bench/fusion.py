@@ -17,9 +17,10 @@ import torch
 # Measure this checkout, whatever is installed.
 import pycudnn.torch
 from tools.bench import measuring
-from tools.bench.rivals import Rival, in_turns, race
+from tools.bench.rivals import Rival, race
 from tools.bench.steps import for_inference
 from tools.bench.training import MOST_DIFFERENCE, difference, list_kernels, report
+from tools.bench.turns import in_turns
 from tools.data import layers, results
 from tools.data.results import Row
 

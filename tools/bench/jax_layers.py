@@ -5,11 +5,14 @@ counts. A layer that pycudnn leaves to XLA has the very same program, and is not
 """
 
 import argparse
+import os
 import statistics
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
@@ -18,10 +21,13 @@ import numpy as np
 import pycudnn.jax
 from pycudnn.jax._handler import TARGET
 from pycudnn.problem import Problem
+from tools.bench.turns import in_turns, shares_of
 from tools.data import layers, results
 
 _BYTES_OF_ALL_SETS, _MOST_SETS = 1 << 30, 12
 _ROUNDS, _CALLS = 3, 4
+# Of a result's largest value: a few roundings to bfloat16.
+_MOST_DIFFERENCE = 0.03
 
 
 class Layer(NamedTuple):
@@ -33,6 +39,7 @@ class Compiled(NamedTuple):
     lax: Callable[..., Any]
     ours: Callable[..., Any]
     served: int
+    difference: float
 
 
 def _order(problem: Problem, is_filter: bool = False) -> tuple[int, ...]:
@@ -79,7 +86,9 @@ def compiled(layer: Layer) -> Compiled | None:
     if not (calls := ours.as_text().count(f"@{TARGET}(")):
         return None
     theirs = jax.jit(partial(_passes, layer, jax.lax.conv_general_dilated)).lower(types)
-    return Compiled(theirs.compile(), ours.compile(), calls // len(types))
+    programs, sets, count = (theirs.compile(), ours.compile()), operands(layer.case.problem), len(layer.directions)
+    # cuDNN may compile for seconds in a program's first run.
+    return Compiled(*programs, calls // len(types), float(_difference(*(each(sets)[:count] for each in programs))))
 
 
 @cache
@@ -101,32 +110,37 @@ def _seconds(function: Callable[..., Any], sets: Any) -> float:
     return (time.perf_counter() - start) / _CALLS / len(sets)
 
 
-def _difference(ours: Sequence[jax.Array], theirs: Sequence[jax.Array]) -> float:
+@jax.jit
+def _difference(theirs: Sequence[jax.Array], ours: Sequence[jax.Array]) -> jax.Array:
     """Returns the largest difference between two results, as a share of the largest value."""
     pairs = ((a.astype("float32"), b.astype("float32")) for a, b in zip(ours, theirs, strict=True))
-    return max(float(abs(a - b).max() / abs(b).max()) for a, b in pairs)
+    return jax.numpy.stack([abs(a - b).max() / abs(b).max() for a, b in pairs]).max()
 
 
 def measured(layer: Layer, programs: Compiled | None) -> results.Row:
     row: results.Row = {"layer": layer.case.layer, "format": layer.case.format, "kind": layer.case.kind}
     if programs is None:
         return row | {"our_passes": 0, "speed_up": 1.0}
-    sets, count = operands(layer.case.problem), len(layer.directions)
-    difference = _difference(programs.ours(sets)[:count], programs.lax(sets)[:count])
+    sets = operands(layer.case.problem)
     rounds = [(_seconds(programs.lax, sets), _seconds(programs.ours, sets)) for _ in range(_ROUNDS)]
     lax_us, us = (1e6 * min(times) for times in zip(*rounds, strict=True))
     row |= {"our_passes": programs.served, "lax_us": lax_us, "us": us}
-    return row | {"speed_up": lax_us / us, "difference": difference}
+    return row | {"speed_up": lax_us / us, "difference": programs.difference}
 
 
-def chosen_layers(words: Sequence[str] | None = None) -> list[Layer]:
-    parser = argparse.ArgumentParser(description=__doc__)
-    layers.add_filters(parser)
-    parser.set_defaults(format=["bf16-last"])
-    cases = defaultdict(list)
-    for case in layers.chosen_cases(parser, parser.parse_args(words)):
-        cases[case.layer, case.format].append(case)
-    return [Layer(each[0], [case.problem.direction for case in each]) for each in cases.values()]
+def warmed_up(shares: Sequence[Sequence[Layer]], index: int) -> list[tuple[Layer, Compiled | None]]:
+    return [(layer, compiled(layer)) for layer in shares[index]]
+
+
+def measure(ready: Sequence[tuple[Layer, Compiled | None]]) -> list[results.Row]:
+    return results.printed(measured(*each) for each in ready)
+
+
+def layers_of(cases: Sequence[layers.Case]) -> list[Layer]:
+    passes = defaultdict(list)
+    for case in cases:
+        passes[case.layer, case.format].append(case)
+    return [Layer(each[0], [case.problem.direction for case in each]) for each in passes.values()]
 
 
 def summarize(rows: Sequence[results.Row]) -> None:
@@ -138,6 +152,23 @@ def summarize(rows: Sequence[results.Row]) -> None:
         print(f"{name} {kind}: {len(ratios)} layers, geometric mean {mean:.2f}x, least {min(ratios):.2f}x")
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    layers.add_filters(parser)
+    results.add_flag(parser)
+    parser.set_defaults(format=["bf16-last"])
+    arguments = parser.parse_args()
+    shares = shares_of(layers_of(layers.chosen_cases(parser, arguments)))
+    # Otherwise the first process takes most of the GPU's memory.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    print(setting := f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
+    rows = list(chain(*in_turns([(index,) for index in range(len(shares))], partial(warmed_up, shares), measure)))
+    summarize(rows)
+    if wrong := sum(not row.get("difference", 0) <= _MOST_DIFFERENCE for row in rows):
+        sys.exit(f"{wrong} layers differ from lax")
+    if arguments.record:
+        results.record("jax", rows, setting)
+
+
 if __name__ == "__main__":
-    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
-    summarize(results.printed(measured(each, compiled(each)) for each in chosen_layers()))
+    main()

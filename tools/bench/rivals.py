@@ -2,20 +2,14 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
-from multiprocessing import get_context
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 import pycudnn
 from pycudnn.torch import _override
-
-Ready = TypeVar("Ready")
-Result = TypeVar("Result")
 
 
 @contextmanager
@@ -88,25 +82,3 @@ def race(
         name: Timing(statistics.median(times), statistics.median(a / b for a, b in zip(first, times, strict=True)))
         for name, times in samples.items()
     }
-
-
-def in_turns(
-    cases: Sequence[tuple[Any, ...]], warm_up: Callable[..., Ready], measure: Callable[[Ready], Result]
-) -> list[Result]:
-    """A process for each case. All warm up at once, which is mostly compiling, and are then measured one at a time."""
-    context = get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
-        return list(pool.map(partial(_in_turn, warm_up, measure, manager.Barrier(len(cases)), manager.Lock()), cases))
-
-
-def _in_turn(
-    warm_up: Callable[..., Ready], measure: Callable[[Ready], Result], all_warm: Any, turn: Any, case: tuple[Any, ...]
-) -> Result:
-    try:
-        ready = warm_up(*case)
-        print(*case, "is warm", flush=True)
-    finally:
-        if all_warm.wait() == 0:
-            print("timing begins", flush=True)
-    with turn:
-        return measure(ready)

@@ -22,8 +22,9 @@ import torch
 # Measure this checkout, whatever is installed.
 import pycudnn.torch
 from pycudnn.problem import LAYOUTS
-from tools.bench.rivals import Rival, in_turns, race
+from tools.bench.rivals import Rival, race
 from tools.bench.steps import CONTENDERS, WORKLOADS, contender, for_inference, in_layout
+from tools.bench.turns import in_turns
 from tools.data import results
 from tools.data.nets import model_named
 from tools.data.results import Row

@@ -58,13 +58,13 @@ def read(path: Path = FILE) -> dict[str, Any]:
     return dict(content["runs"])
 
 
-def record(kind: str, rows: Sequence[Row]) -> None:
-    """Replaces the run of that kind."""
+def record(kind: str, rows: Sequence[Row], measured_on: str | None = None) -> None:
+    """Replaces the run of that kind. A run without torch names its card and versions itself."""
     runs = read() if FILE.exists() else {}
     flags = (flag for flag in sys.argv[1:] if flag != "--record")
     command = shlex.join(["python", "-m", f"tools.bench.{Path(sys.argv[0]).stem}", *flags])
     rounded = [{key: float(f"{v:.4g}") if isinstance(v, float) else v for key, v in row.items()} for row in rows]
-    runs[kind] = {"command": command, "setting": setting(), "rows": rounded}
+    runs[kind] = {"command": command, "setting": measured_on or setting(), "rows": rounded}
     # A row to a line keeps the file's history readable.
     text = json.dumps({"format": FORMAT, "runs": runs}).replace("[{", "[\n{").replace("}, ", "},\n")
     (draft := FILE.with_suffix(".draft")).write_text(text + "\n", encoding="utf-8")
