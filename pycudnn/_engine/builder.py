@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
@@ -170,9 +170,13 @@ def serve(socket: int) -> None:
             sent.update(key for key, _ in unwritten)
             connection.send((number, unwritten))
 
+    running: list[Future[None]] = []
     with suppress(EOFError, OSError):
-        while connection.poll(12 * _IDLE_S):
-            pool.submit(run, *connection.recv())
+        # On a busy machine, a job can take longer than this wait.
+        while (has_job := connection.poll(12 * _IDLE_S)) or running:
+            running = [each for each in running if not each.done()]
+            if has_job:
+                running.append(pool.submit(run, *connection.recv()))
     os._exit(0)
 
 
