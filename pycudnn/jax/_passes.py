@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from pycudnn._core.dtypes import ITEMSIZE
+from pycudnn._core.dtypes import FLOATS
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import Problem
 
@@ -46,7 +46,7 @@ def recognize(arrays: Sequence[Any], params: Mapping[str, Any]) -> Pass | None:
     # A size may be symbolic.
     if not all(isinstance(size, int | np.integer) and size for each in arrays for size in each.shape):
         return None
-    if dtype.name not in ITEMSIZE or any(each.dtype != dtype for each in arrays):
+    if dtype.name not in FLOATS or any(each.dtype != dtype for each in arrays):
         return None
 
     specs = lhs_spec, rhs_spec, result_spec = tuple(map(tuple, params["dimension_numbers"]))

@@ -58,6 +58,12 @@ def test_what_is_no_problem_of_ours_goes_to_lax(served, case):
     assert served == []
 
 
+def test_an_integer_convolution_goes_to_lax(served):
+    case = DEPTHWISE._replace(dtype="int32")
+    calls.assert_like_lax(lambda convolve, x, w: case.of(convolve)(x, w), *case.operands()[:2])
+    assert served == []
+
+
 def test_a_wider_result_is_never_rounded_to_the_operands_dtype(served):
     case = layer((2, 8, 8, 4), (3, 3, 1, 4), dtype="bfloat16", preferred_element_type=np.float32)
     calls.check_case(case)
