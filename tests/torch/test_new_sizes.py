@@ -57,10 +57,14 @@ def test_after_waiting_every_size_is_bound(calls):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
-def test_a_capture_binds_a_size_that_torch_has_run(calls):
+def test_a_size_that_torch_has_run_can_be_captured(calls, request):
+    """A convolution is bound for the capture. A norm stays torch's, since binding it runs torch's kernel too."""
     call, expected = calls[-1]
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         captured = call()
     graph.replay()
     torch.testing.assert_close(captured, expected)
-    assert (len(CALLS), CALLS.items()[-1][1].upgrade) == (4, None)
+    if request.node.callspec.params["calls"] == "norm":
+        assert len(CALLS) == 3
+    else:
+        assert (len(CALLS), CALLS.items()[-1][1].upgrade) == (4, None)

@@ -21,7 +21,7 @@ from pycudnn._norm.binding import Layer, bound, problem_of
 from pycudnn._norm.problem import RUNNING, STATISTICS
 from pycudnn.errors import ArgumentError, ArgumentTypeError, NotSupportedError
 from pycudnn.torch import _override
-from pycudnn.torch._fallback import DEFERRED, Refusal, attempt, is_waiting, may_defer, upgrade_at_new_size
+from pycudnn.torch._fallback import DEFERRED, Refusal, attempt, may_defer, upgrade_at_new_size
 from pycudnn.torch._override import Operator, Outcome, Tensor
 from pycudnn.torch._state import STATE, Flags, Settings
 
@@ -101,7 +101,8 @@ def _kernel(
     if "cudnn" in operator and _cudnn_is_as_fast(x, layer):
         return Outcome()
     upgrade = upgrade_at_new_size((operator, layer, x.shape[:2]), x) if may_defer(settings, options) else None
-    if is_waiting(upgrade, x):
+    # A capture is no exception. To learn the forms of the results would put torch's kernel into the graph beside ours.
+    if upgrade and not upgrade.is_due():
         return DEFERRED
     given = {operands[name]: value for name, value in named.items() if name in operands}
     momentum = given.pop("alpha", 1.0)
