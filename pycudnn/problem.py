@@ -66,11 +66,10 @@ class Problem:
     alignment: int
     dw_dtype: str | None
     db_dtype: str | None
-    # The defaults serve problems that were pickled without these.
-    activation: str | None = None
-    residual: bool = False
-    bias_dtype: str | None = None
-    negative_slope: float = NEGATIVE_SLOPE
+    activation: str | None
+    residual: bool
+    bias_dtype: str | None
+    negative_slope: float
     y_shape: Shape = field(init=False, compare=False, repr=False)
     _w_channels_last: bool = field(init=False, repr=False)
 

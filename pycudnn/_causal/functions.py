@@ -19,7 +19,7 @@ from pycudnn._engine.calls.arguments import Arguments
 from pycudnn._engine.calls.binding import bind
 from pycudnn._engine.calls.call import Call
 from pycudnn._engine.calls.dispatch import Function
-from pycudnn.errors import ArgumentError, ArgumentTypeError
+from pycudnn.errors import ArgumentError
 from pycudnn.options import Options, checked_options
 
 SILU = ("silu", "swish")
@@ -95,9 +95,8 @@ def causal_conv1d_backward(
 
     `out` has an array or None for each of the four.
     """
-    if out is not None and not (isinstance(out, tuple | list) and len(out) == len(CausalGradients._fields)):
-        raise ArgumentTypeError(f"out must have an array or None for each of {', '.join(CausalGradients._fields)}")
-    arrays = [x, weight, dy, bias, seq_idx, cu_seqlens, initial_states, dfinal_states, *(out or [None] * 4)]
+    targets = checks.outputs(out, CausalGradients._fields)
+    arrays = [x, weight, dy, bias, seq_idx, cu_seqlens, initial_states, dfinal_states, *targets]
     for name, source, target in (("bias", bias, arrays[-2]), ("initial_states", initial_states, arrays[-1])):
         if source is None and target is not None:
             raise ArgumentError(f"out has an array for d{name}, but {name} is None")
@@ -129,12 +128,6 @@ def causal_conv1d_update(
     """
     arrays = [x, conv_state, weight, bias, cache_seqlens, conv_state_indices, out]
     run(CausalUpdate, arrays, (is_silu(activation),), options, stream)
-    return arrays[-1]
-
-
-def last_tokens(x: Any, cu_seqlens: Any, length: int, out: Any = None, options: Options | None = None) -> Any:
-    """Returns the last tokens of each sequence in a batch of 1, as states. Zeros precede a sequence that is shorter."""
-    run(CausalStates, arrays := [x, cu_seqlens, out], (False, 1, length), options)
     return arrays[-1]
 
 

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Values = NDArray[np.float64]
+from pycudnn._core.activations import NEGATIVE_SLOPE, activated, activation_gradient
+from pycudnn._engine.operation import Values
+
 # By the names of the functions' arguments. Integers come as floats too.
 Arrays = Mapping[str, Values]
 
@@ -65,15 +67,11 @@ def _before_activation(sequence: _Sequence, arrays: Arrays, dilation: int) -> Va
     return z
 
 
-def _sigmoid(z: Values) -> Values:
-    return np.asarray(1 / (1 + np.exp(-z)))
-
-
 def output(arrays: Arrays, silu: bool, dilation: int) -> Values:
     y, reach = np.zeros(arrays["x"].shape), (arrays["weight"].shape[1] - 1) * dilation
     for sequence in _sequences(arrays, reach):
-        z = _before_activation(sequence, arrays, dilation)
-        y[sequence.place] = np.where(sequence.links(0, reach), z * _sigmoid(z) if silu else z, 0)
+        values = activated(_before_activation(sequence, arrays, dilation), "silu" if silu else None, NEGATIVE_SLOPE)
+        y[sequence.place] = np.where(sequence.links(0, reach), values, 0)
     return y
 
 
@@ -89,7 +87,7 @@ def gradients(arrays: Arrays, silu: bool, dilation: int) -> dict[str, Values]:
     dx, dweight, dbias, dstates = np.zeros(arrays["x"].shape), np.zeros(weight.shape), np.zeros(len(weight)), []
     for sequence in _sequences(arrays, reach):
         z, dz = _before_activation(sequence, arrays, dilation), arrays["dy"][sequence.place]
-        dz = dz * _sigmoid(z) * (1 + z * (1 - _sigmoid(z))) if silu else dz
+        dz = activation_gradient(z, dz, "silu" if silu else None, NEGATIVE_SLOPE)
         dvalues = np.zeros(sequence.values.shape)
         dbias += np.where(sequence.links(0, reach), dz, 0).sum(1)
         for tap, (columns, counts) in enumerate(_terms(sequence, weight.shape[1], dilation)):

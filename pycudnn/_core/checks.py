@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -87,6 +87,15 @@ def triple_of_flags(name: str, value: Any) -> tuple[bool, bool, bool]:
         raise ArgumentError(f"{name}={value!r} must be three booleans")
     first, second, third = (flag(f"{name}[{index}]", entry) for index, entry in enumerate(value))
     return first, second, third
+
+
+def outputs(out: Any, names: Sequence[str]) -> Sequence[Any]:
+    """Returns an array or None for each of these results, from the `out` of a function that has several."""
+    if out is None:
+        return [None] * len(names)
+    if not isinstance(out, tuple | list) or len(out) != len(names):
+        raise ArgumentTypeError(f"out must have an array or None for each of {', '.join(names)}")
+    return out
 
 
 def choice(name: str, value: Any, allowed: Collection[str]) -> str:

@@ -9,7 +9,7 @@ from pycudnn._core.activations import NEGATIVE_SLOPE, checked_activation
 from pycudnn._engine.calls.dispatch import Function
 from pycudnn._norm.binding import Layer, bind_norm
 from pycudnn._norm.problem import GRADIENTS, RUNNING, STATISTICS
-from pycudnn.errors import ArgumentError, ArgumentTypeError
+from pycudnn.errors import ArgumentError
 from pycudnn.options import Options, checked_options
 
 
@@ -126,14 +126,14 @@ def group_norm_backward(
 
 
 def _forward(arrays: list[Any], layer: Layer, momentum: float, out: Any, stream: Any, options: Any) -> NormResult:
-    y, *statistics = _several(out, NormResult._fields) if isinstance(out, tuple | list) else (out, None, None)
+    y, *statistics = checks.outputs(out, NormResult._fields) if isinstance(out, tuple | list) else (out, None, None)
     arrays += *statistics, y
     _FORWARD.invoke(arrays, layer, momentum, 0.0, stream, checked_options(options))
     return NormResult(arrays[-1], *arrays[-3:-1])
 
 
 def _backward(arrays: list[Any], layer: Layer, out: Any, stream: Any, options: Any) -> NormGradients:
-    targets = [None] * len(GRADIENTS) if out is None else _several(out, GRADIENTS)
+    targets = checks.outputs(out, GRADIENTS)
     sources = dict(zip(GRADIENTS, (arrays[0], *arrays[-3:]), strict=True))
     for (name, source), target in zip(sources.items(), targets, strict=True):
         if source is None and target is not None:
@@ -142,12 +142,6 @@ def _backward(arrays: list[Any], layer: Layer, out: Any, stream: Any, options: A
     layer = layer._replace(results=tuple(name for name, source in sources.items() if source is not None))
     _BACKWARD.invoke(arrays, layer, 1.0, 0.0, stream, checked_options(options))
     return NormGradients(*arrays[-4:])
-
-
-def _several(out: Any, names: Sequence[str]) -> Sequence[Any]:
-    if not isinstance(out, tuple | list) or len(out) != len(names):
-        raise ArgumentTypeError(f"out must have an array or None for each of {', '.join(names)}")
-    return out
 
 
 def _layer(results: tuple[str, ...], groups: int | None, training: Any, eps: Any, *activation: Any) -> Layer:

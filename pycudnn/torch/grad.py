@@ -13,7 +13,7 @@ from pycudnn.torch._routing import are_plain
 __all__ = ["conv1d_input", "conv1d_weight", "conv2d_input", "conv2d_weight", "conv3d_input", "conv3d_weight"]
 
 
-def conv1d_input(
+def _input_gradient(
     input_size: Sequence[int],
     weight: Tensor,
     grad_output: Tensor,
@@ -22,11 +22,11 @@ def conv1d_input(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Returns the gradient of `conv1d` with respect to its input."""
+    """Returns the gradient of a convolution with respect to its input."""
     return _gradient(0, grad_output, _shaped(grad_output, input_size), weight, (stride, padding, dilation), groups)
 
 
-def conv1d_weight(
+def _weight_gradient(
     input: Tensor,
     weight_size: Sequence[int],
     grad_output: Tensor,
@@ -35,60 +35,13 @@ def conv1d_weight(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Returns the gradient of `conv1d` with respect to its weight."""
+    """Returns the gradient of a convolution with respect to its weight."""
     return _gradient(1, grad_output, input, _shaped(grad_output, weight_size), (stride, padding, dilation), groups)
 
 
-def conv2d_input(
-    input_size: Sequence[int],
-    weight: Tensor,
-    grad_output: Tensor,
-    stride: PerAxis = 1,
-    padding: PerAxis = 0,
-    dilation: PerAxis = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Returns the gradient of `conv2d` with respect to its input."""
-    return _gradient(0, grad_output, _shaped(grad_output, input_size), weight, (stride, padding, dilation), groups)
-
-
-def conv2d_weight(
-    input: Tensor,
-    weight_size: Sequence[int],
-    grad_output: Tensor,
-    stride: PerAxis = 1,
-    padding: PerAxis = 0,
-    dilation: PerAxis = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Returns the gradient of `conv2d` with respect to its weight."""
-    return _gradient(1, grad_output, input, _shaped(grad_output, weight_size), (stride, padding, dilation), groups)
-
-
-def conv3d_input(
-    input_size: Sequence[int],
-    weight: Tensor,
-    grad_output: Tensor,
-    stride: PerAxis = 1,
-    padding: PerAxis = 0,
-    dilation: PerAxis = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Returns the gradient of `conv3d` with respect to its input."""
-    return _gradient(0, grad_output, _shaped(grad_output, input_size), weight, (stride, padding, dilation), groups)
-
-
-def conv3d_weight(
-    input: Tensor,
-    weight_size: Sequence[int],
-    grad_output: Tensor,
-    stride: PerAxis = 1,
-    padding: PerAxis = 0,
-    dilation: PerAxis = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Returns the gradient of `conv3d` with respect to its weight."""
-    return _gradient(1, grad_output, input, _shaped(grad_output, weight_size), (stride, padding, dilation), groups)
+# The tensors show how many spatial axes there are.
+conv1d_input = conv2d_input = conv3d_input = _input_gradient
+conv1d_weight = conv2d_weight = conv3d_weight = _weight_gradient
 
 
 def _shaped(like: Tensor, shape: Sequence[int]) -> Tensor:

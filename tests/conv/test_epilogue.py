@@ -1,6 +1,5 @@
 """`activation` and `residual`: what they mean, what is refused, and their values in every family."""
 
-import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -103,17 +102,13 @@ def test_a_gradient_has_no_epilogue(epilogue):
         Problem(X.shape, W.shape, dtype="float32", direction="backward_data", **epilogue)
 
 
-def test_a_problem_is_written_down_as_before_unless_it_has_an_epilogue():
+def test_a_problem_names_an_epilogue_only_if_it_has_one():
     plain = Problem(X.shape, W.shape, dtype="float16", bias=True)
     fused = replace(plain, activation="gelu", residual=True, bias_dtype="float32")
     assert arguments_of(fused).keys() - arguments_of(plain).keys() == {"activation", "residual", "bias_dtype"}
     assert Problem(**arguments_of(fused)) == fused != plain
     leaky = replace(plain, activation="leaky_relu", negative_slope=0)
     assert Problem(**arguments_of(leaky)) == leaky != replace(leaky, negative_slope=0.01)
-    older = pickle.loads(pickle.dumps(plain))
-    for name in ("activation", "negative_slope", "residual", "bias_dtype"):
-        del vars(older)[name]
-    assert older == plain
 
 
 def test_a_stored_search_serves_any_epilogue_of_a_dense_layer_but_not_of_a_depthwise_one(tmp_path):

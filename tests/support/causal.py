@@ -6,6 +6,7 @@ import numpy as np
 
 import pycudnn
 from pycudnn._causal import functions as _causal
+from pycudnn._causal.operation import CausalStates
 from pycudnn._core.dtypes import FLOATS, ROUNDING, accumulator
 from pycudnn._core.strides import array_at
 from tests.support.oracle import SMALLEST_FLOAT16, decode, encode, finite_magnitudes, is_within, plant_non_finite
@@ -101,6 +102,11 @@ def _packing(case, batch, length):
     return batch, batch
 
 
+def _last_tokens(x, cu_seqlens, length, out=None):
+    _causal.run(CausalStates, arrays := [x, cu_seqlens, out], (False, 1, length), None)
+    return arrays[-1]
+
+
 def check_passes(seed, memory, non_finite=()):
     case = Case(seed, memory)
     rng, inputs = case.rng, case.inputs
@@ -137,8 +143,8 @@ def check_passes(seed, memory, non_finite=()):
     if "cu_seqlens" in inputs:
         given = {name: inputs[name] for name in ("x", "cu_seqlens")}
         last = case.random((sequences, case.channels, columns := rng.randint(0, 9)))
-        _causal.last_tokens(*(each.view for each in given.values()), columns, out=last.view)
-        expected = _causal.last_tokens(*(each.values for each in given.values()), columns)
+        _last_tokens(*(each.view for each in given.values()), columns, out=last.view)
+        expected = _last_tokens(*(each.values for each in given.values()), columns)
         np.testing.assert_array_equal(last.read(), expected)
     case.assert_inputs_are_unchanged()
 
