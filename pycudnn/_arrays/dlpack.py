@@ -60,11 +60,10 @@ def _contents(capsule: Any) -> tuple[_Tensor, int]:
     name = _capsule_name(capsule)
     if name == b"dltensor":
         return _Tensor.from_address(_capsule_pointer(capsule, name)), 0
-    if (
-        name == b"dltensor_versioned"
-        and (managed := _Versioned.from_address(_capsule_pointer(capsule, name))).major == 1
-    ):
-        return managed.tensor, managed.flags
+    if name == b"dltensor_versioned":
+        managed = _Versioned.from_address(_capsule_pointer(capsule, name))
+        if managed.major == 1:
+            return managed.tensor, managed.flags
     raise BufferError(f"its capsule {name!r} is used up or of an unknown version")
 
 

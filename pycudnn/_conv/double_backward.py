@@ -95,7 +95,7 @@ class DoubleBackward(Operation):
         for name, operand in self.operands.outputs.items():
             if name not in written and operand.size:
                 values = inputs["ddb"].read_all() if name == "ddy" and "ddb" in self.names else 0.0
-                expectations.append(Expectation(name, sample_positions(operand.shape, (1,), is_brief), values))
+                expectations.append(Expectation(name, sample_positions(operand.shape, 1, is_brief), values))
         yield Sample(expectations)
 
     @cached_property

@@ -54,13 +54,13 @@ def samples(problem: Problem, operands: Operands, inputs: Mapping[str, Readable]
         return
     for name, source in (("y", "x"), ("dx", "dy")):
         if name in outputs:
-            positions = sample_positions(outputs[name].shape, problem.w_shape, is_brief)
+            positions = sample_positions(outputs[name].shape, math.prod(problem.w_shape), is_brief)
             expected = sums_at(problem, name, positions, inputs[source].read, inputs["w"].read_all())
             bias = inputs["bias"].read_all() if "bias" in inputs else 0.0
             residual = inputs["residual"].read(positions) if problem.residual else 0.0
             yield sample([expected._replace(addend=bias + residual)], {})
     if outputs.keys() & {"dw", "db"}:
-        positions = sample_positions(problem.y_shape, problem.w_shape, is_brief)
+        positions = sample_positions(problem.y_shape, math.prod(problem.w_shape), is_brief)
         dy = inputs["dy"].read(positions)
         sums = [filter_gradient(problem, positions, dy, inputs["x"].read)] if "dw" in outputs else []
         sums += [Sums("db", None, dy.sum(0), np.abs(dy).sum(0), len(dy))] * ("db" in outputs)

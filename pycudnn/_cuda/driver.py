@@ -6,7 +6,8 @@ from typing import Any
 
 from pycudnn.errors import CudaError, OutOfMemoryError, UnavailableError
 
-_OUT_OF_MEMORY = 2
+# These are statuses of the driver's functions.
+_OUT_OF_MEMORY, NOT_READY = 2, 600
 
 
 @cache

@@ -12,7 +12,6 @@ from pycudnn._cuda import driver, streams
 from pycudnn._cuda.context import Context, relaxed
 
 _POLL_S = 0.002
-_NOT_READY = 600
 _NO_DESTRUCTOR_SYNC = _MOVE_TO_GRAPH = 1
 _SEMAPHORE_BYTES = 32
 # The GIL would otherwise change hands for each event.
@@ -139,7 +138,7 @@ def _take_done(context: Context, stream: int) -> list[object]:
     with _held.lock:
         queue = _held.queues.get((context, stream))
         # After a fault of the GPU's, the query fails and nothing runs any more.
-        while queue and query(queue[0][0]) != _NOT_READY:
+        while queue and query(queue[0][0]) != driver.NOT_READY:
             event, held = queue.popleft()
             _held.idle_events[context].append(event)
             done.append(held)

@@ -12,13 +12,13 @@ from pycudnn._engine.operation import Positions
 _EFFORTS = {False: (256, 4096, 2**31), True: (64, 1024, 2**23)}
 
 
-def sample_positions(shape: Shape, w_shape: Shape, is_brief: bool = False) -> Positions:
-    """Returns all positions if they are few.
+def sample_positions(shape: Shape, products_each: int, is_brief: bool = False) -> Positions:
+    """Returns all positions if they are few, and otherwise the corners, many near borders and others at random.
 
-    Otherwise it takes the corners, many near borders, and others at random.
+    `products_each` is how many products the reference takes for one position.
     """
     sizes, (fewest, most, products) = (shape[0], *shape[2:]), _EFFORTS[is_brief]
-    count = int(np.clip(products // math.prod(w_shape), fewest, most))
+    count = int(np.clip(products // products_each, fewest, most))
     if math.prod(sizes) <= count:
         return np.indices(sizes).reshape(len(sizes), -1).T
     rng = np.random.default_rng(0)

@@ -40,7 +40,7 @@ class Repacking(Operation):
 
     def samples(self, inputs: Mapping[str, Readable], is_brief: bool) -> Iterator[Sample]:
         shape, source = self.source.shape, inputs["source"]
-        positions = sample_positions(shape, shape[1:2], is_brief) if len(shape) > 1 and all(shape) else None
+        positions = sample_positions(shape, shape[1], is_brief) if len(shape) > 1 and all(shape) else None
         yield Sample(
             [Expectation("target", positions, source.read_all() if positions is None else source.read(positions))]
         )

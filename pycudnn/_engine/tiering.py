@@ -79,9 +79,10 @@ class Upgrade:
         self.due_ns.value = 0
 
     def _act_if_hot(self) -> None:
-        if self._reviews >= _REVIEWS_UNTIL_HOT and not (
-            self.job and self._missing and self.wait_for(self._missing, self.job)
-        ):
+        """Once the shape has recurred, has its best kernel built. If there is nothing to wait for, it is due now."""
+        if self._reviews < _REVIEWS_UNTIL_HOT:
+            return
+        if not (self.job and self._missing and self.wait_for(self._missing, self.job)):
             self._is_due = True
 
 

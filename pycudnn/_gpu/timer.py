@@ -16,7 +16,6 @@ _SHORTEST_SLEEP_US = 200
 # Work with more launches than the driver can queue is never enqueued in time, and is timed as the host gives it.
 _LONGEST_SLEEP_US = 20_000
 _MOST_ATTEMPTS = 3
-_NOT_READY = 600
 
 
 @contextmanager
@@ -42,7 +41,7 @@ def timer(enqueue: Callable[[int], None], gpu: Gpu, after: int) -> Iterator[Call
                 driver.call("cuEventRecord", start, stream)
                 enqueue(stream)
                 driver.call("cuEventRecord", end, stream)
-                was_in_time = driver.bindings().cuEventQuery(start)[0] == _NOT_READY
+                was_in_time = driver.bindings().cuEventQuery(start)[0] == driver.NOT_READY
                 host_us = 1e6 * (time.perf_counter() - began)
                 sleep_us = min(_SHORTEST_SLEEP_US + int(2 * host_us), _LONGEST_SLEEP_US)
                 driver.call("cuStreamSynchronize", stream)

@@ -20,9 +20,8 @@ _AT_ONCE = 8
 
 
 def split_us(problem: NormProblem, walk: Walk, limits: Limits) -> float:
-    moved = (
-        problem.nbytes * (5 if problem.is_backward else 3) * (1 + walk.is_ragged * (0.15 + 100 / problem.plane_size))
-    )
+    overhang = walk.is_ragged * (0.15 + 100 / problem.plane_size)
+    moved = problem.nbytes * (5 if problem.is_backward else 3) * (1 + overhang)
     return 7.6 + 1.5 * _has_extra_launch(problem) + moved / (_SPLIT_SHARE * limits.multiprocessors)
 
 

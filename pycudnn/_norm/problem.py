@@ -15,6 +15,8 @@ PARAMETERS = ("weight", "bias", "dweight", "dbias")
 RUNNING = ("running_mean", "running_var")
 # With these among its operands, a forward pass writes there and leaves the running statistics as they are.
 NEW_RUNNING = ("new_mean", "new_var")
+# By its name, the running statistic that each of those replaces.
+OLD_NAMES = dict(zip(NEW_RUNNING, RUNNING, strict=True))
 STATISTICS = ("mean", "inv_std")
 GRADIENTS = ("dx", "dweight", "dbias", "dresidual")
 

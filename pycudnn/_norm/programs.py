@@ -11,7 +11,7 @@ from pycudnn._gpu.launch.elementwise import divisors, epilogue_macros, scaled_ze
 from pycudnn._gpu.launch.program import ALPHA, Program
 from pycudnn._gpu.launch.routines import KernelCall
 from pycudnn._gpu.source import C_TYPES, Constant, Source
-from pycudnn._norm.problem import NEW_RUNNING, RUNNING, STATISTICS, NormProblem
+from pycudnn._norm.problem import NEW_RUNNING, OLD_NAMES, RUNNING, STATISTICS, NormProblem
 from pycudnn._norm.tiling import (
     THREADS,
     Tiling,
@@ -31,11 +31,10 @@ _MERGING = Walk(across_columns=True, vector=1)
 
 def empty(problem: NormProblem, device: Device) -> Program:
     """Without data, the running statistics stay as they are and all else is zero."""
-    old_names = dict(zip(NEW_RUNNING, RUNNING, strict=True))
     written = (each for each in problem.operands.outputs.values() if each.size and not each.is_read)
     return Program.joined(
-        copy(each.strided, each.strided, device).bound(source=old_names[each.name], target=each.name)
-        if each.name in old_names
+        copy(each.strided, each.strided, device).bound(source=OLD_NAMES[each.name], target=each.name)
+        if each.name in OLD_NAMES
         else scaled_zero(each, device)
         for each in written
     )
@@ -110,9 +109,8 @@ def _kernel(name: str, problem: NormProblem, walk: Walk, device: Device) -> Kern
     macros |= {"VECTOR": walk.vector, "RAGGED": walk.is_ragged, "INDEX": walk.index_type}
     # With two blocks of the split kernels on a multiprocessor, a thread may take 128 registers.
     threads, blocks = (walk.most_resident_threads, 1) if name == "norm_resident" else (THREADS, 2)
-    return device.kernel(
-        Source.of(name, **macros, LOADS=loads_in_flight(problem, walk), THREADS=threads, BLOCKS=blocks)
-    )
+    macros |= {"LOADS": loads_in_flight(problem, walk), "THREADS": threads, "BLOCKS": blocks}
+    return device.kernel(Source.of(name, **macros))
 
 
 def _launch(kernel: Kernel, problem: NormProblem, tiling: Tiling, width: int) -> Program:

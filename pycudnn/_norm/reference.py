@@ -3,23 +3,20 @@
 from collections.abc import Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pycudnn._core.activations import activated, activation_gradient
-from pycudnn._norm.problem import NEW_RUNNING, RUNNING, NormProblem
-
-Values = NDArray[np.float64]
+from pycudnn._engine.operation import Values
+from pycudnn._norm.problem import OLD_NAMES, NormProblem
 
 
 def results(problem: NormProblem, inputs: Mapping[str, Values], momentum: float) -> dict[str, Values]:
     """Returns every output. Without data, the running statistics stay as they are and all else is zero."""
     outputs = problem.operands.outputs
-    old_names = dict(zip(NEW_RUNNING, RUNNING, strict=True))
     if not problem.nbytes:
-        old = {name: inputs.get(old_names.get(name, name)) for name in outputs}
+        old = {name: inputs.get(OLD_NAMES.get(name, name)) for name in outputs}
         return {name: np.zeros(outputs[name].shape) if each is None else each for name, each in old.items()}
     found = _backward(problem, inputs) if problem.is_backward else _forward(problem, inputs, momentum)
-    return {name: found[old_names.get(name, name)].reshape(each.shape) for name, each in outputs.items()}
+    return {name: found[OLD_NAMES.get(name, name)].reshape(each.shape) for name, each in outputs.items()}
 
 
 def _forward(problem: NormProblem, inputs: Mapping[str, Values], momentum: float) -> dict[str, Values]:

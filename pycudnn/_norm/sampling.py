@@ -7,10 +7,10 @@ import numpy as np
 
 from pycudnn._core.activations import activation_gradient, steepest_slope
 from pycudnn._core.dtypes import ROUNDING, accumulator
-from pycudnn._engine.operation import Expectation, Sample
+from pycudnn._engine.operation import Expectation, Sample, Values
 from pycudnn._norm import reference
 from pycudnn._norm.problem import NEW_RUNNING, RUNNING, NormProblem
-from pycudnn._norm.reference import Values, in_groups, mean_of_sets
+from pycudnn._norm.reference import in_groups, mean_of_sets
 
 # Half the gap between float16's numbers near zero. The other types' is far smaller.
 _UNDERFLOW = 2.0**-25
@@ -62,9 +62,8 @@ def _forward_errors(problem: NormProblem, values: Mapping[str, Values]) -> dict[
     inv_std = 1 / np.sqrt(variance + problem.eps)
     inv_std_error = inv_std * (unit + variance_error * inv_std**2)
     distance, weight = np.abs(values["x"] - mean), np.abs(values.get("weight", 1.0))
-    z_error = weight * (inv_std * mean_error + distance * inv_std_error) + _z_rounding(
-        problem, values, distance * inv_std
-    )
+    z_error = weight * (inv_std * mean_error + distance * inv_std_error)
+    z_error = z_error + _z_rounding(problem, values, distance * inv_std)
     old = {name: unit * np.abs(values.get(name, 0.0)) for name in RUNNING}
     running = mean_error + old["running_mean"], 2 * variance_error + old["running_var"]
     return {

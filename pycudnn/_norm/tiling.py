@@ -109,10 +109,8 @@ def totals_bytes(problem: NormProblem) -> int:
 
 def exchange_bytes(problem: NormProblem, walk: Walk, tiling: Tiling, merges: bool) -> int:
     """Returns the shared memory that norm_columns.cuh takes, for up to three pairs of a column or for the totals."""
-    looking_up, merging = (
-        (tiling.across | 1) * 3 * pair_bytes(problem),
-        (tiling.across * tiling.along | 1) * totals_bytes(problem),
-    )
+    looking_up = (tiling.across | 1) * 3 * pair_bytes(problem)
+    merging = (tiling.across * tiling.along | 1) * totals_bytes(problem)
     return walk.columns_per_thread * max(looking_up, merging * merges)
 
 

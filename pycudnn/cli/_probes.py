@@ -80,22 +80,18 @@ def _loaded(prefix: str) -> list[str]:
     return sorted(path for path in paths if Path(path).name.startswith(prefix))
 
 
-def _cuda_version(number: int) -> list[int]:
-    return [number // 1000, number % 1000 // 10]
-
-
 def _driver() -> Facts:
     limits = [gpu(index).limits for index in range(driver.call("cuDeviceGetCount"))]
     return {
-        "cuda": _cuda_version(driver.call("cuDriverGetVersion")),
+        "cuda": list(driver.version()),
         "file": next(iter(_loaded("libcuda.so")), None),
         "gpus": [{"name": each.name, "arch": each.arch, "multiprocessors": each.multiprocessors} for each in limits],
     }
 
 
 def _cudnn() -> Facts:
-    cuda = _cuda_version(library().cudnnGetCudartVersion())
-    return {"version": str(library()), "cuda": cuda, "file": next(iter(_loaded("libcudnn.so")), None)}
+    major, rest = divmod(library().cudnnGetCudartVersion(), 1000)
+    return {"version": str(library()), "cuda": [major, rest // 10], "file": next(iter(_loaded("libcudnn.so")), None)}
 
 
 def _nvrtc() -> Facts:

@@ -103,10 +103,8 @@ def finalized(kind: str, **attributes: Any) -> Descriptor:
 
     A value's Python type gives its attribute type. A tuple is several values, and None leaves cuDNN's default.
     """
-    descriptor, prefix = (
-        Descriptor(getattr(raw, f"CUDNN_BACKEND_{kind}_DESCRIPTOR")),
-        _ATTRIBUTE_PREFIXES.get(kind, kind),
-    )
+    descriptor = Descriptor(getattr(raw, f"CUDNN_BACKEND_{kind}_DESCRIPTOR"))
+    prefix = _ATTRIBUTE_PREFIXES.get(kind, kind)
     for name, value in attributes.items():
         attribute = getattr(raw, f"CUDNN_ATTR_{prefix}_{name}")
         if isinstance(value, Descriptor):

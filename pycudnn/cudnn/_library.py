@@ -75,14 +75,14 @@ class Library:
 
     def error(self, call: str, status: int) -> CudnnError:
         status_name = self.cudnnGetErrorString(status).decode()
-        return error_class(status)(call, status, status_name, self._reason(status_name))
+        return error_class(status)(call, status, status_name, self._last_error())
 
     def _check(self, status: int, function: Any, _arguments: Any) -> int:
         if status:
             raise self.error(function.__name__, status)
         return status
 
-    def _reason(self, status_name: str) -> str:
+    def _last_error(self) -> str:
         if self.version < (9,):
             return ""
         buffer = ctypes.create_string_buffer(2048)

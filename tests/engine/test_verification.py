@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 
@@ -42,10 +44,10 @@ def test_sampled_expectations_agree_with_the_reference(seed):
     shapes = {"x": problem.x_shape, "w": problem.w_shape, "dy": problem.y_shape}
     values = {name: rng.standard_normal(shape) for name, shape in shapes.items()}
     for output, source, shape in (("y", "x", problem.y_shape), ("dx", "dy", problem.x_shape)):
-        positions = sampling.sample_positions(shape, problem.w_shape)
+        positions = sampling.sample_positions(shape, math.prod(problem.w_shape))
         expected = sampling.sums_at(problem, output, positions, reader(values[source]), values["w"]).sums
         np.testing.assert_allclose(expected, reader(evaluate(problem, output, values))(positions), rtol=0, atol=1e-11)
-    positions = sampling.sample_positions(problem.y_shape, problem.w_shape)[::3]
+    positions = sampling.sample_positions(problem.y_shape, math.prod(problem.w_shape))[::3]
     rows, sparse = reader(values["dy"])(positions), np.zeros(problem.y_shape)
     np.moveaxis(sparse, 1, -1)[tuple(positions.T)] = rows
     expected = sampling.filter_gradient(problem, positions, rows, reader(values["x"])).sums
@@ -54,7 +56,7 @@ def test_sampled_expectations_agree_with_the_reference(seed):
 
 def test_a_large_tensor_is_sampled_at_its_corners_and_borders():
     problem = pycudnn.Problem((100, 2, 5000, 7000), (2, 2, 1, 1), dtype="float32")
-    positions = sampling.sample_positions(problem.y_shape, problem.w_shape)
+    positions = sampling.sample_positions(problem.y_shape, math.prod(problem.w_shape))
     assert len(positions) < 5000
     assert {(0, 0, 0), (99, 0, 6999), (99, 4999, 6999)} <= set(map(tuple, positions.tolist()))
     assert min((positions[:, axis] == edge).sum() for axis, edge in ((0, 99), (1, 0), (1, 4998), (2, 6999))) > 50

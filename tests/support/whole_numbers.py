@@ -52,7 +52,7 @@ class WholeNumbers:
         return f"{wrong.sum()} of {wrong.size} are wrong; at {self._index[at[0]]}, {actual[at]} is not {expected[at]}"
 
     def _sample_positions(self, form):
-        positions = sampling.sample_positions(form.shape, self._problem.w_shape)
+        positions = sampling.sample_positions(form.shape, math.prod(self._problem.w_shape))
         count = min(len(positions), max(_MOST_PRODUCTS // math.prod(self._problem.w_shape), 32))
         positions = positions[np.linspace(0, len(positions) - 1, count).round().astype(int)]
         source = self._tensors["x" if self._name == "y" else "dy"]

@@ -69,9 +69,8 @@ class Probe(Guarded):
         results, _owner = self._testbed.allocate(16 * blocks)
         shape = LaunchShape(blocks, THREADS, 8 * THREADS)
         self._launch("DIGEST", shape, (results,), pack("q", self._count))
-        totals = (
-            self._testbed.gpu.read(results, 16 * blocks, self._testbed.stream).view(np.uint64).reshape(-1, 2).sum(0)
-        )
+        of_blocks = self._testbed.gpu.read(results, 16 * blocks, self._testbed.stream).view(np.uint64)
+        totals = of_blocks.reshape(-1, 2).sum(0)
         return int(totals[0]), int(totals[1])
 
     def read_all(self) -> Values:

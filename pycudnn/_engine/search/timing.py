@@ -64,7 +64,7 @@ def timed(
 
 def copy_time(operation: Operation, testbed: Testbed) -> float:
     """Returns the microseconds that it takes just to move the operation's bytes, which is about the least possible."""
-    words = max(sum(operand.nbytes for operand in operation.operands.values()) // 8, 1)
+    words = max(operation.operands.nbytes // 8, 1)
     source = Operand("source", (words,), "float32")
     target = source._replace(name="target", access=Access.WRITE)
     copy = epilogue(target, MAX_ALIGNMENT, testbed.gpu, source.name)
@@ -79,8 +79,7 @@ class Stopwatch:
         self._names, self._testbed = tuple(operands), testbed
         self._beta = 0.5 if operands.accumulates else 0.0
         self._is_plain = is_plain(operands, dict.fromkeys(operands, alignment), 1.0, self._beta)
-        set_bytes = sum(operand.nbytes for operand in operands.values())
-        self._sets = min(ceil_div(3 * testbed.gpu.limits.l2_bytes, set_bytes), _MOST_OPERAND_SETS)
+        self._sets = min(ceil_div(3 * testbed.gpu.limits.l2_bytes, operands.nbytes), _MOST_OPERAND_SETS)
         self._owners = []
         columns = []
         for seed, operand in enumerate(operands.values()):
@@ -111,9 +110,11 @@ class Stopwatch:
 
         times: list[float] = []
         with timer(enqueue, gpu, stream) as replay:
-            while len(times) < most_replays and not (
-                len(times) >= 3 and max(times[-3:]) <= min(times[-3:]) * (1 + _STABLE)
-            ):
+            while len(times) < most_replays and not _is_stable(times):
                 times.append(replay())
         spread = (max(times[-3:]) - min(times[-3:])) / runs if len(times) > 1 else None
         return Time(statistics.median(times[-5:]) / runs, spread)
+
+
+def _is_stable(times: Sequence[float]) -> bool:
+    return len(times) >= 3 and max(times[-3:]) <= min(times[-3:]) * (1 + _STABLE)

@@ -63,9 +63,8 @@ class Tuner:
         trials = self._joined(trials, [each for each in rest if not _is_costly(each)])
         best_us = _best_us(trials)
         costly = [each for each in rest if _is_costly(each) and each.launches * _LAUNCH_US < best_us]
-        if any(each.slow_to_build for each in costly) and self._is_near_a_copy(
-            trials, _LIBRARY_FACTOR, _LIBRARY_MARGIN_US
-        ):
+        must_compile = any(each.slow_to_build for each in costly)
+        if must_compile and self._is_near_a_copy(trials, _LIBRARY_FACTOR, _LIBRARY_MARGIN_US):
             costly = [each for each in costly if not each.slow_to_build]
         return self._joined(trials, costly)
 

@@ -61,7 +61,7 @@ class _Survey:
         self.choices: dict[Pass, Choice | None] = {}
         self._copies: defaultdict[LayoutChange, list[Reading | None]] = defaultdict(list)
         self._clock = clock
-        watch(step, self._note)
+        watch(step, self._record)
 
     def layout_changes(self) -> list[LayoutChange]:
         return [
@@ -71,7 +71,7 @@ class _Survey:
             for change, readings in self._copies.items()
         ]
 
-    def _note(self, event: Event) -> Any:
+    def _record(self, event: Event) -> Any:
         result = event.run()
         if found := pass_of(event):
             self.calls[found] += 1

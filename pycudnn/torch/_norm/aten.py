@@ -25,8 +25,15 @@ from pycudnn.torch._fallback import DEFERRED, Refusal, attempt, may_defer, upgra
 from pycudnn.torch._override import Operator, Outcome, Tensor
 from pycudnn.torch._state import STATE, Flags, Settings
 
-_PARAMETERS = {"weight": "weight", "bias": "bias"}
-_RUNNING = dict(zip(RUNNING, RUNNING, strict=True))
+# The slot that an argument fills, by each name that it has in one of the schemas.
+_OPERANDS = {
+    "input": "x",
+    **{name: name for name in ("weight", "bias", *RUNNING)},
+    **dict.fromkeys(("grad_out", "grad_output"), "dy"),
+    **dict.fromkeys(("mean", "save_mean"), "mean"),
+    **dict.fromkeys(("rstd", "save_invstd", "save_var"), "inv_std"),
+    **dict.fromkeys(("momentum", "exponential_average_factor"), "alpha"),
+}
 _FORWARD, _BACKWARD = ("y", *STATISTICS), ("dx", "dweight", "dbias")
 _SLOTS = ("dy", "weight", "bias", *RUNNING, *STATISTICS, "y", *_BACKWARD)
 
@@ -56,23 +63,11 @@ def _group_norm(named: Mapping[str, Any]) -> Layer | None:
 
 @cache
 def _operator(name: str) -> Operator:
-    """Every operator's arguments are named in one of these ways."""
-    is_backward = name.endswith("backward")
-    operands = {"input": "x", "grad_out": "dy", "grad_output": "dy", **_PARAMETERS, **_RUNNING}
-    operands |= {
-        "save_mean": "mean",
-        "mean": "mean",
-        "save_invstd": "inv_std",
-        "save_var": "inv_std",
-        "rstd": "inv_std",
-    }
-    operands |= {"momentum": "alpha", "exponential_average_factor": "alpha"}
-    overload = getattr(torch.ops.aten, name).default
-    names = [each.name for each in private.schema_of(overload).arguments]
-    results = _BACKWARD if is_backward else _FORWARD
+    names = [each.name for each in private.schema_of(getattr(torch.ops.aten, name).default).arguments]
+    results = _BACKWARD if name.endswith("backward") else _FORWARD
     layer_of = _group_norm if "group" in name else _batch_norm
-    kernel = partial(_kernel, f"aten::{name}", names, operands, results, layer_of)
-    return Operator(f"aten::{name}", kernel, operands, results, attrgetter("norms"), advances_versions=False)
+    kernel = partial(_kernel, f"aten::{name}", names, results, layer_of)
+    return Operator(f"aten::{name}", kernel, _OPERANDS, results, attrgetter("norms"), advances_versions=False)
 
 
 def aten_operators() -> list[Operator]:
@@ -87,7 +82,6 @@ def aten_operators() -> list[Operator]:
 def _kernel(
     operator: str,
     names: Sequence[str],
-    operands: Mapping[str, str],
     result_slots: Sequence[str],
     layer_of: Callable[[Mapping[str, Any]], Layer | None],
     settings: Settings,
@@ -104,14 +98,14 @@ def _kernel(
     # A capture is no exception. To learn the forms of the results would put torch's kernel into the graph beside ours.
     if upgrade and not upgrade.is_due():
         return DEFERRED
-    given = {operands[name]: value for name, value in named.items() if name in operands}
+    given = {_OPERANDS[name]: value for name, value in named.items() if name in _OPERANDS}
     momentum = given.pop("alpha", 1.0)
     if "dy" in given:
         given = {slot: each for slot, each in given.items() if slot not in (RUNNING if layer.training else STATISTICS)}
     # torch changes them without telling autograd, which has saved them.
     given |= {slot: given[slot].data for slot in RUNNING if given.get(slot) is not None}
 
-    key = operator, *(_described(value) for name, value in named.items() if operands.get(name) != "alpha")
+    key = operator, *(_described(value) for name, value in named.items() if _OPERANDS.get(name) != "alpha")
     pattern = _patterns.get_or_build(key, partial(_torchs_results, operator, named))
     results = [form and torch.empty_strided(*form[:2], dtype=form.dtype, device=form.device) for form in pattern]
     has_data = [each is not None and each.numel() > 0 for each in results]

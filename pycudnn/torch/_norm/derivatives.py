@@ -15,9 +15,9 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor | None]) -> N
     given, (y, mean, inv_std, *_) = Inputs(*inputs), output
     activation = ACTIVATION_CODES[given.activation]
     has_residual = given.residual is not None and activation is not None
-    # The next layer keeps y anyway, so that is saved rather than the residual wherever it tells the slope.
-    y_tells = activation in ("relu", "relu6") or (activation == "leaky_relu" and given.negative_slope > 0)
-    last = (None, None) if not has_residual else (None, y) if y_tells else (given.residual, None)
+    # The next layer keeps y anyway, so that is saved rather than the residual wherever it shows the slope.
+    y_shows_slope = activation in ("relu", "relu6") or (activation == "leaky_relu" and given.negative_slope > 0)
+    last = (None, None) if not has_residual else (None, y) if y_shows_slope else (given.residual, None)
     ctx.save_for_backward(given.x, mean, inv_std, given.weight, given.bias, *last)
     ctx.given = Inputs._make((*[None] * 6, *given[6:]))
     ctx.mark_non_differentiable(*(each for each in output[1:] if each is not None))
@@ -53,11 +53,10 @@ def _with_graph(given: Inputs, needed: Sequence[bool], dy: Tensor, *saved: Tenso
 
     dz = dy.to(linear.dtype)
     if activation := ACTIVATION_CODES[given.activation]:
-        z = (
-            y.detach().to(linear.dtype).requires_grad_()
-            if y is not None
-            else linear + (0 if residual is None else residual)
-        )
+        if y is None:
+            z = linear + (0 if residual is None else residual)
+        else:
+            z = y.detach().to(linear.dtype).requires_grad_()
         (dz,) = torch.autograd.grad(activated(z, activation, given.negative_slope), z, dz, create_graph=True)
     wanted = [each for each, is_needed in zip(inputs, needed, strict=True) if is_needed]
     found = iter(torch.autograd.grad(linear, wanted, dz, create_graph=True) if wanted else ())

@@ -39,9 +39,8 @@ def batch_norm(
         _check_epilogue(input, residual, activation, negative_slope)
         y = functional.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
         return _epilogue(y, residual, activation, negative_slope)
-    return normalize(_inputs(tensors, momentum, eps, 0, checks.flag("training", training), activation, negative_slope))[
-        0
-    ]
+    training = checks.flag("training", training)
+    return normalize(_inputs(tensors, momentum, eps, 0, training, activation, negative_slope))[0]
 
 
 def group_norm(
@@ -66,9 +65,8 @@ def group_norm(
         return _epilogue(y, residual, activation, negative_slope)
     if input.is_cuda and torch.is_autocast_enabled("cuda") and input.dtype != torch.float64:
         tensors = *(None if each is None else each.float() for each in tensors[:4]), None, None
-    return normalize(
-        _inputs(tensors, 1.0, eps, checks.integer("num_groups", num_groups, 1), True, activation, negative_slope)
-    )[0]
+    groups = checks.integer("num_groups", num_groups, 1)
+    return normalize(_inputs(tensors, 1.0, eps, groups, True, activation, negative_slope))[0]
 
 
 def instance_norm(

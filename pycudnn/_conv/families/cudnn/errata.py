@@ -11,9 +11,9 @@ from pycudnn._conv.families import matmul
 from pycudnn._conv.families.cudnn import errata_file
 from pycudnn._conv.task import Task
 from pycudnn._engine.candidate import Objection, Reason
+from pycudnn.problem import PASSES
 
 _FOREVER = (999,)
-_PASSES = ("forward", "backward_data", "backward_filter")
 
 
 class Erratum(NamedTuple):
@@ -47,10 +47,10 @@ ERRATA = (
     Erratum(23, ("backward_data",), (8,), _FOREVER, "on PyTorch's block list for 3-D", affects=_is_3d),
     Erratum(5, ("forward",), (9, 23, 1), (9, 24), "on PyTorch's block list (pytorch#188288)"),
     Erratum(58, ("forward",), (9, 23), _FOREVER, _NEEDS_NEWER_CUBLAS, arch=matmul.FAULTY_ARCH, is_in_cublas=True),
-    Erratum(63, _PASSES[1:], (9, 23), _FOREVER, _NEEDS_NEWER_CUBLAS, arch=matmul.FAULTY_ARCH, is_in_cublas=True),
+    Erratum(63, PASSES[1:], (9, 23), _FOREVER, _NEEDS_NEWER_CUBLAS, arch=matmul.FAULTY_ARCH, is_in_cublas=True),
     Erratum(
         None,
-        _PASSES,
+        PASSES,
         (9, 10, 1),
         (9, 15),
         "PyTorch avoids channels-last depthwise convolution past 2^31 elements",

@@ -55,9 +55,8 @@ class TaskGraph:
         if engine not in self._programs:
             plan = self._plan(engine)
             slots = map(self._slots.__getitem__, plan.tensors)
-            self._programs[engine] = Program.of(
-                GraphCall(plan), *slots, WORKSPACE, workspace_bytes=plan.workspace_bytes
-            )
+            program = Program.of(GraphCall(plan), *slots, WORKSPACE, workspace_bytes=plan.workspace_bytes)
+            self._programs[engine] = program
         return self._programs[engine]
 
     def _plan(self, engine: cudnn.Engine) -> cudnn.Plan:

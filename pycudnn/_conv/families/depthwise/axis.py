@@ -99,14 +99,12 @@ class TiledAxis:
     @cached_property
     def share_inside(self) -> float:
         """Estimates what share of the products meets x rather than its padding."""
+        if self.tiles == 1 and not self.rolled:
+            return 1.0
         x_size, y_size, taps, stride, dilation, before = self.axis
         shifts = (tap * dilation - before for tap in range(taps))
         spans = (min(y_size, ceil_div(x_size - shift, stride)) - max(0, ceil_div(-shift, stride)) for shift in shifts)
-        return (
-            1.0
-            if self.tiles == 1 and not self.rolled
-            else max(sum(max(span, 0) for span in spans), 1) / (taps * y_size)
-        )
+        return max(sum(max(span, 0) for span in spans), 1) / (taps * y_size)
 
     def constants(self, tiles: int) -> tuple[int, ...]:
         sizes = self.axis[:2] if self.static else (0, 0)

@@ -171,8 +171,5 @@ def _runs(banding: Banding, planes: Planes) -> int:
     columns = min(OCTET * planes.octets, planes.width)
     if banding.task.channels_last:
         return banding.images * planes.rows * columns
-    return (
-        banding.images
-        * min(banding.block_channels, banding.task.groups)
-        * (planes.rows if columns < planes.width else 1)
-    )
+    channels = min(banding.block_channels, banding.task.groups)
+    return banding.images * channels * (planes.rows if columns < planes.width else 1)

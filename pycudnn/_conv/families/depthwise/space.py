@@ -189,16 +189,8 @@ def _box(axes: tuple[TiledAxis, ...], channels_last: bool, most: int) -> tuple[i
         fitting = min(sets, max(most // axis.interleaved, 1))
         counts = {even_share(sets, n) if axis.static else n for n in _spread_up_to(fitting)}
         cut = seam if len(options) == 2 else 0
-        options.append(
-            [
-                (
-                    tiles,
-                    ceil_div(axis.tiles, tiles)
-                    * (axis.window_extent(tiles) + (cut if tiles < axis.tiles else 0) + 0.1),
-                )
-                for tiles in sorted(count * axis.interleaved for count in counts)
-            ]
-        )
+        sizes = sorted(count * axis.interleaved for count in counts)
+        options.append([(tiles, _loads(axis, tiles, cut)) for tiles in sizes])
     most = max(most, math.prod(axis[0][0] for axis in options))
     _, best = min(
         (d_loads * h_loads * w_loads, (d, h, w))
@@ -208,6 +200,11 @@ def _box(axes: tuple[TiledAxis, ...], channels_last: bool, most: int) -> tuple[i
         if d * h * w <= most
     )
     return best
+
+
+def _loads(axis: TiledAxis, tiles: int, seam: int) -> float:
+    """Returns the positions that boxes of so many tiles load along an axis. The 0.1 favours fewer boxes."""
+    return ceil_div(axis.tiles, tiles) * (axis.window_extent(tiles) + (seam if tiles < axis.tiles else 0) + 0.1)
 
 
 def _spread_up_to(most: int) -> set[int]:
