@@ -93,7 +93,7 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> ModuleType:
-        """`pycudnn.torch` and `pycudnn.jax` import their frameworks, so each is loaded on first use."""
+        """Imports `pycudnn.torch` or `pycudnn.jax` on first use, since each imports its framework."""
         if name not in ("torch", "jax"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return importlib.import_module(f"pycudnn.{name}")

@@ -16,7 +16,7 @@ __all__ = [
 
 
 class Error(Exception):
-    """This is the base of pycudnn's exceptions."""
+    """All of pycudnn's exceptions derive from this one."""
 
 
 class ArgumentError(Error, ValueError):

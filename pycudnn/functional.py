@@ -45,7 +45,7 @@ _ALL = (True, True, True)
 
 
 class DoubleGradients(NamedTuple):
-    """A gradient is None where it was not needed, or where no term contributes to it."""
+    """Holds the results of `conv_double_backward`. One is None where it was not needed, or has no term."""
 
     ddy: Any
     dx: Any

@@ -17,7 +17,7 @@ __all__ = ["Options"]
 # Each family enters its name here when it is made.
 FAMILY_NAMES: set[str] = set()
 
-# By the value of $PYCUDNN_STORE, so that a chdir does not move it either.
+# This has the absolute folder for each value of $PYCUDNN_STORE, so that a later chdir does not move it.
 _named_stores = Cache[Path](16, "store folders")
 
 

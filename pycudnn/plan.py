@@ -31,7 +31,7 @@ DESCRIBED_H100 = "described-h100"
 
 
 class Gradients(NamedTuple):
-    """A gradient is None where it was not needed."""
+    """Holds the results of `conv_backward`. A gradient is None where it was not needed."""
 
     dx: Any
     dw: Any
@@ -100,7 +100,7 @@ class Plan:
 
     @property
     def native(self) -> NativePlan:
-        """The plan as a C function and its context. Raises UnavailableError if the C library was not built."""
+        """Returns the plan as a C function and its context. Raises UnavailableError if the C library is missing."""
         if "_native" not in vars(self):
             made = NativePlan(self._choice.program, self._operation.operands, self._operation.alignment, self._gpu)
             # If two threads get here, both must hand out the one that the plan keeps alive.

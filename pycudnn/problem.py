@@ -26,7 +26,7 @@ _EPILOGUE = ("activation", "residual", "bias_dtype")
 class Problem:
     """Shapes, geometry, dtype and layouts of a convolution, and which pass of it is wanted.
 
-    Every field is normalised, so two spellings of one problem are equal and hash alike.
+    Every field is normalised, so two ways to write one problem are equal and hash alike.
 
     Args:
         x_shape: (N, C, *spatial), with one to three spatial axes.

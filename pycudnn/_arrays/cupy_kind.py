@@ -57,7 +57,7 @@ class CupyKind(Kind):
 
     @contextmanager
     def _allocating(self, device: int, stream: int | None) -> Iterator[None]:
-        """CuPy's pool reuses memory in the order of the stream that was current when it was handed out."""
+        """Makes the device and the stream current, since CuPy's pool reuses memory in the order of that stream."""
         with ExitStack() as stack:
             # Leaving a Device block makes the primary context current, in the place of any other.
             if cupy.cuda.runtime.getDevice() != device:

@@ -56,7 +56,7 @@ def _kind_of_library(module: str) -> Kind:
 class Borrowed(NamedTuple):
     address: int
     strided: Strided
-    # Makes results if this is the first argument.
+    # This kind allocates the results if the array is the call's first argument.
     home: Kind
     original: Any
     # The stream of its producer, if that is known and DLPack has not seen to it.
@@ -127,7 +127,7 @@ def borrowing(arrays: Mapping[str, Any], stream: int | None) -> Iterator[tuple[d
 
 
 def _waited_on_behalf_of_jax(target: Gpu, stream: int) -> bool:
-    """JAX has no public stream to order, and may read a result at once. Returns False during a capture."""
+    """Waits for the stream, since JAX may read a result at once. During a capture it cannot, and returns False."""
     with target.current():
         if can_wait := not target.is_capturing(stream):
             target.synchronize(stream)

@@ -12,9 +12,9 @@ from pycudnn._gpu.gpu import gpu
 ALIGNMENT_BITS = 15
 NULL = -1
 
-# Begins with the shape and the strides, in whatever unit the library counts them.
+# A form is all of an array but its address. It begins with the shape, and the strides in the library's unit.
 Form = tuple[Any, ...]
-# Given the stream that the caller chose, or None for the library's current one; returns (address, array).
+# It takes the caller's stream, or None for the library's current one, and returns (address, array).
 NewArray = Callable[[int | None], tuple[int, Any]]
 
 

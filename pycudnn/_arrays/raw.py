@@ -139,7 +139,7 @@ class RawKind(Kind):
 
 
 class JaxKind(RawKind):
-    """JAX has no writable arrays and no public stream, so a result is computed first and handed over after."""
+    """Makes JAX's results. It has no writable arrays, so a result is computed first and handed over afterwards."""
 
     name = "JAX"
     only_contiguous = True

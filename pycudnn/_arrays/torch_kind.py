@@ -96,9 +96,9 @@ def _empty(shape: Shape, strides: Shape, dtype: Any, device: int | None, stream:
 
 @contextmanager
 def _made_current(device: int, stream: int | None) -> Iterator[None]:
-    """torch allocates on its current device, and reuses the memory in the order of its current stream.
+    """Makes the device and the stream torch's current ones, which are those that it allocates for.
 
-    Its device need not be the driver's: it puts off switching to one that has no context yet.
+    torch's device need not be the driver's: it puts off switching to one that has no context yet.
     """
     chosen = None
     if stream is not None:

@@ -1,1 +1,1 @@
-"""This is the short causal depthwise convolution of language models. See docs/reference/causal.md."""
+"""Computes the short causal depthwise convolution of language models. See docs/reference/causal.md."""

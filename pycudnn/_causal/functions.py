@@ -156,12 +156,12 @@ def _usable(options: Any) -> Options:
 
 @lru_cache(16)
 def _narrowed(options: Options) -> Options:
-    """With one algorithm, the other options have nothing to bear on."""
+    """Keeps only `verify` and `allocator`. With one algorithm, the other options have no effect."""
     return replace(_OPTIONS, verify=options.verify, allocator=options.allocator)
 
 
 def _bind(arguments: Arguments) -> Call:
-    """The keywords are the operation's class, and its fields after the first two."""
+    """Binds a call. The keywords are the operation's class, and its fields after the first two."""
     operation_of, *fields = arguments.keywords
     operation = operation_of(tuple(arguments.given.items()), not arguments.kind.only_contiguous, *fields)
     return bind(operation, arguments, operation.operands.outputs)

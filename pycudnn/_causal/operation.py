@@ -29,7 +29,7 @@ _AXES = {"weight": (1, 2), "bias": (1,), "seq_idx": (0, 2), "x": (0, 1), "out": 
 
 @dataclass(frozen=True)
 class _Causal(Operation):
-    """Raises for arrays that do not go together."""
+    """Holds what the four operations share. Making one raises an error for arrays that do not go together."""
 
     # The arrays that are given.
     forms: tuple[tuple[str, Strided], ...]
@@ -74,7 +74,7 @@ class _Causal(Operation):
         yield sampling.sample(self, replace(self, silu=False), inputs)
 
     def miniature(self, options: Options, limits: Limits) -> Operation:
-        """The results get forms too, since a stride of theirs may be compiled in."""
+        """Shrinks every operand. The results get forms too, since their strides may be compiled in."""
         names = (name for name, operand in self.operands.items() if operand.in_place)
         forms = tuple((name, sampling.shrunk(name, self.form_of(name), self._reach)) for name in names)
         return replace(self, forms=forms)
@@ -235,7 +235,7 @@ class CausalStates(_Causal):
 
 
 def _with_three_axes(name: str, form: Strided) -> Strided:
-    """The stride of an axis of size 1 becomes 0, so that it has no say in alignment."""
+    """Returns the form as (batch, channel, token). An axis of size 1 gets the stride 0, which suits any alignment."""
     axes = range(3) if len(form.shape) == 3 else _AXES.get(name.removeprefix("d"), (2,))
     sizes, strides = (dict(zip(axes, each, strict=True)) for each in form[:2])
     shape = tuple(sizes.get(axis, 1) for axis in range(3))

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from pycudnn._core.activations import NEGATIVE_SLOPE, activated, activation_gradient
 from pycudnn._engine.operation import Values
 
-# By the names of the functions' arguments. Integers come as floats too.
+# The keys are the names of the functions' arguments. Integers come as floats too.
 Arrays = Mapping[str, Values]
 
 
 class _Sequence(NamedTuple):
     """Describes a row, or one sequence of cu_seqlens, behind its initial state."""
 
-    # Of its states, and of its tokens in x.
+    # These are its index among the states, and the index of its tokens in x.
     number: int
     place: tuple[int, slice, slice]
     # (channels, state and tokens), and an id for each column.

@@ -36,7 +36,7 @@ def _cut(number: int, enough: int) -> int:
 
 
 def sample(operation: Operation, linear: Operation, inputs: Mapping[str, Readable]) -> Sample:
-    """`linear` is the same operation with no activation."""
+    """Returns what each output must be. `linear` is the same operation with no activation."""
     operands = operation.operands
     read = (name for name, operand in operands.items() if operand.is_read and operand.dtype not in INTEGERS)
     values, indices = {name: inputs[name].read_all() for name in read}, _indices(operands)
@@ -57,7 +57,7 @@ def sample(operation: Operation, linear: Operation, inputs: Mapping[str, Readabl
 
 
 def _indices(operands: Operands) -> dict[str, Values]:
-    """Some sequences are shorter than the filter, some tokens are in none, and a row may have no slot."""
+    """Returns indices that reach the edge cases: short sequences, tokens in none, and a row without a slot."""
     rng, (batch, *_, length) = np.random.default_rng(0), operands["x"].shape
     indices = {}
     if ids := operands.get("seq_idx"):

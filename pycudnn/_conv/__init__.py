@@ -1,1 +1,1 @@
-"""This is the convolution, with its families of algorithms, their rewrites, and the binding of its calls."""
+"""Computes the convolution. This package has its families of algorithms, their rewrites, and its binding."""

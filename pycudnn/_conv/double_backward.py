@@ -72,7 +72,7 @@ class DoubleBackward(Operation):
         yield Candidate(name, build, deterministic, is_joined=True, verifiable=False)
 
     def fallbacks(self, tier: Tier, options: Options, device: Device, choose: Choose) -> Iterator[Candidate]:
-        """`choose` picks the passes from the tier."""
+        """Yields the same candidate, since `choose` picks its passes from the tier."""
         return self.candidates(options, device, choose)
 
     def results(self, inputs: Mapping[str, Values], alpha: float) -> Mapping[str, Values]:
@@ -90,7 +90,7 @@ class DoubleBackward(Operation):
         return total
 
     def samples(self, inputs: Mapping[str, Readable], is_brief: bool) -> Iterator[Sample]:
-        """The passes are verified on their own. That leaves the outputs that none of them writes."""
+        """Covers only the outputs that no pass writes, since the passes are verified on their own."""
         expectations, written = [], {name for each in self._passes for name in each.names.values()}
         for name, operand in self.operands.outputs.items():
             if name not in written and operand.size:

@@ -245,7 +245,7 @@ class Convolution(Tunable):
 
 
 def described_problem(description: dict[str, Any]) -> Problem:
-    """A store's description has None for what its direction ignores."""
+    """Returns the problem of a store's description, which has None for the fields that its direction ignores."""
     return Problem(**{name: value for name, value in description["problem"].items() if value is not None})
 
 
@@ -255,7 +255,7 @@ def _epilogue_of(description: dict[str, Any]) -> list[Any]:
 
 
 def _unpinned(candidate: Candidate, task: Task) -> Candidate:
-    """allow_tf32 is about float32, and must not change what is chosen for 16-bit data that is widened to it."""
+    """Rules out TF32 for 16-bit data that is widened to float32, since allow_tf32 is only about float32 data."""
     if candidate.objection or not candidate.needs_tf32 or task.dtype == "float32":
         return candidate
     detail = f"{candidate.needs_tf32}; for {task.dtype} it runs only if pinned, with allow_tf32=True"

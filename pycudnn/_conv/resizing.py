@@ -27,7 +27,7 @@ from pycudnn.options import store_folder
 # The operands that have the length of x, and those that have the length of y.
 _LIKE_X, _LIKE_Y = ("x", "dx"), ("y", "dy", "residual")
 _SIZED = frozenset(_LIKE_X + _LIKE_Y)
-# Far enough below the kernels' limits that no check of those is needed.
+# This is so far below the kernels' limits that a resized call need not check those.
 _MOST_ELEMENTS = 2**28
 # Lengths share a call only if they leave one remainder by the stride, and suit one vector of the bias gradient.
 _MOST_CALLS = 16
@@ -36,12 +36,12 @@ _layers = Cache[tuple["Resizer", ...]](1024, "sequence layers")
 
 
 class Span(NamedTuple):
-    """Over these sizes every word of a call's code is linear, so override.c can resize it without Python."""
+    """A span is a range of sizes over which each word of a call's code is linear, so that override.c can resize it."""
 
     batches: range
     x_lengths: range
     y_lengths: range
-    # At the least sizes, at the next batch, and at the next lengths.
+    # These are for the least sizes, for the next batch, and for the next lengths.
     replays: tuple[Replay, ...]
 
 

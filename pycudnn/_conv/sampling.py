@@ -16,7 +16,7 @@ from pycudnn._engine.operation import Expectation, Positions, Readable, Sample, 
 from pycudnn._engine.positions import sample_positions
 from pycudnn.problem import Problem
 
-# As `Readable.read`.
+# A reader works like `Readable.read`.
 Reader = Callable[[Positions], Values]
 
 # Each of the two factors may be truncated to TF32's ten bits.
@@ -38,8 +38,10 @@ class Sums(NamedTuple):
 
 
 def samples(problem: Problem, operands: Operands, inputs: Mapping[str, Readable], is_brief: bool) -> Iterator[Sample]:
-    """y and dx are compared at sampled positions. dw and db are compared whole, for a dy that is zero elsewhere:
-    that keeps the reference cheap, and a fault at one border is not drowned in a sum over millions of terms.
+    """Yields a sample for y or dx, and one for dw and db.
+
+    y and dx are compared at sampled positions. dw and db are compared whole, for a dy that is zero elsewhere. That
+    keeps the reference cheap, and a fault at one border is not lost in a sum over millions of terms.
     """
     outputs = operands.outputs
 
@@ -68,7 +70,7 @@ def samples(problem: Problem, operands: Operands, inputs: Mapping[str, Readable]
 
 
 def _expectation(given: Sums, problem: Problem, dtype: str, runs: int) -> Expectation:
-    """Each run after the first adds to the output, which has this dtype."""
+    """Returns what an output of this dtype must be after so many runs. Each run after the first adds to it."""
     output, positions, sums, magnitudes, terms, addend = given
     activation = problem.activation, problem.negative_slope
     once, slope = activated(sums + addend, *activation), steepest_slope(*activation)

@@ -25,7 +25,7 @@ INPUTS = {
 }
 OUTPUTS = {"forward": ("y",), "backward_data": ("dx",), "backward_filter": ("dw",), "backward": ("dx", "dw", "db")}
 _MIRRORED = {"forward": "backward_data", "backward_data": "forward"}
-# What a task's operands are to a transposed problem.
+# This maps the names of a task's operands to those of a transposed problem.
 TRANSPOSED_NAMES = {"x": "dy", "dy": "x", "y": "dx", "dx": "y"}
 
 

@@ -1,1 +1,1 @@
-"""Checks, dtypes, strides, operands and caches, which every layer may use."""
+"""Provides the checks, dtypes, strides, operands and caches that every layer may use."""

@@ -21,7 +21,7 @@ class _Slot(Generic[Value]):
 
 
 class Cache(Generic[Value]):
-    """When full, a cache evicts the entry that was used least recently. A hit takes no lock, and only records the time.
+    """A cache holds at most `limit` values, and evicts the one that was used least recently. A hit takes no lock.
 
     `last_use` is for values that are used without a look-up. It reads their own clock, which never repeats a time.
     """

@@ -105,7 +105,7 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> str:
 
 
 class OwnedStream(int):
-    """This is a stream's handle that keeps alive the object which would destroy the stream."""
+    """An owned stream is a stream's handle that keeps alive the object which would destroy the stream."""
 
     owner: Any
 

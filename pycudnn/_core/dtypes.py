@@ -8,7 +8,7 @@ import numpy as np
 from pycudnn.errors import ArgumentTypeError
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
-# Only for ids, offsets and indices.
+# Only ids, offsets and indices have these.
 INTEGERS = ("int32", "int64")
 ALL = FLOATS + INTEGERS
 ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "int32": 4, "int64": 8}

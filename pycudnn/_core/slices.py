@@ -19,7 +19,7 @@ class Slice(NamedTuple):
     strides: Shape
     # How many elements lie between two gaps.
     run: int
-    # In bytes, of every run's address.
+    # Every run's address is a multiple of so many bytes.
     alignment: int
     itemsize: int
 

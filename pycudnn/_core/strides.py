@@ -1,4 +1,4 @@
-"""Rules on shapes and strides. Axes are N, C, then spatial; strides count elements."""
+"""Works with shapes and strides. Axes are N, C and then the spatial ones, and strides count elements."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -57,7 +57,7 @@ def layouts_coincide(shape: Shape) -> bool:
 
 
 def is_channels_last(shape: Shape, strides: Shape) -> bool:
-    """Channels have strictly the smallest nonzero stride, axes of size 1 aside."""
+    """Returns whether the channels have strictly the smallest nonzero stride, axes of size 1 aside."""
     if shape[1] == 1 or strides[1] == 0 or all(size == 1 for size in shape[2:]):
         return False
     others = (abs(strides[axis]) for axis, size in enumerate(shape) if axis != 1 and size != 1)

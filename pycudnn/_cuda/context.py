@@ -17,7 +17,7 @@ from pycudnn.errors import Error, UnavailableError
 # Up to this number, a stream is a default stream of whichever context is current.
 LAST_DEFAULT_STREAM = 2
 
-# By address and id, since a new context may get the address of a destroyed one. A green one maps to its primary one.
+# The key has the id too, since a new context may reuse an address. A green context maps to its primary one.
 _contexts: dict[tuple[int, int], "Context"] = {}
 
 

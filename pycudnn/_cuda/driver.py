@@ -40,7 +40,10 @@ def version() -> tuple[int, int]:
 
 
 def can_start_early(arch: int) -> bool:
-    """Programmatic stream serialization needs Hopper. Any launch may be captured, and graphs have it from CUDA 12.3."""
+    """Returns whether a kernel may be set up while the one before it finishes.
+
+    CUDA calls that programmatic stream serialization. It needs Hopper, and CUDA 12.3 for a launch that is captured.
+    """
     return arch >= 90 and version() >= (12, 3)
 
 

@@ -49,7 +49,7 @@ class _Held:
     def __init__(self) -> None:
         # Objects are dropped outside it, since their finalisers may do anything.
         self.lock = threading.RLock()
-        # By the number of the capture.
+        # The key is the number of the capture.
         self.graphs: dict[int, _Graph] = {}
         # For each stream, the events that it has yet to reach, with what is held until then.
         self.queues: dict[tuple[Context, int], deque[tuple[int, object]]] = {}
@@ -62,7 +62,7 @@ _inherited: list[_Held] = []
 
 
 def _start_afresh() -> None:
-    """A forked child has neither the parent's threads nor its GPU, so it never drops what the parent held."""
+    """Empties the tables in a forked child. It lacks the parent's GPU, so it never drops what the parent held."""
     global _held
     _inherited.append(_held)
     _held = _Held()

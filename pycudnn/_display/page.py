@@ -12,7 +12,7 @@ from pycudnn._display.units import duration
 
 class Bar(NamedTuple):
     kind: str
-    # Of the chart's width. None if it was not timed.
+    # This is its share of the chart's width, or None if it was not timed.
     percent: float | None
     label: str
 

@@ -73,7 +73,7 @@ def propose(
 
 
 def _proposers(order: Sequence[Family[Task]], tier: Tier) -> Iterator[tuple[Family[Task], Proposer[Task]]]:
-    """The libraries follow the fallbacks of a tier, since they have nothing to compile."""
+    """Yields the proposers of a tier. The libraries come after its fallbacks, since they have nothing to compile."""
     if tier is not Tier.BEST:
         for family in {each.name: each for each in order}.values():
             yield family, family.generic if tier is Tier.GENERIC else family.baseline

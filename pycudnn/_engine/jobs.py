@@ -61,7 +61,7 @@ class Job:
         self._build(_Compiler(self.limits))
 
     def __getstate__(self) -> Mapping[str, object]:
-        """The other options may hold what cannot be pickled, such as an allocator."""
+        """Keeps only the options that matter. The others may hold what cannot be pickled, such as an allocator."""
         return vars(self) | {"options": Options(**{name: getattr(self.options, name) for name in _OPTIONS})}
 
     def run_in_parallel(self) -> None:

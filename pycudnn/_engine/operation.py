@@ -25,7 +25,7 @@ MINIATURE_BYTES = 64 << 20
 
 
 class Readable(Protocol):
-    """This is an input in device memory."""
+    """Reads the values of an input in device memory."""
 
     def read(self, positions: Positions) -> Values:
         """Returns an array of (positions, channels). A row of -1 reads as zeros."""
@@ -112,7 +112,7 @@ class Operation(ABC):
 
 
 class Tunable(Operation):
-    """This is an operation whose candidates can be pinned, timed, and kept in a store."""
+    """A tunable operation has candidates that can be pinned, timed, and kept in a store."""
 
     @abstractmethod
     def pin(self, options: Options) -> str | None:

@@ -8,7 +8,7 @@ import numpy as np
 from pycudnn._core.strides import Shape
 from pycudnn._engine.operation import Positions
 
-# The fewest and the most positions, and the products that they should take. By whether the sample is brief.
+# For a full and for a brief sample, this has the fewest positions, the most, and the products that they may take.
 _EFFORTS = {False: (256, 4096, 2**31), True: (64, 1024, 2**23)}
 
 

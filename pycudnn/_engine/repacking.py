@@ -46,7 +46,7 @@ class Repacking(Operation):
         )
 
     def miniature(self, options: Options, limits: Limits) -> Operation:
-        """An axis of size 1 would drop out of the kernel, so at least two samples stay."""
+        """Halves the batch. At least two samples stay, since an axis of size 1 would drop out of the kernel."""
         (batch, *rest), forms = self.source.shape, (self.source, self.target)
         if batch < 4 or sum(form.span[1] - form.span[0] for form in forms) <= MINIATURE_BYTES:
             return self

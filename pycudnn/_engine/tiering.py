@@ -69,7 +69,7 @@ class Upgrade:
         return self._is_due
 
     def wait_for(self, key: str, job: Job) -> bool:
-        """Has the job run in the background. Returns False if it has run already, and so was of no use."""
+        """Starts the job in the background. Returns False if it has run already, and leaves nothing to wait for."""
         if not (build := BUILDER.submit(key, job)).is_done:
             self._builds[key] = build
         return not build.is_done

@@ -1,1 +1,1 @@
-"""Devices, NVRTC, memory, cuBLASLt, and programs with their replay."""
+"""Provides devices, NVRTC, memory and cuBLASLt, and the programs that run on them."""

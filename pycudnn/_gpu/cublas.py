@@ -13,12 +13,12 @@ WORKSPACE_ALIGNMENT = 256
 
 _DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
 _ERRORS: dict[int, type[Error]] = {3: OutOfMemoryError, 8: NotSupportedError, 15: NotSupportedError}
-# What NVIDIA recommends for Hopper.
+# NVIDIA recommends this much for Hopper.
 _MOST_WORKSPACE_BYTES = 32 << 20
 
 
 class Constant(IntEnum):
-    """These are named as in the headers, which the tests compare them with."""
+    """Lists cuBLASLt's constants under their names in the headers, which the tests compare them with."""
 
     CUBLAS_COMPUTE_32F = 68
     CUBLAS_COMPUTE_32F_FAST_TF32 = 77
@@ -40,7 +40,7 @@ class Constant(IntEnum):
 
 
 class Algorithm(Structure):
-    """This is cublasLtMatmulHeuristicResult_t. It begins with the algorithm itself, so it can be passed as one."""
+    """Mirrors cublasLtMatmulHeuristicResult_t. It begins with the algorithm itself, so it can be passed as one."""
 
     _fields_ = (
         ("algo", c_uint64 * 8),

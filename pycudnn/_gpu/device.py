@@ -60,11 +60,11 @@ class Kernel:
     registers: int
     local_bytes: int
     function: int = 0
-    # cuLaunchKernelEx
+    # This is the address of cuLaunchKernelEx.
     launcher: int = 0
     # Whether it may be set up while the kernel before it finishes. Each of ours begins by waiting for that one.
     starts_early: bool = False
-    # Under which it has a verdict, if it is loaded and our tests have not run on its compiler and card.
+    # Its verdict is kept under this key. It has none unless it is loaded, and its compiler or card is untested.
     verdict_key: str | None = None
 
 
@@ -102,7 +102,7 @@ class Device(ABC):
 
 
 class CompilingDevice(Device):
-    """This GPU is known only from its limits. NVRTC compiles for it, and nothing runs."""
+    """A compiling device is known only from its limits. NVRTC compiles for it, and nothing runs."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -117,7 +117,7 @@ class CompilingDevice(Device):
 
 
 class DescribedDevice(CompilingDevice):
-    """cuDNN has described this GPU, and so can plan for it too."""
+    """A described device is known from cuDNN's description of it, so cuDNN can plan for it too."""
 
     def __init__(self, description: str) -> None:
         self._description = description

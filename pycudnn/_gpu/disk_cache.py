@@ -29,7 +29,7 @@ _DIGEST_BYTES = 32
 _RANKING = "note"
 _log = logging.getLogger("pycudnn")
 
-# By key, the contents that could not be written.
+# This holds the entries that could not be written.
 unwritten = Cache[bytes](1024, "unwritten files")
 
 
@@ -81,7 +81,7 @@ def _write(key: str, suffix: str, content: bytes) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         with drafted(target.parent, body + _digest(key, body), sync=False) as draft:
             draft.replace(target)
-        # By chance, since a count would start again with every process.
+        # Chance decides, since a count of writes would start again with every process.
         if secrets.randbelow(LIMIT_BYTES) < _SCANS_PER_LIMIT * len(body):
             _trim(target.parent)
     except (OSError, RuntimeError) as error:

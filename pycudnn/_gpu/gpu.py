@@ -20,7 +20,7 @@ from pycudnn.errors import ArgumentError
 
 _LEGACY_STREAM = 1
 
-# By index for the primary contexts, and by context for all.
+# The first has the GPUs in their primary contexts, by index. The second has those in any context.
 _gpus: dict[int, "Gpu"] = {}
 _by_context: dict[Context, "Gpu"] = {}
 _lock = threading.RLock()

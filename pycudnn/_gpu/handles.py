@@ -16,7 +16,7 @@ Made = TypeVar("Made", bound=Resource)
 
 @dataclass
 class _Lent:
-    """This handle serves captures.
+    """Holds a handle that serves one capture at a time.
 
     Some engines fork streams of the handle's own, which stay in a capture until it ends.
     """
@@ -38,7 +38,7 @@ class Handles:
 
     @property
     def eager(self) -> Handle:
-        """Runs the calls of every stream that is not being captured."""
+        """Returns the handle for the calls of every stream that is not being captured."""
         return self._only("eager", Handle)
 
     @property

@@ -11,7 +11,7 @@ from pycudnn._gpu.source import Source
 
 
 def load_kernel(source: Source, limits: Limits, context: Context) -> Kernel:
-    """The context must be current. The kernel serves all its streams, and those of its green contexts."""
+    """Loads a kernel into the context, which must be current. It also serves that context's green contexts."""
     cubin, registers, local_bytes = compile_kernel(source, limits.arch)
     module = driver.call("cuModuleLoadData", cubin)
     function = driver.call("cuModuleGetFunction", module, source.name.encode())

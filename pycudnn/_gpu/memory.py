@@ -16,7 +16,7 @@ POOLS: list["MemoryPool"] = []
 
 
 class MemoryPool:
-    """This is the workspace cache of one device, which is a stream-ordered pool of the driver's.
+    """A pool caches the workspaces of one device. It is a stream-ordered pool of the driver's.
 
     The driver reuses a block on the stream that freed it, and on another only once that is safe. Under
     capture a block belongs to the graph, so replays stay valid whatever happens to the pool.
@@ -36,7 +36,7 @@ class MemoryPool:
         POOLS.append(self)
 
     def allocate(self, nbytes: int, stream: int) -> "Block":
-        """The stream's context must be current."""
+        """Returns a block for this stream. The stream's context must be current."""
         try:
             with relaxed():
                 return Block(int(driver.call("cuMemAllocFromPoolAsync", max(nbytes, 1), self._pool, stream)), stream)
@@ -59,7 +59,7 @@ pool_of = cache(MemoryPool)
 
 
 class Block:
-    """This device memory goes back to its pool, in its stream's order, when the object is dropped."""
+    """A block is device memory that goes back to its pool, in its stream's order, when the object is dropped."""
 
     def __init__(self, ptr: int, stream: int) -> None:
         self.ptr = ptr
@@ -69,7 +69,7 @@ class Block:
 
 
 class Allocation:
-    """Other libraries may use this device memory on streams unknown to us. Freeing it waits for them all."""
+    """An allocation is device memory that other libraries may use on any stream. Freeing it waits for them all."""
 
     def __init__(self, nbytes: int) -> None:
         context = current_context()

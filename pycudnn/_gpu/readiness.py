@@ -10,7 +10,7 @@ _may_compile = ContextVar("may_compile", default=True)
 
 
 class NotReady(Exception):
-    """Something is missing from the disk cache, and takes long to make. This is no `Error`, so no search catches it."""
+    """The disk cache lacks something that takes long to make. It is no `Error`, so no search catches it."""
 
     def __init__(self, key: str) -> None:
         self.key = key
@@ -27,7 +27,7 @@ def with_compiling(function: Callable[..., Result], *arguments: Any) -> Result:
 
 
 def check_may_compile(key: str) -> None:
-    """Call this before making the disk cache's entry with this key."""
+    """Raises `NotReady` within `without_compiling`. `key` is that of the entry which the disk cache lacks."""
     if not _may_compile.get():
         raise NotReady(key)
 

@@ -15,7 +15,7 @@ Constant = int | str | tuple[int, ...]
 
 @dataclass(frozen=True)
 class Source:
-    """This is the kernel `name` of the file <name>.cu in _kernels, specialised by macros."""
+    """A source is the kernel `name` of the file <name>.cu in _kernels, specialised by macros."""
 
     name: str
     text: str

@@ -1,4 +1,4 @@
-"""Batch, group and instance norm, with a residual and an activation fused in. See docs/reference/norms.md."""
+"""Computes batch, group and instance norm, with a residual and an activation. See docs/reference/norms.md."""
 
 from pycudnn._norm.functions import (
     NormGradients,

@@ -20,7 +20,7 @@ _MOST_COUNT = 2**31 - 1
 
 
 class Layer(NamedTuple):
-    """What a call says beside its arrays."""
+    """Holds the arguments of a call that are not arrays."""
 
     # The results that it wants.
     results: tuple[str, ...]
@@ -36,14 +36,14 @@ def bind_norm(arguments: Arguments) -> Call:
 
 
 def bound(problem: NormProblem, arguments: Arguments, may_defer: bool = False) -> Call:
-    """Pins and timed searches are for convolutions, so they are ignored."""
+    """Binds a call. Pins and timed searches are for convolutions, so it ignores them."""
     if (options := arguments.options).algorithm is not None or options.search != "heuristic":
         arguments = replace(arguments, options=replace(options, algorithm=None, search="heuristic"))
     return bind(Norm(problem), arguments, problem.operands.outputs, may_defer)
 
 
 def problem_of(arguments: Arguments, layer: Layer, channels_last: bool | None = None) -> NormProblem:
-    """Unless `channels_last` decides, the results follow x."""
+    """Returns the problem that the arrays stand for. Unless `channels_last` decides, the results lie like x."""
     given, x = arguments.given, arguments.given["x"]
     _check_shape(x.shape, layer)
     if ("running_mean" in given) != ("running_var" in given):
@@ -81,7 +81,7 @@ def _check_shape(shape: tuple[int, ...], layer: Layer) -> None:
 
 
 def _dtype_of(names: Iterable[str], arguments: Arguments) -> str:
-    """These arrays share a dtype: that of x, or float32 beside 16-bit data."""
+    """Returns the dtype that these arrays share: that of x, or float32 beside 16-bit data."""
     given = arguments.given
     allowed = dict.fromkeys((accumulator(given["x"].dtype), given["x"].dtype))
     name = next(filter(given.__contains__, names), None)

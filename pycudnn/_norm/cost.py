@@ -1,7 +1,7 @@
 """Estimates how long a norm's kernels take, in microseconds, to choose between them.
 
-The numbers were fitted to 727 timings of the layers of tools/bench/norms.py on an H200. There, the choice that
-they give is on average 1% slower than the best.
+The numbers were fitted to timings of the layers of tools/bench/norms.py on an H200. There, the choice that they give
+is on average 1% slower than the best.
 """
 
 import math
@@ -26,7 +26,7 @@ def split_us(problem: NormProblem, walk: Walk, limits: Limits) -> float:
 
 
 def resident_us(problem: NormProblem, walk: Walk, tiling: Tiling, limits: Limits) -> float:
-    """The memory, the busiest multiprocessor or the chain of waits within a block may each be what bounds it."""
+    """Combines the times of the memory, of the busiest multiprocessor and of the waits within a block."""
     (blocks, threads, shared_bytes), inputs = tiling.launch_shape, 1 + problem.is_backward
     sweeps = 1 + min(tiling.first_kept / tiling.turns, 1)
     moved = problem.nbytes * (1 + inputs * sweeps)
@@ -48,5 +48,5 @@ def resident_us(problem: NormProblem, walk: Walk, tiling: Tiling, limits: Limits
 
 
 def _has_extra_launch(problem: NormProblem) -> bool:
-    """A group norm sums its parameters' gradients over the batch apart."""
+    """Returns True for a group norm's backward pass, which sums its parameters' gradients in a launch of their own."""
     return problem.is_backward and problem.groups is not None

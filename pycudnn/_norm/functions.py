@@ -1,4 +1,4 @@
-"""The norms as functions of any arrays. `out`, `stream` and `options` are those of `conv`."""
+"""Offers the norms as functions of any arrays. `out`, `stream` and `options` are those of `conv`."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from pycudnn.options import Options, checked_options
 
 
 class NormResult(NamedTuple):
-    """`mean` and `inv_std` are float32, or float64 for such data. The backward pass takes them."""
+    """Holds y, and the statistics that the backward pass takes. Those are float32, or float64 for such data."""
 
     y: Any
     mean: Any
@@ -72,7 +72,7 @@ def group_norm(
     stream: Any = None,
     options: Options | None = None,
 ) -> NormResult:
-    """Is like `batch_norm`, with statistics (N, groups) for each group of channels in each sample.
+    """Works like `batch_norm`, with statistics (N, groups) for each group of channels in each sample.
 
     With as many groups as channels it is an instance norm.
     """

@@ -1,4 +1,4 @@
-"""A pass of a norm as an operation of the engine."""
+"""`Norm` is one pass of a norm as an operation of the engine."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from pycudnn.options import Options
 
 @dataclass(frozen=True)
 class Norm(Operation):
-    """A call's alpha is the momentum."""
+    """Computes one pass of a norm. A call's alpha is the momentum."""
 
     problem: NormProblem
     # The problem whose kernels it is to run, if that is another.

@@ -1,4 +1,4 @@
-"""`NormProblem`: one pass of one norm, with the forms of its arrays."""
+"""A `NormProblem` is one pass of one norm, with the forms of its arrays."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ PARAMETERS = ("weight", "bias", "dweight", "dbias")
 RUNNING = ("running_mean", "running_var")
 # With these among its operands, a forward pass writes there and leaves the running statistics as they are.
 NEW_RUNNING = ("new_mean", "new_var")
-# By its name, the running statistic that each of those replaces.
+# This maps each of those to the running statistic that it replaces.
 OLD_NAMES = dict(zip(NEW_RUNNING, RUNNING, strict=True))
 STATISTICS = ("mean", "inv_std")
 GRADIENTS = ("dx", "dweight", "dbias", "dresidual")
@@ -44,7 +44,7 @@ class NormProblem:
     eps: float = 1e-5
     activation: str | None = None
     negative_slope: float = NEGATIVE_SLOPE
-    # In bytes, of the operands like x.
+    # The operands like x are aligned to so many bytes.
     alignment: int = MAX_ALIGNMENT
 
     def __str__(self) -> str:
@@ -67,7 +67,7 @@ class NormProblem:
 
     @property
     def samples(self) -> int:
-        """How many samples have statistics of their own. A batch norm's whole batch is one."""
+        """Returns how many samples have statistics of their own. A batch norm's whole batch counts as one."""
         return 1 if self.groups is None else self.shape[0]
 
     @property
@@ -84,7 +84,7 @@ class NormProblem:
 
     @property
     def nbytes(self) -> int:
-        """The size of x."""
+        """Returns the size of x."""
         return math.prod(self.shape) * ITEMSIZE[self.dtype]
 
     @cached_property

@@ -30,7 +30,7 @@ _MERGING = Walk(across_columns=True, vector=1)
 
 
 def empty(problem: NormProblem, device: Device) -> Program:
-    """Without data, the running statistics stay as they are and all else is zero."""
+    """Builds the program for an empty x. The running statistics stay as they are, and all else is zero."""
     written = (each for each in problem.operands.outputs.values() if each.size and not each.is_read)
     return Program.joined(
         copy(each.strided, each.strided, device).bound(source=OLD_NAMES[each.name], target=each.name)
@@ -79,7 +79,7 @@ def _sweep(name: str, problem: NormProblem, walk: Walk, device: Device) -> tuple
 
 
 def _merge(problem: NormProblem, rows: int, width: int, device: Device) -> Program:
-    """Each sample has so many rows of partial totals, in which each channel has so many columns."""
+    """Adds up the partial totals. Each sample has so many `rows` of them, and each channel `width` columns."""
     # One kernel serves whatever the sweeps do.
     names = ("dy",) * problem.is_backward
     plain = replace(problem, names=names, dtype=accumulator(problem.dtype), training=True, activation=None)
@@ -88,7 +88,7 @@ def _merge(problem: NormProblem, rows: int, width: int, device: Device) -> Progr
 
 
 def _parameter_gradients(problem: NormProblem, rows: int, device: Device) -> Program:
-    """A group norm's are sums over each channel of the batch, like a batch norm's."""
+    """Sums a group norm's dweight and dbias over each channel of the batch, as for a batch norm."""
     return _merge(replace(problem, groups=None), rows, 1, device).bound(pairs=0)
 
 

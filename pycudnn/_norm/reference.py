@@ -1,4 +1,4 @@
-"""The passes of a norm by their definitions, in float64."""
+"""Computes the passes of a norm by their definitions, in float64."""
 
 from collections.abc import Mapping
 

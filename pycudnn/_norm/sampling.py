@@ -1,4 +1,4 @@
-"""How far each result of a norm may be from the reference, given the roundings that it goes through."""
+"""Works out how far each result of a norm may be from the reference, given the roundings that it goes through."""
 
 import math
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ def sample(problem: NormProblem, random: Mapping[str, Values]) -> Sample:
 
 
 def bounds(problem: NormProblem, inputs: Mapping[str, Values], expected: Mapping[str, Values]) -> dict[str, Values]:
-    """Each result is worked out in the type of the sums, and then rounded to its own."""
+    """Returns each result's error bound. A result is computed in the type of the sums, and then rounded to its own."""
     if not problem.nbytes:
         return {name: np.zeros_like(values) for name, values in expected.items()}
     errors = (_backward_errors if problem.is_backward else _forward_errors)(problem, in_groups(problem, inputs))

@@ -1,4 +1,4 @@
-"""How a norm's tensor is shared out among blocks and threads. norm_sweep.cuh explains the terms."""
+"""Shares out a norm's tensor among blocks and threads. norm_sweep.cuh explains the terms."""
 
 import math
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _NOTHING_KEPT = 2**32 - 1
 
 
 class Walk(NamedTuple):
-    """What the kernels are compiled for. All sizes come at run time."""
+    """Says how threads walk through the tensor. The kernels are compiled for this, and take all sizes at run time."""
 
     across_columns: bool
     vector: int
@@ -38,7 +38,7 @@ class Walk(NamedTuple):
 
     @property
     def most_resident_threads(self) -> int:
-        """A thread with several columns needs up to 128 registers, and one with a single column half of that."""
+        """Returns the largest block. A thread with several columns needs up to 128 registers, and any other 64."""
         return 512 if self.across_columns or self.is_ragged else 1024
 
 
@@ -58,7 +58,7 @@ class Tiling(NamedTuple):
 
     @property
     def turns(self) -> int:
-        """How many steps a thread takes at most."""
+        """Returns how many steps a thread takes at most."""
         return ceil_div(self.steps, self.along * self.partitions)
 
     @property

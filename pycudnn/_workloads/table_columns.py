@@ -77,7 +77,7 @@ def standard_names(words: list[str]) -> list[str]:
 
 
 class OtherColumns:
-    """This class judges the columns that have no standard name, first by their names and then by their cells."""
+    """Judges the columns that have no standard name, first by their names and then by their cells."""
 
     def __init__(self, columns: list[str], constants: Collection[str]) -> None:
         self._given = {*columns, *constants}

@@ -16,7 +16,7 @@ from pycudnn.plan import DESCRIBED_H100, copy_time_us, ranking
 
 
 class Card:
-    """This card is the described H100. It can plan and compile, but it times nothing."""
+    """A plain card is the described H100. It can plan and compile, but it times nothing."""
 
     timed = False
 
@@ -45,7 +45,7 @@ class Card:
 
 
 class RealCard(Card):
-    """This card is a GPU, on which candidates are timed."""
+    """A real card is a GPU, on which candidates are timed."""
 
     timed = True
 

@@ -20,7 +20,7 @@ from pycudnn.problem import arguments_of
 
 EXAMPLE = "pycudnn diff before.json after.json --threshold 5\n\nOr: pycudnn diff before.log after.log"
 _FORMAT = 1
-# In the order of printing.
+# Changes are printed in this order.
 _REGRESSIONS = ("newly_wrong", "unusable", "missing", "slower")
 _KINDS = (*_REGRESSIONS, "faster", "changed", "added")
 

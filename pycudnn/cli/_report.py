@@ -16,7 +16,7 @@ from pycudnn.cli._findings import Cost, Finding, analyse
 from pycudnn.cli._variants import variants
 
 INTERRUPTED = "interrupted"
-# Where progress goes to a log and not to a terminal.
+# This applies where progress goes to a log and not to a terminal.
 _SECONDS_BETWEEN_LINES = 20.0
 
 
@@ -43,7 +43,7 @@ class Job:
     # Where results are kept for a later program, and where an errata file goes.
     store: Path | None
     errata: Path | None
-    # As they were typed.
+    # These are the command's arguments, as they were typed.
     arguments: Sequence[str]
 
 

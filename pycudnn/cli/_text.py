@@ -37,7 +37,7 @@ def print_report(report: Report, top: int | None) -> None:
     say()
     say("Next step", "bold")
     for step in _advice.next_steps(report):
-        # As a comment, so that it does no harm if it is pasted along.
+        # The text is a comment, so that it does no harm if it is pasted with the lines.
         say(f"# {step.text}")
         for line in step.lines:
             say(line, "cyan")

@@ -1,4 +1,4 @@
-"""The thin layer: cuDNN's graph API, its fixed-function convolutions, and in `raw` its whole C interface.
+"""The thin layer has cuDNN's graph API, its fixed-function convolutions, and in `raw` its whole C interface.
 
 Strides count elements. They are copied, and only the copy is ever changed.
 """

@@ -1,4 +1,4 @@
-"""Backend descriptors: the one kind of object behind cuDNN's graph API (cuDNN 8 and later)."""
+"""Wraps backend descriptors, which are the one kind of object behind the graph API of cuDNN 8 and later."""
 
 import ctypes
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from pycudnn.cudnn import raw
 from pycudnn.cudnn._library import library
 from pycudnn.cudnn._resource import GpuResource, Resource
 
-# By the name of a Python type: the attribute type that stands for it.
+# This maps the name of a Python type to cuDNN's attribute type.
 _ATTRIBUTE_TYPES = {
     "int": raw.CUDNN_TYPE_INT64,
     "bool": raw.CUDNN_TYPE_BOOLEAN,
@@ -52,7 +52,7 @@ _MOST_VALUES = 64
 
 
 class Descriptor(GpuResource):
-    """A backend descriptor. It keeps alive the descriptors that it was given, since cuDNN may refer to them."""
+    """Owns a backend descriptor. It keeps alive the descriptors that it was given, since cuDNN may refer to them."""
 
     def __init__(self, kind: int) -> None:
         cudnn = library()
@@ -85,7 +85,7 @@ class Descriptor(GpuResource):
         return int(array[0])
 
     def get_objects(self, attribute: int, kind: int, most: int | None = None) -> list["Descriptor"]:
-        """cuDNN fills descriptors that its caller creates. They are copies, which outlive this one."""
+        """Returns the descriptors in an attribute. They are copies, which outlive this one."""
         if most is None:
             most = self._read(attribute, raw.CUDNN_TYPE_BACKEND_DESCRIPTOR, ())
         objects = [Descriptor(kind) for _ in range(most)]

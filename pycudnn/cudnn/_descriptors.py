@@ -1,4 +1,4 @@
-"""Tensor, filter and convolution descriptors. None of them changes once made."""
+"""Wraps tensor, filter and convolution descriptors. None of them changes once it is made."""
 
 import ctypes
 from collections.abc import Sequence
@@ -141,7 +141,7 @@ class ConvolutionDescriptor(Resource):
             cudnn.cudnnSetConvolutionMathType(self, MATH_TYPES[math])
 
     def _with_math(self, math: str) -> "ConvolutionDescriptor":
-        """An algorithm needs its own math type. A sibling provides it, so that this one never changes."""
+        """Returns the same descriptor with an algorithm's math type. It is a copy, so that this one never changes."""
         if (sibling := self._siblings.get(math)) is None:
             sibling = self._siblings[math] = ConvolutionDescriptor(
                 self._padding, self._stride, self._dilation, self._compute_dtype, groups=self._groups, math=math
@@ -160,7 +160,7 @@ class ConvolutionDescriptor(Resource):
 
 
 def exact_math() -> str:
-    """The math type under which float32 stays float32. TF32 and "fma" both came with cuDNN 8."""
+    """Returns the math type under which float32 stays float32. TF32 and "fma" both came with cuDNN 8."""
     return "fma" if library().version >= (8,) else "default"
 
 

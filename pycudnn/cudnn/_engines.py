@@ -1,4 +1,4 @@
-"""`Engine`, and the two ways to get one: from cuDNN's heuristics, or by its number."""
+"""Gets an `Engine` in one of two ways: from cuDNN's heuristics, or by its number."""
 
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -25,7 +25,7 @@ class DescribedGraph(NamedTuple):
 
 
 class Engine:
-    """One of cuDNN's ways to run a graph, with its knobs set. A `Graph` makes them."""
+    """An engine is one of cuDNN's ways to run a graph, with its knobs set. A `Graph` makes them."""
 
     def __init__(self, graph: DescribedGraph, config: Descriptor) -> None:
         self._graph, self._config = graph, config
@@ -34,7 +34,7 @@ class Engine:
                 raw.CUDNN_ATTR_ENGINECFG_ENGINE, raw.CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1
             )
         self._index = self._engine.get_one(raw.CUDNN_ATTR_ENGINE_GLOBAL_INDEX)
-        # As raw numbers: the heuristics also set knobs that the headers deprecate.
+        # They stay numbers, since the heuristics also set knobs that the headers deprecate.
         self._knobs = sorted(
             (
                 choice.get_one(raw.CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, raw.CUDNN_TYPE_KNOB_TYPE),
@@ -52,17 +52,17 @@ class Engine:
 
     @property
     def index(self) -> int:
-        """Its number, which holds for graphs of this kind in this version of cuDNN."""
+        """Returns its number, which holds for graphs of this kind in this version of cuDNN."""
         return self._index
 
     @property
     def knobs(self) -> dict[int, int]:
-        """The value of each knob that is set, by its number in cudnnBackendKnobType_t, in ascending order."""
+        """Returns the value of each knob that is set, by its number in cudnnBackendKnobType_t, in ascending order."""
         return dict(self._knobs)
 
     @property
     def knob_ranges(self) -> dict[int, range]:
-        """The values that each knob takes. Not every combination of them works."""
+        """Returns the values that each knob takes. Not every combination of them works."""
         self._graph.target._require_open("the engine's handle")
         ranges = {}
         for knob in _knobs_of(self._engine, raw.CUDNN_ATTR_ENGINE_KNOB_INFO, raw.CUDNN_BACKEND_KNOB_INFO_DESCRIPTOR):
@@ -75,7 +75,7 @@ class Engine:
 
     @property
     def notes(self) -> frozenset[str]:
-        """What cuDNN says of it, such as "tensor_core", "nondeterministic" or "runtime_compilation"."""
+        """Returns what cuDNN says of it, such as "tensor_core", "nondeterministic" or "runtime_compilation"."""
         return self._notes
 
     def __repr__(self) -> str:
@@ -84,7 +84,7 @@ class Engine:
 
 @cache
 def _note(kind: str, number: int) -> str:
-    """A cuDNN that is newer than our headers may have notes with no name here."""
+    """Returns the name of a note. One that is newer than our headers is named by its number."""
     names = {each.value: each.name.partition("_NOTE_")[2] for each in getattr(raw, f"cudnnBackend{kind}Note_t")}
     name = names.get(number, "TYPE_COUNT")
     return (f"{kind}_note_{number}" if name == "TYPE_COUNT" else name).lower()
@@ -98,7 +98,7 @@ def _knobs_of(owner: Descriptor, attribute: int, kind: int) -> list[Descriptor]:
 
 
 def listed_engines(graph: DescribedGraph, mode: int) -> Iterator[Engine]:
-    """In cuDNN's order, each fetched when it is reached. Some come twice."""
+    """Yields the engines in cuDNN's order, and fetches each when it is reached. Some come twice."""
     heuristic = Descriptor(raw.CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)
     heuristic.set_object(raw.CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph.descriptor)
     heuristic.set(raw.CUDNN_ATTR_ENGINEHEUR_MODE, raw.CUDNN_TYPE_HEUR_MODE, mode)

@@ -1,4 +1,4 @@
-"""A C function of cuDNN's, with checks on what ctypes would pass on in silence."""
+"""Wraps a C function of cuDNN's in checks of the arguments that ctypes would pass on in silence."""
 
 import ctypes
 import inspect

@@ -1,4 +1,4 @@
-"""`Graph`: operations that run as one, and the engines that cuDNN has for them."""
+"""A `Graph` holds operations, and lists the engines that cuDNN has for them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
@@ -17,7 +17,7 @@ from pycudnn.errors import ArgumentError, ArgumentTypeError, NotSupportedError
 
 
 class Graph:
-    """Operations that run as one. Each comes after those whose results it reads."""
+    """A graph is a list of operations that run as one. Each comes after those whose results it reads."""
 
     def __init__(self, operations: Sequence[Operation]) -> None:
         if not (checks.is_sequence(operations) and all(isinstance(each, Operation) for each in operations)):
@@ -41,20 +41,20 @@ class Graph:
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        """Those that need an address, in the order of their first use."""
+        """Returns the tensors that need an address, in the order of their first use."""
         return self._tensors
 
     def engines(self, handle: Target) -> list[Engine]:
-        """cuDNN's ranking, and then its fallbacks. An engine may still refuse to make a plan."""
+        """Returns cuDNN's ranking, and then its fallbacks. An engine may still refuse to make a plan."""
         return list(self.iter_engines(handle))
 
     def iter_engines(self, handle: Target, *, fallbacks: bool = True) -> Iterator[Engine]:
-        """The same, one at a time: the first takes a small part of the time that all of them do."""
+        """Yields the same engines one at a time. The first takes a small part of the time that all of them do."""
         engines = _distinct_engines(self._described(handle), checks.flag("fallbacks", fallbacks))
         return (engine for engine in engines if not self._is_scaled_wrongly_by(engine))
 
     def engine(self, handle: Target, index: int, knobs: Mapping[int, int] | None = None) -> Engine:
-        """The engine of that number with those settings, which `engines` need not list."""
+        """Returns the engine of that number with those settings, which `engines` need not list."""
         if not isinstance(knobs, Mapping | None):
             raise ArgumentTypeError(f"knobs={knobs!r} must map the numbers of knobs to their values")
         choices = [
@@ -70,7 +70,10 @@ class Graph:
         return engine
 
     def _is_scaled_wrongly_by(self, engine: Engine) -> bool:
-        """A precompiled convolution multiplies an int32 result by the bits of the float 1.0, read as an integer."""
+        """Returns whether the engine would give a wrong int32 result.
+
+        A precompiled convolution multiplies an int32 result by the bits of the float 1.0, read as an integer.
+        """
         return (
             any(tensor.dtype == "int32" for tensor in self._tensors)
             and any(isinstance(operation, Convolution) for operation in self._operations)

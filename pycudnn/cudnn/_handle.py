@@ -1,4 +1,4 @@
-"""The cuDNN handle, and the fixed-function convolutions that run on it."""
+"""Wraps the cuDNN handle, and the fixed-function convolutions that run on it."""
 
 import contextlib
 import os
@@ -31,7 +31,7 @@ class _Pass(NamedTuple):
 
     @property
     def algorithms(self) -> dict[int, str]:
-        """Their names, by their numbers."""
+        """Returns the names of its algorithms, by their numbers."""
         names = {each.value: each.name.partition("_ALGO_")[2].lower() for each in getattr(raw, self.enum)}
         return {index: name for index, name in names.items() if name != "count"}
 
@@ -47,7 +47,7 @@ _NOT_INITIALIZED = (1, 1001)
 
 @dataclass(frozen=True)
 class Algorithm:
-    """A fixed-function algorithm with the math type it runs under. `time_us` is None if untimed."""
+    """Describes a fixed-function algorithm with the math type that it runs under. `time_us` is None if untimed."""
 
     direction: str
     index: int
@@ -59,7 +59,7 @@ class Algorithm:
 
 
 class FixedCall(NamedTuple):
-    """What a fixed-function convolution takes besides its addresses and scales."""
+    """Holds what a fixed-function convolution takes besides its addresses and scales."""
 
     function: str
     # Where the first input, the second input and the result stand in (x, w, y), and their descriptors.
@@ -89,7 +89,7 @@ def _destroy_handle(process: int, address: int, is_finalizing: Callable[[], bool
 
 
 class Handle(GpuResource):
-    """A cuDNN handle on the current device. Threads may share one; their calls take turns."""
+    """Owns a cuDNN handle on the current device. Threads may share one; their calls take turns."""
 
     def __init__(self) -> None:
         cudnn, context = library(), current_context()
@@ -114,7 +114,7 @@ class Handle(GpuResource):
         *,
         timed: bool = False,
     ) -> list[Algorithm]:
-        """The algorithms that support this pass, best first.
+        """Returns the algorithms that support this pass, best first.
 
         The order is cuDNN's heuristic one. With `timed`, cuDNN measures each on memory of its own, on the
         default stream, and blocks until it has finished.
@@ -225,7 +225,7 @@ class Handle(GpuResource):
 
 
 def _shapes_agree(x: TensorDescriptor, w: FilterDescriptor, conv: ConvolutionDescriptor, y: TensorDescriptor) -> bool:
-    """cuDNN's own check lets through filters that the groups do not divide."""
+    """Returns whether x and w give y. cuDNN's own check lets through filters that the groups do not divide."""
     if not len(x.shape) == len(w.shape) == len(conv._padding) + 2:
         return False
     axes = zip(x.shape[2:], w.shape[2:], conv._padding, conv._stride, conv._dilation, strict=True)
@@ -238,7 +238,7 @@ def _shapes_agree(x: TensorDescriptor, w: FilterDescriptor, conv: ConvolutionDes
 
 
 def _no_looser(proposed: str, asked: str) -> str:
-    """cuDNN may propose another math type than the one asked for. It must not bring in rounding."""
+    """Returns the math type that cuDNN proposes, unless that would round more than the one that was asked for."""
     return asked if asked == exact_math() or proposed == "tensor_op_allow_conversion" else proposed
 
 

@@ -34,7 +34,7 @@ _FUNCTIONS = _abi.FUNCTIONS | {
 
 
 class Library:
-    """A loaded cuDNN. Its functions are attributes that raise on failure, bound when first used."""
+    """A library is a loaded cuDNN. Its functions are attributes, which are bound on first use and raise on failure."""
 
     def __init__(self, shared_object: ctypes.CDLL) -> None:
         self._shared_object = shared_object
@@ -104,12 +104,12 @@ def library() -> Library:
 
 
 def version() -> Version:
-    """The version of the cuDNN in use, as (major, minor, patch)."""
+    """Returns the version of the cuDNN in use, as (major, minor, patch)."""
     return library().version
 
 
 def _load_what_a_wheel_needs(folder: Path, cuda: int) -> None:
-    """It looks for cuBLASLt and NVRTC only among the wheels beside it, and aborts the process without the first."""
+    """Loads cuBLASLt and NVRTC. cuDNN's wheel looks for them only beside itself, and aborts without the first."""
     wheels = [folder.parents[1], *(Path(each, "nvidia") for each in sys.path)]
 
     def load(soname: str) -> ctypes.CDLL | None:

@@ -1,4 +1,4 @@
-"""`Plan`: an engine, built and ready to run."""
+"""A `Plan` is an engine that is built and ready to run."""
 
 import ctypes
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from pycudnn.errors import ArgumentError, ArgumentTypeError
 
 
 class Plan(Descriptor):
-    """An engine, built for the handle that it came from. Threads may share one; their calls take turns.
+    """Builds an engine for the handle that it came from. Threads may share a plan; their calls take turns.
 
     Making one raises NotSupportedError if the engine turns out not to apply, and takes a second or more if the engine
     has the note "runtime_compilation".

@@ -1,4 +1,4 @@
-"""Ownership of cuDNN's opaque objects."""
+"""Gives each of cuDNN's opaque objects one owner, which destroys it."""
 
 import ctypes
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from pycudnn.errors import ArgumentError, ArgumentTypeError
 
 
 class Resource:
-    """The one owner of a cuDNN object. It takes charge before anything is configured, so nothing can leak."""
+    """A resource owns one cuDNN object. It takes charge before anything is configured, so nothing can leak."""
 
     # Python swallows a Ctrl-C that arrives in a finaliser, and ctypes turns one into its own error while it converts an
     # argument. So neither runs any Python code here. `int` is a C function that does nothing.
@@ -56,13 +56,13 @@ class _Share:
 
 
 class GpuResource(Resource):
-    """One that may own code or memory on the GPU, which a CUDA graph may use after it has been closed."""
+    """A GPU resource may own code or memory on the GPU, which a CUDA graph may use after it has been closed."""
 
     _context: Context | None = None
     _share: _Share | None = None
 
     def _settle_in(self, context: Context | None, *needed: object) -> None:
-        """From now on it is destroyed in that context, without harm to any capture, and before `needed` is dropped."""
+        """Has it destroyed in that context, without harm to a capture, and before `needed` is dropped."""
         if context is not None and self._context is None:
             self._context, self._share = context, _Share()
             context.release_with(self._share, partial(_destroy_before, self._destroy, [*needed]))

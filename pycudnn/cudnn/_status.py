@@ -1,4 +1,4 @@
-"""cuDNN's status codes as exceptions."""
+"""Turns cuDNN's status codes into exceptions."""
 
 from typing import Any
 
@@ -41,7 +41,7 @@ class CudnnMemoryError(CudnnError, OutOfMemoryError):
 
 
 def error_class(status: int) -> type[CudnnError]:
-    """cuDNN 9 numbers its categories in thousands; earlier versions use numbers below 15."""
+    """Returns a status's exception. cuDNN 9 numbers its categories in thousands, and earlier versions below 15."""
     if status == 3 or status // 1000 == 2:
         return CudnnArgumentError
     if status in (6, 9, 11) or status // 1000 == 3:

@@ -1,4 +1,4 @@
-"""What plans are made for: the device of a handle, or one that is known only from a description."""
+"""A target is what plans are made for: the device of a handle, or one that is known only from a description."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -12,7 +12,7 @@ Target = Handle | Descriptor
 
 
 def describe_device(json: str) -> Descriptor:
-    """A device that cuDNN can plan for without a GPU."""
+    """Returns a device that cuDNN can plan for without a GPU."""
     if library().version < (9, 11):
         raise NotSupportedError(f"planning without a GPU needs cuDNN 9.11; this is {library()}")
     device = Descriptor(raw.CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR)
@@ -21,6 +21,6 @@ def describe_device(json: str) -> Descriptor:
 
 
 def alone_with(target: Target) -> AbstractContextManager[object]:
-    """cuDNN forbids using a handle from two threads at once, and planning uses the one that it was given."""
+    """Returns the lock of a handle. Planning uses the handle, and cuDNN forbids that from two threads at once."""
     target._require_open("handle")
     return target._lock if isinstance(target, Handle) else nullcontext()

@@ -1,4 +1,4 @@
-"""The operands of a graph. They are values, and own nothing."""
+"""Defines the operands of a graph. They are values, and own nothing."""
 
 import ctypes
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ GRAPH_DATA_TYPES = DATA_TYPES | {
 
 @dataclass(frozen=True, init=False, eq=False)
 class Tensor:
-    """An operand of a graph. It equals only itself, so two tensors of one form stay two.
+    """A tensor is an operand of a graph. It equals only itself, so two tensors of one form stay two.
 
     Args:
         strides: in elements. Those of size-1 axes are fixed on a copy, for the layout that `channels_last` names.
@@ -84,7 +84,7 @@ class Tensor:
 
 
 class Scalar(Tensor):
-    """A number that cuDNN takes as a tensor of one element, in host memory."""
+    """A scalar is a number that cuDNN takes as a tensor of one element, in host memory."""
 
     value: ctypes.c_float
 

@@ -1,4 +1,4 @@
-"""cuDNN's C types as Python classes. Each is made when it is first needed, which keeps the import quick."""
+"""Makes Python classes of cuDNN's C types. Each is made when it is first needed, which keeps the import quick."""
 
 import ctypes
 from enum import IntEnum
@@ -40,7 +40,7 @@ def ctype(c_type: str) -> Any:
 
 
 def received_ctype(c_type: str) -> Any:
-    """Is like `ctype`, for a value that comes from C: its text and its structs can be read."""
+    """Works like `ctype` for a value that comes from C, whose text and structs can then be read."""
     if c_type == "char*":
         return ctypes.c_char_p
     return ctypes.POINTER(ctype(c_type[:-1])) if c_type[:-1] in _abi.STRUCTS else ctype(c_type)

@@ -1,4 +1,4 @@
-"""Every function, enum, struct and constant of cudnn.h, under its C name.
+"""Offers every function, enum, struct and constant of cudnn.h under its C name.
 
 A function raises `CudnnError` for a status other than success, and `NotSupportedError` if the loaded cuDNN lacks it.
 """

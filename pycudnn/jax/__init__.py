@@ -1,4 +1,4 @@
-"""pycudnn's kernels under `jax.jit`, `grad`, `vmap` and `shard_map`."""
+"""Runs pycudnn's kernels under `jax.jit`, `grad`, `vmap` and `shard_map`."""
 
 from pycudnn.jax._primitive import conv_general_dilated
 

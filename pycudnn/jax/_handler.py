@@ -16,7 +16,7 @@ TARGET = "pycudnn_conv"
 
 
 class Call:
-    """One pass, planned for each device. The handler knows it from now on, since XLA may run it at any time."""
+    """Holds one pass with a plan for each device. The handler keeps them for good, since XLA may run them any time."""
 
     def __init__(self, plans: Mapping[int, Plan]) -> None:
         library, first = native.require(), next(iter(plans.values()))
@@ -32,7 +32,7 @@ class Call:
             library.pycudnn_xla_add(entry)
 
     def __call__(self, first: jax.Array, second: jax.Array, shape: Sequence[int]) -> jax.Array:
-        """XLA provides the workspace, as a second result that is dropped."""
+        """Emits the custom call. XLA provides the workspace, as a second result that is dropped."""
         results = jax.ShapeDtypeStruct(shape, first.dtype), jax.ShapeDtypeStruct((self._workspace_bytes,), np.uint8)
         call = jax.ffi.ffi_call(TARGET, results)
         return call(first, second, algorithm=self._algorithm, key=np.uint64(self._key))[0]

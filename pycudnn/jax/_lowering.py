@@ -27,7 +27,7 @@ def lower_for_cuda(context: mlir.LoweringRuleContext, lhs: Any, rhs: Any, **para
 
 
 def _may_call(module: mlir.ModuleContext) -> bool:
-    """An exported program must run without pycudnn, and XLA cannot split a call of ours among devices."""
+    """Returns False for an export, which must run without pycudnn, and where XLA would have to split our call."""
     axes = module.axis_context
     if module.lowering_parameters.for_export:
         return False
@@ -38,7 +38,7 @@ def _may_call(module: mlir.ModuleContext) -> bool:
 
 @cache
 def _call_for(problem: Problem) -> Call | None:
-    """A function is lowered before its device is known, so each local GPU gets a plan."""
+    """Returns None if the pass is XLA's. Lowering comes before the device is known, so each local GPU gets a plan."""
     plans = {}
     try:
         for device in _devices():
@@ -53,7 +53,7 @@ def _call_for(problem: Problem) -> Call | None:
 
 
 def _devices() -> list[int]:
-    """There are none where a function is lowered for another machine's GPU."""
+    """Returns the local GPUs. There are none where a function is lowered for another machine."""
     try:
         return [device.local_hardware_id for device in jax.local_devices(backend="cuda")]
     except RuntimeError:

@@ -25,7 +25,10 @@ class Pass(NamedTuple):
     specs: tuple[Spec, Spec, Spec]
 
     def compute(self, run: Callable[[jax.Array, jax.Array, Sequence[int]], jax.Array], lhs: Any, rhs: Any) -> Any:
-        """`run` takes the problem's inputs and the shape of its output, all with their axes in the order of memory."""
+        """Arranges lax's operands for `run`, and its result for lax.
+
+        `run` takes the problem's inputs and the shape of its output, all with their axes in the order of memory.
+        """
         problem, (lhs_spec, rhs_spec, result_spec) = self
         is_forward, rank = problem.direction == "forward", len(lhs_spec)
         order = (0, *range(2, rank), 1) if problem.layout == "channels_last" else tuple(range(rank))
@@ -90,7 +93,7 @@ def _ordinary(x: Spec, w: Spec, y: Spec, stride: Spec, before: Sequence[int], re
 
 
 def _transposed(x: Spec, w: Spec, y: Spec, stride: Spec, before: Sequence[int], reach: Sequence[int]) -> dict[str, Any]:
-    """A transposed convolution's padding is what it cuts from the full result."""
+    """Returns the geometry of a transposed convolution, whose padding is what it cuts from the full result."""
     padding, output_padding = [], []
     for size, outputs, step, low, span in zip(x[2:], y[2:], stride, before, reach, strict=True):
         after = (size - 1) * step + 1 + low - outputs

@@ -13,7 +13,7 @@ from pycudnn.testing._storage import Storage
 
 
 class Backend:
-    """This is NumPy's backend, whose interface the others follow."""
+    """Adapts NumPy. The other backends follow its interface."""
 
     def __init__(self, module: Any) -> None:
         self._module = module

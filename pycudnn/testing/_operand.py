@@ -10,7 +10,7 @@ from pycudnn.testing._storage import Storage
 
 
 class Operand:
-    """Without `rng` it is an output, and starts as NaN."""
+    """Holds one array of a case. Without `rng` it is an output, and starts as NaN."""
 
     def __init__(self, backend: Backend, storage: Storage, dtype: str, rng: np.random.Generator | None) -> None:
         self._backend, self._storage = backend, storage

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def script(fn_import: str, case: Any, check_layout: bool, replayed: range = range(0), out: bool = False) -> str:
-    """`replayed` are the positions in `stride_cases(out=out)` of the calls to make first."""
+    """Returns the program. `replayed` are the positions in `stride_cases(out=out)` of the calls to make first."""
     residual = ", residual=True" * ("residual" in case.operands)
     suite = f"stride_cases({case.direction!r}, {case.backend!r}, out={out}, dtype={case.dtype!r}{residual})"
     replay = [
@@ -36,7 +36,7 @@ def _assignment(variable: str, case: Any, more: Sequence[str]) -> list[str]:
 
 
 def import_line(fn: Callable[..., Any]) -> str:
-    """Modules are searched, since a partial, a lambda or a built-in does not know a name that imports it."""
+    """Returns a line that imports fn. It searches the modules, since a partial or a lambda does not know its name."""
     for module in (getattr(fn, "__module__", None) or "", *sorted(sys.modules, key=len)):
         if not module.startswith("__") and all(map(str.isidentifier, module.split("."))):
             for name, value in _namespace(sys.modules.get(module)).items():

@@ -14,7 +14,7 @@ GUARD = 64
 
 
 class Storage(NamedTuple):
-    """Describes `strides` and `offset` count elements.
+    """Says where an array's elements lie. `strides` and `offset` count elements.
 
     The offset is that of the lowest element, from an aligned address.
     """
@@ -28,10 +28,7 @@ class Storage(NamedTuple):
         return GUARD + self.offset - byte_span(self.shape, self.strides, 1)[0]
 
     def _buffer(self, rng: np.random.Generator | None) -> NDArray[np.float32]:
-        """Returns a buffer of NaN, but for the operand's own elements.
-
-        Those are small integers, which no dtype rounds.
-        """
+        """Returns a buffer of NaN, in which the operand's own elements are small integers that no dtype rounds."""
         buffer = np.full(self._first() + byte_span(self.shape, self.strides, 1)[1] + GUARD, np.nan, np.float32)
         if rng is not None:
             self._within(buffer)[...] = rng.choice([-3, -2, -1, 1, 2, 3], self.shape)
@@ -43,7 +40,10 @@ class Storage(NamedTuple):
 
 
 def laid_out(shape: Shape, order: Sequence[int], step: Shape = (), room: Shape = ()) -> Storage:
-    """`order` has the fastest axis first. The axes in `step` take every second element; those in `room` are a slice."""
+    """Returns storage with its axes in this order.
+
+    `order` has the fastest axis first. The axes in `step` take every second element; those in `room` are a slice.
+    """
     strides, extent = [0] * len(shape), 1
     for axis in order:
         strides[axis] = extent * (2 if axis in step else 1)

@@ -1,4 +1,4 @@
-"""pycudnn for PyTorch: `enable()` for an unmodified model, `fuse()` for inference, and functions like torch's."""
+"""Serves PyTorch, with `enable()` for an unmodified model, `fuse()` for inference, and functions like torch's."""
 
 from pycudnn.torch import grad
 from pycudnn.torch._causal import (

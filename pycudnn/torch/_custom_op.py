@@ -12,7 +12,7 @@ from pycudnn.torch._routing import are_dispatched, is_wrapper
 
 
 class Derivative(NamedTuple):
-    """These are the two functions that `torch.library.register_autograd` takes."""
+    """Holds the two functions that `torch.library.register_autograd` takes."""
 
     setup_context: Callable[..., None]
     backward: Callable[..., Any]

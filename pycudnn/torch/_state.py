@@ -55,7 +55,7 @@ class Flags(NamedTuple):
             private.is_benchmarking(),
             private.is_cudnn_deterministic(),
             private.is_all_deterministic(),
-            # Reading `allow_tf32` raises once a program has used `conv.fp32_precision`, its newer spelling.
+            # Reading `allow_tf32` raises once a program has used `conv.fp32_precision`, which replaces it.
             private.float32_precision("cuda", "conv"),
         )
 

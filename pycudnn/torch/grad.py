@@ -1,4 +1,4 @@
-"""These are the functions of `torch.nn.grad`, computed by pycudnn. Operands may have any strides."""
+"""Computes the functions of `torch.nn.grad` with pycudnn. Operands may have any strides."""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain

@@ -29,7 +29,7 @@ def final_states(task: CausalTask, device: Device) -> Program:
 
 
 def backward(task: CausalTask, sums: Sequence[Operand], device: Device) -> Program:
-    """`sums` are the gradients of the weight and, if there is one, the bias."""
+    """Builds the backward pass. `sums` are the gradients of the weight and, if there is one, the bias."""
     return _with_ordered_bounds(task, device, partial(_backward, sums=sums, device=device))
 
 

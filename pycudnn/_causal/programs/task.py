@@ -51,7 +51,7 @@ class CausalTask:
         }
 
     def slots(self, *names: str) -> list[Argument]:
-        """An operand that is absent is a null pointer."""
+        """Returns each operand's slot, or a null pointer for one that is absent."""
         return [Slot(name) if name in self.forms else 0 for name in names]
 
     def strides(self, *names: str) -> bytes:

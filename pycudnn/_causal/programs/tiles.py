@@ -15,7 +15,7 @@ from pycudnn._gpu.launch.routines import KernelCall
 from pycudnn._gpu.source import Source
 
 _THREADS = 128
-# Each leaves partial sums to be folded.
+# A backward pass takes at most so many waves of blocks, since each leaves partial sums to be folded.
 _MOST_WAVES = 8
 _USUAL_WIDTH = 4
 
@@ -25,15 +25,15 @@ class Tiling(NamedTuple):
 
     lanes: int
     strip: int
-    # One after another, at least, where there are enough to fill the GPU. They share the loading of the weights.
+    # A thread takes at least so many tiles if that still fills the GPU. They share one loading of the weights.
     tiles: int
     # Whether its neighbours have the next channels, or the next tokens.
     across_channels: bool
-    # Of a multiprocessor, at least. This bounds its registers.
+    # At least so many blocks must fit a multiprocessor, which bounds a thread's registers.
     resident_blocks: int = 1
 
 
-# By whether it is the backward pass, for 16-bit data and the usual width. These were the fastest of several on Hopper.
+# The key says whether it is the backward pass. On Hopper these were the fastest for 16-bit data and the usual width.
 _ACROSS_CHANNELS = {False: Tiling(4, 16, 1, True, 4), True: Tiling(2, 16, 8, True, 4)}
 _ALONG_TOKENS = {False: Tiling(1, 8, 3, False, 16), True: Tiling(1, 16, 8, False)}
 

@@ -29,7 +29,9 @@ def sweep(chunks: int, length: int, threads: int, least_teams: int = 1, per_step
 
 
 class BoxLayout(NamedTuple):
-    """`sizes`, `extents` and `pitches` are for channel, depth, row and column. A size of 0 is a run-time one.
+    """Says how a box lies in shared memory.
+
+    `sizes`, `extents` and `pitches` are for channel, depth, row and column. A size of 0 is a run-time one.
 
     `strides` are in that order too, and empty unless the tensor is a slice.
     """
@@ -51,7 +53,7 @@ class BoxLayout(NamedTuple):
 
     @property
     def run_alignment(self) -> int:
-        """Every run begins at a multiple of so many bytes into the tensor, if its sizes are known."""
+        """Returns the bytes to which every run's start in the tensor is aligned, if the sizes are known."""
         axis = (self.run_level + self.channels_last) % 4
         return self.run_bytes // self.extents[axis] * math.gcd(self.extents[axis], self.sizes[axis])
 
@@ -83,7 +85,9 @@ def lay_out(
     skewed: int | None = None,
     strides: Shape = (),
 ) -> BoxLayout:
-    """`regular` says, for the innermost axis that is cut, whether every box begins at a multiple of its extent.
+    """Works out the pitches of a box in shared memory, and the runs in which it is copied.
+
+    `regular` says, for the innermost axis that is cut, whether every box begins at a multiple of its extent.
 
     The pitch of the axis `skewed` is kept off even numbers of chunks, which would put its steps in the same banks.
     """
@@ -127,7 +131,7 @@ def lay_out(
 
 
 def _dense_level(sizes: Shape, strides: Shape, order: Shape) -> int:
-    """The axes from this level inward have no gaps."""
+    """Returns the level from which the axes inward have no gaps."""
     for level in (2, 1, 0):
         axis, packed = order[level], math.prod(sizes[inner] for inner in order[level + 1 :])
         if sizes[axis] != 1 and strides[axis] != packed:

@@ -14,7 +14,7 @@ _NEARLY_ALL_REGISTERS = 250
 
 
 class Variant(Protocol):
-    """This is a tiling or a banding."""
+    """A variant is a tiling or a banding, from which a kernel is compiled."""
 
     def resident_blocks(self, limits: Limits) -> int: ...
 

@@ -44,7 +44,9 @@ class _Factors(NamedTuple):
 
 
 def propose(task: Task, device: Device, splits: Sequence[bool] = (True, False)) -> Iterator[Candidate]:
-    """`splits` says whether cuBLASLt may split a sum over several blocks, for each ranking that is wanted.
+    """Yields the best few algorithms of each of cuBLASLt's rankings.
+
+    `splits` says whether cuBLASLt may split a sum over several blocks, for each ranking that is wanted.
 
     A task with an epilogue must come through `propose_fused`.
     """

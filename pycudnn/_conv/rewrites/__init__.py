@@ -35,7 +35,7 @@ def widened(task: Task) -> Task:
 
 
 def _expressible(axis: Axis, symmetric: bool, direction: str) -> Axis:
-    """cuDNN derives the size of y from the padding. Where that would give another size, x or y grows to fit."""
+    """Returns an axis that cuDNN can express. It derives y's size from the padding, so x or y may have to grow."""
     if axis.after > axis.before:
         return axis._replace(x_size=axis.x_size + axis.after - axis.before) if symmetric else axis
     spare = (axis.before if symmetric else 0) - axis.after
@@ -47,7 +47,7 @@ def _expressible(axis: Axis, symmetric: bool, direction: str) -> Axis:
 
 
 def padding_after(axis: Axis) -> int:
-    """Any padding up to a stride more than `after` gives the same y. Symmetric padding has more engines."""
+    """Returns the padding after the axis. It is symmetric where that gives the same y, since that has more engines."""
     return axis.before if 0 <= axis.before - axis.after < axis.stride else max(axis.after, 0)
 
 
@@ -104,5 +104,5 @@ def with_scales(overwriting: Program, task: Task, device: Device) -> Program:
 
 
 def with_two_axes(task: Task) -> Task:
-    """cuDNN's engines are written for two and three spatial axes. A leading axis of size 1 moves no data."""
+    """Gives a 1-D task a leading axis of size 1, since cuDNN's engines are written for two and three axes."""
     return replace(task, axes=task.padded_axes(2))

@@ -33,7 +33,7 @@ def whole(propose: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
 
 
 def without_widening(propose_own: Proposer, task: Task, device: Device) -> Iterator[Candidate]:
-    """Our own kernels make a float32 dw from 16-bit slices, which a library must widen first."""
+    """Yields our best kernel for a large 16-bit dw. It sums slices in float32, where a library must widen them."""
     if reshaped.is_large(task) and reshaped.has_a_16_bit_dw(task):
         best = partial(_best, propose_own)
         yield from (reshaped.in_batch_slices(best, task, device) if reshaped.is_huge(task) else best(task, device))

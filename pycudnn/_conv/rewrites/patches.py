@@ -87,6 +87,6 @@ def _views(task: Task) -> dict[str, Strided]:
 
 
 def _padded(patch: Shape, dtype: str) -> Shape:
-    """cuBLASLt's fast kernels need every patch to begin at an aligned address."""
+    """Pads a patch so that each begins at an aligned address, as cuBLASLt's fast kernels need."""
     at_once = MAX_ALIGNMENT // ITEMSIZE[dtype]
     return *patch[:-1], round_up(patch[-1], at_once // math.gcd(at_once, math.prod(patch[:-1])))

@@ -38,7 +38,7 @@ def with_suffix(
 
 
 def first_usable(candidates: Iterable[Candidate], count: int) -> Iterator[Candidate]:
-    """A rewrite multiplies the candidates to time, so it keeps only the first few."""
+    """Yields the first few usable candidates, so that a rewrite does not multiply the number to be timed."""
     return islice((each for each in candidates if not each.objection), count)
 
 

@@ -1,4 +1,4 @@
-"""Has the private names of Dynamo and AOTAutograd that `fuse` and the backend of torch.compile use."""
+"""Wraps the private names of Dynamo and AOTAutograd that `fuse` and the backend of torch.compile use."""
 
 import sys
 import weakref
@@ -78,7 +78,7 @@ def resume_tracing(codes: Iterable[CodeType]) -> None:
 
 
 def complete_guards(fixes_numbers: bool) -> AbstractContextManager[None]:
-    """By default Dynamo misses new hooks and weights that were cast in place. This also lifts its limits."""
+    """Makes Dynamo guard on new hooks and on weights that were cast in place, and lifts its limits on traces."""
     return torch._dynamo.config.patch(  # type: ignore[no-any-return]
         skip_nnmodule_hook_guards=False,
         skip_tensor_guards_with_matching_dict_tags=False,
@@ -105,7 +105,7 @@ def dynamic_sizes(tensors: Iterable[Any]) -> Iterator[None]:
 
 @contextmanager
 def without_needless_guards(on_convolution: Callable[[Any], None]) -> Iterator[None]:
-    """Fake tensors guard on which library torch would convolve with, and on the parity of a size that is pooled.
+    """Drops the guards on which library torch would convolve with, and on the parity of a size that is pooled.
 
     Neither bears on a value or a shape, but each would cost a trace for half of all new sizes. `on_convolution` is
     called with the input of each convolution that Dynamo traces.
@@ -156,7 +156,7 @@ def is_checkpoint(node: Any) -> bool:
 
 
 def with_aot_autograd(module: Any, inputs: Any, **compilers: Any) -> Callable[..., Any]:
-    """Updates of inputs stay in the forward graph, as copies at its end."""
+    """Compiles a graph through AOTAutograd. Updates of inputs stay in the forward graph, as copies at its end."""
     from torch._dynamo.backends.common import aot_autograd
 
     return aot_autograd(**compilers, keep_inference_input_mutations=True)(module, inputs)  # type: ignore[no-any-return]

@@ -17,7 +17,7 @@ FLAG_READERS = (
     "_ZNK2at7Context23deterministicAlgorithmsEv",
 )
 FLOAT32_PRECISION = "_ZNK2at7Context16float32PrecisionENS_14Float32BackendENS_9Float32OpE"
-# What that returns, by number.
+# That function returns an index into this tuple.
 PRECISIONS = ("none", "ieee", "tf32", "bf16")
 VERSIONING = (
     "_ZN5torch8autograd4impl15version_counterERKN2at6TensorE",

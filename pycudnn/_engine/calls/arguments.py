@@ -17,11 +17,11 @@ from pycudnn.options import Options
 
 @dataclass(frozen=True)
 class Arguments:
-    """Nothing may keep these, since a `Call` outlives the arrays."""
+    """Holds the arguments of a call that is being bound. Nothing may keep it, since a `Call` outlives the arrays."""
 
-    # By the operands' names, in the order of the call. An optional input or an output may be None.
+    # The keys are the operands' names, in the order of the call. An optional input or an output may be None.
     arrays: Mapping[str, Any]
-    # What errors call each.
+    # Errors name the arrays by these.
     labels: Mapping[str, str]
     kind: Kind
     # Whatever else the function takes.

@@ -18,7 +18,7 @@ from pycudnn.errors import ArgumentError, NotSupportedError
 from pycudnn.options import Options
 from pycudnn.problem import LAYOUTS
 
-# Of every function. Their keywords differ, so their keys do.
+# All functions share this cache. No two have the same keywords, so their keys never collide.
 CALLS = Cache[Call](4096, "calls")
 
 

@@ -32,7 +32,7 @@ class OtherContext(Exception):
 
 
 class ScratchShortage(OutOfMemoryError):
-    """This is raised before anything is allocated or written, so the call can be tried again with another algorithm."""
+    """Scratch memory ran out. Nothing has been allocated or written yet, so another algorithm can be tried."""
 
 
 class Call(ABC):
@@ -173,7 +173,7 @@ class GpuCall(Call):
 
 
 def _warn_of_copy(message: str) -> None:
-    """The warning points at the caller's line, however many frames of ours lie between."""
+    """Warns at the caller's line, however many frames of ours lie between."""
     frames = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
     ours = sum(1 for _ in takewhile(lambda module: module.startswith("pycudnn."), frames))
     warnings.warn(message, CopyWarning, stacklevel=ours + 1)

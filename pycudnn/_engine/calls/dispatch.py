@@ -1,4 +1,4 @@
-"""Every function and plan goes through this hot path."""
+"""Finds the cached call for some arrays, or binds one, and runs it. Every function and plan goes through here."""
 
 import logging
 import operator

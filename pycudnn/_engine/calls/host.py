@@ -45,7 +45,7 @@ class HostCall(Call):
 
 
 def _view(address: int, form: Strided) -> NDArray[Any]:
-    """NumPy has no bfloat16, so that is seen as its bits."""
+    """Returns a NumPy view of an operand. NumPy has no bfloat16, so that is seen as its bits."""
     dtype = "uint16" if form.dtype == "bfloat16" else form.dtype
     return np.empty(form.shape, dtype) if 0 in form.shape else array_at(address, form.shape, form.strides, dtype)
 

@@ -13,7 +13,7 @@ from pycudnn.errors import ArgumentError
 
 class OverlapGuard:
     def __init__(self, arguments: Arguments, outputs: Collection[int]) -> None:
-        """Arrays go by their position in the call."""
+        """`outputs` are the positions in the call of the outputs that the caller gave."""
         self._labels = tuple(arguments.labels.values())
         self._forms = {at: arguments.given[name] for at, name in enumerate(arguments.arrays) if name in arguments.given}
         # Two spans meet if the difference of their addresses lies strictly between these bounds.

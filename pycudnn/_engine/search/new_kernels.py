@@ -20,7 +20,7 @@ from pycudnn._gpu.launch.routines import KernelCall
 from pycudnn.errors import Error, NotSupportedError, OutOfMemoryError
 from pycudnn.options import DEFAULT_OPTIONS, Options
 
-# By name, how an operand lies and how its copy is to.
+# This maps an operand's name to its given form and the form of its copy.
 Changes = Mapping[str, tuple[Strided, Strided]]
 
 

@@ -25,7 +25,7 @@ _DIGEST_BLOCKS = 1024
 
 
 class Guarded:
-    """Starts as NaN, like the bands on both sides of it."""
+    """Holds device memory between two guard bands. All of it starts as NaN."""
 
     def __init__(self, nbytes: int, testbed: Testbed, misalignment: int = 0) -> None:
         self._testbed, self._nbytes = testbed, nbytes
@@ -45,7 +45,7 @@ class Guarded:
 
 
 class Probe(Guarded):
-    """This is an array of any strides. Filling it and its digest take in the gaps between its elements too."""
+    """A probe is an array of any strides. `fill` and `digest` also cover the gaps between its elements."""
 
     def __init__(self, form: Strided, testbed: Testbed) -> None:
         (low, high), itemsize = form.span, ITEMSIZE[form.dtype]

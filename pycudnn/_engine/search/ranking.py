@@ -26,7 +26,7 @@ from pycudnn.options import Options, store_folder
 
 _log = logging.getLogger("pycudnn")
 _choices = Cache[Choice](4096, "plans")
-# By store: how many choices came from it (True), and how many did not.
+# For each store, this counts the choices that came from it (True) and those that did not.
 _tallies = Cache[Counter[bool]](16, "store tallies")
 _MOST_REASONS = 8
 # Memory may be short just now. And problems that share an entry can differ in the workspace that their copies need.
@@ -155,7 +155,7 @@ class _Search:
         raise self._nothing_applies(rejected)
 
     def _with_verified_leader(self, ranked: list[Trial]) -> list[Trial]:
-        """A kernel that fails must not be reported or stored as the winner."""
+        """Moves leaders whose kernels fail verification to the end, so that none of them wins."""
         failed: list[Trial] = []
         for trial in map(self._with_kernels_verified, ranked):
             if trial.program:
@@ -230,7 +230,7 @@ class _Search:
             return None
 
     def _adopt(self, entry: Entry, built: Sequence[Trial] = ()) -> Trial | None:
-        """Builds the entry's best that fits. None if the entry is stale."""
+        """Builds the entry's best result that fits. Returns None if the entry is stale."""
         assert self._entries is not None
         best, *runners_up = entry.fitting(self._options)
         trial = self._as_stored(best, built)

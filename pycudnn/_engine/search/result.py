@@ -101,7 +101,7 @@ def known_fault(program: Program) -> str | None:
 
 
 def tried(trial: Trial, run: Callable[[Trial, Program], Trial]) -> Trial:
-    """Runs a usable candidate. If that fails, only the candidate does."""
+    """Runs a usable candidate. An error rejects that candidate, and is not raised."""
     try:
         return run(trial, trial.program) if trial.program else trial
     except Error as error:

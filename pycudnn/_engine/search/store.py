@@ -25,12 +25,12 @@ from pycudnn.errors import StoreWarning
 from pycudnn.options import Options
 
 _warned = Cache[bool](1024, "store warnings")
-# By folder and kind of operation, and then by the stem that each would have today.
+# For each folder and kind of operation, this lists the files of format 1 by the stem that each would have today.
 _format_1_paths = Cache[dict[str, list[Path]]](16, "store indices")
 
 
 class Entries:
-    """These are the entries of one key, numbered in the order of writing. Everyone takes the first that serves them."""
+    """Reads and adds the entries of one key. They are numbered as they are written, and the first that serves wins."""
 
     def __init__(self, folder: Path, subject: Subject, operation: Tunable) -> None:
         self._folder, self._subject, self._operation = folder, subject, operation
@@ -130,7 +130,7 @@ def _link(draft: Path, path: Path) -> bool:
 
 
 def remove_if_unchanged(path: Path, text: bytes) -> None:
-    """Several processes may mend one entry. The lock keeps a slow one from removing a quick one's repair."""
+    """Removes a file if it still has this text. The lock keeps one process from removing another's repair."""
     with contextlib.suppress(OSError), path.open("r+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         if os.path.samestat(os.fstat(file.fileno()), path.stat()) and file.read(MOST_BYTES) == text:

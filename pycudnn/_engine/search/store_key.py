@@ -42,7 +42,7 @@ def subject_of(operation: Tunable, options: Options, device: Device) -> Subject:
 
 
 def key_of_format_1(kind: type[Tunable], description: dict[str, Any]) -> dict[str, Any] | None:
-    """Format 1 took the whole description for the key. Returns today's key, or None if it describes something else."""
+    """Returns today's key for an entry of format 1, or None if that describes another kind of operation."""
     try:
         # Its search obeyed no errata file.
         return _key(*kind.from_description(description), description) | {"errata": []}

@@ -31,7 +31,7 @@ _OWN_MARGIN_US = 3.0
 
 
 class Tuner:
-    """Without a testbed, or with an empty batch, nothing is run."""
+    """Builds, verifies and ranks candidates. Without a testbed, or with an empty batch, it runs none."""
 
     def __init__(self, operation: Operation, options: Options, device: Device, testbed: Testbed | None) -> None:
         self._operation, self._options, self._device = operation, options, device

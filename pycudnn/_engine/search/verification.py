@@ -21,7 +21,7 @@ class Fault(Exception):
 
 
 class Verifier:
-    """`forms` are those of the operands that lie otherwise than the operation says."""
+    """Runs programs on random operands. `forms` are for operands that lie otherwise than the operation says."""
 
     def __init__(
         self, operation: Operation, testbed: Testbed, is_brief: bool = False, forms: Mapping[str, Strided] = {}

@@ -14,7 +14,7 @@ from pycudnn._gpu.launch.program import Program
 from pycudnn._gpu.launch.routines import KernelCall
 from pycudnn._gpu.source import C_TYPES, Source
 
-# As in copy.cu and transpose.cu.
+# copy.cu and transpose.cu have the same values.
 _PER_THREAD = 4
 _SIDE = 64
 # Below this, a copy is over too soon for another kernel to be worth compiling.
@@ -58,7 +58,7 @@ def through_workspace(
     device: Device,
     alignment: int = 0,
 ) -> Program:
-    """Gives a program copies of some operands. `changes` has, by name, how each lies and how its copy is to."""
+    """Gives a program copies of some operands. `changes` maps a name to the given form and the copy's."""
     copies = {name: f"copy of {name}" for name in changes}
     before, after = [], []
     for name, (given, wanted) in changes.items():

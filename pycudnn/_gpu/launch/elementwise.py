@@ -73,7 +73,7 @@ def epilogue_macros(
 
 
 def scaled_zero(target: Operand, device: Device) -> Program:
-    """Treats the result as zero: what a sum over an empty batch gives."""
+    """Computes target = beta * target, which is what a sum over an empty batch gives."""
     return epilogue(target, ITEMSIZE[target.dtype], device) if target.size else Program()
 
 

@@ -1,4 +1,4 @@
-"""`NativePlan`: a program as a C function and its context, which plan.c reads."""
+"""A `NativePlan` offers a program as a C function and its context, which plan.c reads."""
 
 import ctypes
 import weakref
@@ -20,7 +20,7 @@ _RUN = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p, c_void_p)
 
 
 class NativePlan:
-    """A plan that C code can run: `int run(void *context, void **operands, void *workspace, void *stream)`.
+    """C code can run a native plan: `int run(void *context, void **operands, void *workspace, void *stream)`.
 
     It enqueues the plan with an alpha of 1 and a beta of 0, and returns 0 on success. It needs neither Python nor the
     GIL, and any thread may call it. Keep this object or its plan alive until the GPU has run every call, and for as
@@ -48,7 +48,7 @@ class NativePlan:
         self.context: int = ctypes.addressof(self._words)
 
     def _handle_for_captures(self, gpu: Gpu) -> int:
-        """Some engines draw streams of their handle into a capture, so a capture cannot share one with other calls."""
+        """Returns a cuDNN handle that only captures use, since some engines draw their handle's streams into one."""
         loan = ExitStack()
         weakref.finalize(self, loan.close)
         return address_of(loan.enter_context(gpu.handles.spare()))

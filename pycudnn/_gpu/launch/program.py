@@ -17,7 +17,7 @@ TEMPORARY_ALIGNMENT = 256
 
 
 class Slot(NamedTuple):
-    """Each call brings this value: alpha, beta, or the address of the workspace or of an operand, plus some bytes."""
+    """A slot is a value that each call brings: alpha, beta, or an address. `offset` adds bytes to an address."""
 
     name: str
     offset: int = 0

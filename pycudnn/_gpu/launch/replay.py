@@ -22,12 +22,12 @@ from pycudnn.cudnn._resource import address_of
 
 # The values ahead of the operands' addresses. No slot can name the first three.
 _LEADING = ("<zero>", "<stream>", "<cuDNN handle>", ALPHA.name, BETA.name, WORKSPACE.name)
-# Of one launch; replay.c has room for so many.
+# replay.c has room for so many words in one launch.
 MOST_WORDS = 96
 
 
 class _Queue:
-    """Calls of a device's libraries take turns, since neither handles nor plans are thread-safe."""
+    """Makes the library calls of one device take turns, since neither handles nor plans are thread-safe."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -40,7 +40,7 @@ _queues: dict[Gpu, _Queue] = {}
 
 
 class Replay:
-    """`names` are those of the addresses that each call brings. The GPU must be current in a call."""
+    """Runs a program. `names` are those of the addresses that each call brings. The GPU must be current in a call."""
 
     def __init__(self, program: Program, names: Sequence[str], gpu: Gpu, plain: bool) -> None:
         self.workspace_bytes = program.workspace_bytes
@@ -66,7 +66,7 @@ class Replay:
 
     def _use(self, flat: "array[int]") -> None:
         self._flat = flat
-        # What replay.c calls a Program.
+        # replay.c calls this a Program.
         self.code: ctypes.Array[c_uint64] = (c_uint64 * len(flat)).from_buffer(flat)
 
     @property

@@ -89,7 +89,7 @@ class KernelCall(Routine):
 
 @dataclass(frozen=True, eq=False)
 class SequenceKernelCall(KernelCall):
-    """With other constants, the same launch is right for another batch, and other lengths of x and y."""
+    """Launches a 1-D kernel. With other constants, the launch is right for another batch and other lengths."""
 
     # None for sizes that need another kernel.
     constants_for: Callable[[int, int, int], bytes | None]
@@ -150,7 +150,7 @@ class FixedFunctionCall(Routine):
         descriptors: tuple[TensorDescriptor, FilterDescriptor, TensorDescriptor],
         convolution: ConvolutionDescriptor,
     ) -> Self:
-        """`descriptors` are those of x, w and y."""
+        """Returns the call of an algorithm. `descriptors` are those of x, w and y."""
         return cls(fixed_call(algorithm, descriptors, convolution))
 
     def words(self) -> tuple[Words, Words]:

@@ -1,4 +1,4 @@
-"""What a `Graph` is made of. An operation checks its tensors' shapes, and describes itself to cuDNN."""
+"""A `Graph` is made of these operations. Each checks its tensors' shapes, and describes itself to cuDNN."""
 
 from pycudnn.cudnn._operations.convolution import Convolution
 from pycudnn.cudnn._operations.matmul import Matmul

@@ -1,4 +1,4 @@
-"""`Convolution`: one pass of a cross-correlation."""
+"""A `Convolution` is one pass of a cross-correlation in a graph."""
 
 from collections.abc import Mapping
 from ctypes import c_double, c_float
@@ -20,7 +20,7 @@ _OPERANDS = {
 
 
 class Convolution(Operation):
-    """One pass of a cross-correlation. x, w and y stand for their gradients where the direction has those.
+    """Computes one pass of a cross-correlation. x, w and y stand for their gradients where the direction has those.
 
     The result is y for "forward", x for "backward_data" and w for "backward_filter". The groups follow from the
     channels of x and w. `stride`, `padding` and `dilation` are as for `pycudnn.conv`.

@@ -1,4 +1,4 @@
-"""`Matmul`: a batch of matrix products."""
+"""A `Matmul` is a batch of matrix products in a graph."""
 
 from collections.abc import Mapping
 
@@ -9,7 +9,7 @@ from pycudnn.errors import ArgumentError
 
 
 class Matmul(Operation):
-    """result = a @ b over the last two axes. The other axes are batches, and those of size 1 are broadcast."""
+    """Computes result = a @ b over the last two axes. The others are batches, and those of size 1 are broadcast."""
 
     def __init__(self, a: Tensor, b: Tensor, result: Tensor) -> None:
         super().__init__({"a": a, "b": b}, {"result": result})

@@ -1,4 +1,4 @@
-"""`Normalization`: batch, instance, layer and RMS norm, and their gradients."""
+"""A `Normalization` is a batch, instance, layer or RMS norm in a graph, or its gradients."""
 
 import math
 from collections.abc import Mapping
@@ -36,7 +36,7 @@ _ROLES = {
 
 
 class Normalization(Operation):
-    """y = (x - mean) * inv_std * weight + bias, or its gradients. The tensors are keywords.
+    """Computes y = (x - mean) * inv_std * weight + bias, or its gradients. The tensors are keywords.
 
     "forward" reads x, weight and bias, and writes y, mean and inv_std. For "batch" it may also read running_mean and
     running_var, and write new_running_mean and new_running_var, as `pycudnn.batch_norm` would update them.

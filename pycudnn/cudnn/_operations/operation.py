@@ -1,4 +1,4 @@
-"""What all operations share."""
+"""Defines what all operations of a graph share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +11,7 @@ from pycudnn.errors import ArgumentError, ArgumentTypeError
 
 
 class Operation(ABC):
-    """It reads `inputs` and writes `results`. It is a value, and owns nothing."""
+    """An operation reads `inputs` and writes `results`. It is a value, and owns nothing."""
 
     # The numbers that cuDNN takes as tensors, by name.
     _scalars: Mapping[str, Scalar] = {}
@@ -38,7 +38,7 @@ class Operation(ABC):
 
     @property
     def result(self) -> Tensor:
-        """The first of the results."""
+        """Returns the first of the results."""
         return self._results[0]
 
     @abstractmethod
@@ -46,14 +46,14 @@ class Operation(ABC):
         """Returns the operation's descriptor, given those of its tensors and scalars by name."""
 
     def _require_shape(self, shape: Shape, *names: str) -> None:
-        """Passes over the tensors that were left out."""
+        """Raises unless these tensors have the shape. It passes over those that were left out."""
         for name in names:
             if name in self._named and self._named[name].shape != shape:
                 raise ArgumentError(f"{name}.shape={self._named[name].shape} must be {shape}")
 
 
 class Operands(NamedTuple):
-    """The names of the tensors that an operation takes as keywords."""
+    """Names the tensors that an operation takes as keywords."""
 
     inputs: tuple[str, ...]
     results: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""`Pointwise`: a function of each element."""
+"""A `Pointwise` is a function of each element in a graph."""
 
 from collections.abc import Mapping, Sequence
 from ctypes import c_double
@@ -31,7 +31,7 @@ MODES: dict[str, tuple[str, Sequence[str]]] = {
 
 
 class Pointwise(Operation):
-    """result = mode(*inputs), element by element. An input's axes of size 1 are broadcast.
+    """Computes result = mode(*inputs), element by element. An input's axes of size 1 are broadcast.
 
     The gradient of an activation, such as "relu_backward", takes the activation's input and then dy.
     `parameters` are the activation's, such as `upper_clip` for "relu".

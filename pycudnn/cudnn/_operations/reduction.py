@@ -1,4 +1,4 @@
-"""`Reduction` and `Statistics`: the operations that combine a tensor's elements along some of its axes."""
+"""`Reduction` and `Statistics` combine a tensor's elements along some of its axes."""
 
 from collections.abc import Mapping
 
@@ -32,7 +32,7 @@ class Reduction(Operation):
 
 
 class Statistics(Operation):
-    """The sum of x and the sum of its squares for each channel, from which a batch norm's statistics follow."""
+    """Sums x and its squares for each channel, from which a batch norm's statistics follow."""
 
     def __init__(self, x: Tensor, sum: Tensor, square_sum: Tensor) -> None:
         super().__init__({"x": x}, {"sum": sum, "square_sum": square_sum})

@@ -1,4 +1,4 @@
-"""`Resample`: pooling and its gradient."""
+"""A `Resample` is a pooling in a graph, or its gradient."""
 
 from collections.abc import Mapping
 from ctypes import c_double
@@ -27,7 +27,7 @@ _ROLES = {"x": "XDESC", "y": "YDESC", "dx": "DXDESC", "dy": "DYDESC", "index": "
 
 
 class Resample(Operation):
-    """Pooling. "forward" takes the tensors x and y, and "backward" takes dy and dx.
+    """Computes a pooling. "forward" takes the tensors x and y, and "backward" takes dy and dx.
 
     If they are contiguous, "backward" also reads x and y. If they are channels-last, that of "max" also reads the
     int8 `index` that "forward" has written.
@@ -63,7 +63,7 @@ class Resample(Operation):
         self._require_shape(self._problem.y_shape, "y", "dy", "index")
 
     def _check_layout(self, is_channels_last: bool) -> None:
-        """Each layout has its own engines. cuDNN accepts all that is refused here, and then crashes or is wrong."""
+        """Refuses what the engines of this layout cannot do. cuDNN would accept it, and then crash or be wrong."""
         has_index = self._mode == "max" and is_channels_last
         if "index" in self._named and not (has_index and self._named["index"].dtype == "int8"):
             raise ArgumentTypeError("only mode='max' on channels-last tensors takes an index, and it must be int8")

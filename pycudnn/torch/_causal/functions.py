@@ -1,4 +1,4 @@
-"""These are the functions of the causal-conv1d package, without its limits. docs/reference/causal.md has the rules."""
+"""Offers the functions of the causal-conv1d package, without its limits. docs/reference/causal.md has the rules."""
 
 from collections.abc import Callable
 from typing import Any
@@ -81,7 +81,7 @@ def convolve(
     dilation: int = 1,
     use_kernels: bool = True,
 ) -> Any:
-    """This is `causal_conv1d_fn` without autocast. Without the kernels it is plain PyTorch, free of their limits."""
+    """Computes `causal_conv1d_fn` without autocast. Without the kernels it is plain PyTorch, free of their limits."""
     silu, dilation = _causal.is_silu(activation), _causal.checked_dilation(dilation)
     with_states = checks.flag("return_final_states", return_final_states)
     final_states_out = final_states_out if with_states else None
@@ -115,7 +115,7 @@ def decode(
     conv_state_indices: Tensor | None,
     use_kernels: bool = True,
 ) -> Tensor:
-    """This is `causal_conv1d_update` without autocast. `use_kernels` is as for `convolve`."""
+    """Computes `causal_conv1d_update` without autocast. `use_kernels` is as for `convolve`."""
     arguments = x, conv_state, weight, bias, _causal.is_silu(activation), cache_seqlens, conv_state_indices
     # The checks below would cost more than the whole step. The operation makes its own, on the first call of a kind.
     if use_kernels and are_unobserved(x, conv_state, weight, bias, cache_seqlens, conv_state_indices):

@@ -31,7 +31,10 @@ def causal_conv1d_fn(
     activation: str | None = None,
     **extensions: Any,
 ) -> Any:
-    """It also takes `cu_seqlens` and `dilation`. They go unnamed, or a model's keywords of those names would arrive."""
+    """Computes the package's function, and also takes `cu_seqlens` and `dilation`.
+
+    The signature does not name those two, or a model would pass its own keywords of those names.
+    """
     afterwards = _activation_of_transformers(activation)
     if seq_idx is not None and _TRANSFORMERS in sys.modules:
         seq_idx = _with_cached_tokens(seq_idx, x)
@@ -67,7 +70,7 @@ def _activation_of_transformers(name: Any) -> Callable[[Tensor], Tensor] | None:
 
 
 def _with_cached_tokens(seq_idx: Any, x: Any) -> Any:
-    """A model puts its cache before x, but not before the ids. Those tokens belong to each row's first id."""
+    """Gives each row's first id to the tokens that a model has put before x from its cache, without ids."""
     if not (isinstance(x, torch.Tensor) and isinstance(seq_idx, torch.Tensor) and (x.dim(), seq_idx.dim()) == (3, 2)):
         return seq_idx
     if not 0 < seq_idx.shape[1] < x.shape[2]:
@@ -97,7 +100,7 @@ def causal_conv1d_ref(
     final_states_out: Tensor | None = None,
     activation: str | None = None,
 ) -> Any:
-    """Its initial states may have any dtype."""
+    """Computes the convolution in plain PyTorch. The initial states may have any dtype."""
     initial = initial_states.to(x.dtype) if isinstance(initial_states, torch.Tensor) else initial_states
     return convolve(
         x, weight, bias, None, initial, return_final_states, final_states_out, activation, use_kernels=False

@@ -24,7 +24,7 @@ def adapt_models(provided: Mapping[str, Any]) -> None:
 
 
 class _ModelFinder:
-    """Has later models adapted too. Under torch 2.11, transformers itself would bypass the package when compiled."""
+    """Adapts models that are imported later. Under torch 2.11, transformers would bypass the package when compiled."""
 
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:

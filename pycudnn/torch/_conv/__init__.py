@@ -1,1 +1,1 @@
-"""Convolution for PyTorch: functions like torch's, their operators, and the kernels that take aten's place."""
+"""Offers the convolution to PyTorch: functions like torch's, their operators, and kernels in the place of aten's."""

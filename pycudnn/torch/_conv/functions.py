@@ -1,4 +1,4 @@
-"""These are the convolutions of `torch.nn.functional`, on pycudnn's operators.
+"""Computes the convolutions of `torch.nn.functional` with pycudnn's operators.
 
 Anything out of the ordinary goes to torch's function of the same name, which computes it or raises its own error.
 """
@@ -155,7 +155,7 @@ def ordinary_operands(rank: int, x: Any, w: Any, bias: Any, groups: Any) -> list
 
 
 def _padded_to_keep_size(x: Tensor, taps: Sequence[int], dilations: Sequence[int]) -> tuple[Tensor, list[int]]:
-    """The operator pads both ends alike, so an odd one out is added to x."""
+    """Returns x and the padding for "same". The operator pads both ends alike, so x gets any odd element itself."""
     totals = [dilation * (size - 1) for size, dilation in zip(taps, dilations, strict=True)]
     if any(total % 2 for total in totals):
         x = functional.pad(x, [amount for total in reversed(totals) for amount in (0, total % 2)])

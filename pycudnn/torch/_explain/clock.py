@@ -19,7 +19,7 @@ _COPY_IN_CACHES = 4
 
 
 class Clock:
-    """The device must be current."""
+    """Times work on a device, which must be current."""
 
     def __init__(self, device: Any) -> None:
         self._device = device

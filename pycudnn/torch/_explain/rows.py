@@ -1,4 +1,4 @@
-"""The rows of a report, as data."""
+"""Defines the rows of a report."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -37,7 +37,7 @@ class Layer(NamedTuple):
 
 
 class LayoutChange(NamedTuple):
-    """An operator of this module gave its result another layout than an input of this shape had."""
+    """Says that an operator of this module gave its result another layout than an input of this shape had."""
 
     name: str
     operator: str

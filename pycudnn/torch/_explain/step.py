@@ -43,7 +43,7 @@ class Step:
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
-        """For a while the model holds copies of its tensors, which have no gradients and no hooks."""
+        """Gives the model copies of its tensors for a while, which have no gradients and no hooks."""
         with ExitStack() as undo:
             undo.callback(self._restore_random_state)
             undo.callback(torch.clear_autocast_cache)
@@ -159,7 +159,7 @@ def _tensors(result: Any) -> Iterator[Tensor]:
 
 
 def _has_reentrant_checkpoint(outputs: list[Tensor]) -> bool:
-    """Such a checkpoint refuses a backward pass that is limited to some leaves."""
+    """Returns whether the graph has one. It would refuse a backward pass that is limited to some leaves."""
     pending = [each.grad_fn for each in outputs]
     seen = set(pending)
     while pending:

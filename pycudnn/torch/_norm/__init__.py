@@ -1,4 +1,4 @@
-"""The norms for PyTorch: functions like torch's, their operators, and the kernels that take aten's place."""
+"""Offers the norms to PyTorch: functions like torch's, their operators, and kernels in the place of aten's."""
 
 from pycudnn.torch._norm.aten import aten_operators
 from pycudnn.torch._norm.functions import batch_norm, group_norm, instance_norm

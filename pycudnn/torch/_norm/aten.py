@@ -1,4 +1,4 @@
-"""The operators that torch's batch, group and instance norms reach, computed by pycudnn or left to torch.
+"""Computes the operators that torch's batch, group and instance norms reach, or leaves a call to torch.
 
 Which results they have, and with what dtypes and strides, varies with the arguments and with torch's release. So
 torch's own kernel runs once for each kind of call, and its results are the pattern for ours. It raises the errors too.
@@ -45,7 +45,7 @@ class _Form(NamedTuple):
     device: Any
 
 
-# By the forms of a call's arguments, those of torch's results.
+# This maps the forms of a call's arguments to those of torch's results.
 _patterns = Cache[tuple[_Form | None, ...]](4096, "torch's norms")
 
 
@@ -71,7 +71,7 @@ def _operator(name: str) -> Operator:
 
 
 def aten_operators() -> list[Operator]:
-    """An instance norm reaches those of a batch norm. bfloat16 data never goes to cuDNN's."""
+    """Returns the operators to replace. An instance norm reaches those of a batch norm."""
     if STATE.device_type == "cuda" and not torch.version.cuda:
         return []  # A build without CUDA has no kernels to replace.
     libraries = ("native", "cudnn") if STATE.device_type == "cuda" else ("native",)
@@ -122,7 +122,9 @@ def _kernel(
 
 
 def _cudnn_is_as_fast(x: Tensor, layer: Layer) -> bool:
-    """cuDNN has one persistent kernel for a channels-last float16 batch that fits on the chip, where we launch three.
+    """Returns whether the call is one that cuDNN computes as fast as we do.
+
+    cuDNN has one persistent kernel for a channels-last float16 batch that fits on the chip, where we launch three.
 
     It needs a channel count that is a power of two, and from 1,024 channels on it falls behind.
     """
@@ -138,7 +140,7 @@ def _described(value: Any) -> Any:
 
 
 def _torchs_results(operator: str, named: Mapping[str, Tensor]) -> tuple[_Form | None, ...]:
-    """torch gets copies of the running statistics, which it would update."""
+    """Runs torch's kernel, and returns the forms of its results. It gets copies of the running statistics."""
     arguments = (each.clone() if name in RUNNING and each is not None else each for name, each in named.items())
     return tuple(map(_described, _override.original(operator)(*arguments)))
 

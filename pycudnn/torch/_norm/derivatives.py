@@ -1,4 +1,4 @@
-"""The derivative of `pycudnn::norm`. The first is `norm_backward`, and higher ones follow torch's own formulas."""
+"""Differentiates `pycudnn::norm`. The first derivative is `norm_backward`, and higher ones use torch's formulas."""
 
 from collections.abc import Sequence
 from typing import Any

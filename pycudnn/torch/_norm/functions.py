@@ -1,4 +1,4 @@
-"""The norms of `torch.nn.functional`, with a residual and an activation: activation(norm(input) + residual).
+"""Computes the norms of `torch.nn.functional` with an epilogue: activation(norm(input) + residual).
 
 Tensors that are out of the ordinary, or not on a GPU, go to torch's functions.
 """
@@ -33,7 +33,7 @@ def batch_norm(
     negative_slope: float = NEGATIVE_SLOPE,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """Is `torch.nn.functional.batch_norm`, computed by pycudnn together with the residual and the activation."""
+    """Computes `torch.nn.functional.batch_norm` with pycudnn, together with the residual and the activation."""
     tensors = input, weight, bias, residual, running_mean, running_var
     if not _are_ours(*tensors):
         _check_epilogue(input, residual, activation, negative_slope)
@@ -54,7 +54,7 @@ def group_norm(
     negative_slope: float = NEGATIVE_SLOPE,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """Is `torch.nn.functional.group_norm`, computed by pycudnn together with the residual and the activation.
+    """Computes `torch.nn.functional.group_norm` with pycudnn, together with the residual and the activation.
 
     The result keeps the input's layout. Under autocast it is float32, as torch's is.
     """
@@ -83,7 +83,7 @@ def instance_norm(
     negative_slope: float = NEGATIVE_SLOPE,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """Is `torch.nn.functional.instance_norm`, computed by pycudnn together with the residual and the activation.
+    """Computes `torch.nn.functional.instance_norm` with pycudnn, together with the residual and the activation.
 
     The result keeps the input's layout.
     """
@@ -137,13 +137,13 @@ def _inputs(
 
 
 def _are_ours(x: Tensor, *others: Tensor | None) -> bool:
-    """The last two are the running statistics. If those want a gradient, torch's function says that there is none."""
+    """Returns whether the kernels take these. The last two are the running statistics, which can have no gradient."""
     is_fixed = not any(getattr(each, "requires_grad", False) for each in others[-2:])
     return are_plain(x, *(each for each in others if each is not None)) and x.dim() <= 5 and is_fixed
 
 
 def _check_epilogue(x: Tensor, residual: Tensor | None, activation: str | None, negative_slope: float) -> None:
-    """torch's norm would update the running statistics before a wrong residual or activation showed."""
+    """Refuses a wrong residual or activation before torch's norm has updated the running statistics."""
     checked_activation(activation, negative_slope)
     if residual is None:
         return

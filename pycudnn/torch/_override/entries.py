@@ -67,7 +67,7 @@ class _Entry(Structure):
 
 
 class Miss(Structure):
-    """override.c passes this with a call that has no entry."""
+    """Holds the keys of a call that has no entry, as override.c passes them."""
 
     _fields_ = (("key", _Key), ("unsized", _Key))
 
@@ -152,7 +152,7 @@ def _describe_writes(
 
 @cache
 def _cuda() -> "ctypes.Array[c_void_p]":
-    """The functions are not looked up before a GPU is in use, so that `enable` works without one."""
+    """Returns the CUDA functions that C calls. They are looked up late, so that `enable` works without a GPU."""
     names = stream_query(), *_DRIVER_FUNCTIONS
     addresses = symbols.c_address("aoti_torch_get_current_cuda_stream"), *map(driver.address, names)
     return (c_void_p * len(addresses))(*addresses)

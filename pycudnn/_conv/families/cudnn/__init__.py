@@ -1,1 +1,1 @@
-"""Has the families that run cuDNN, which are `graph`, `fixed` and `loop`, and what is known against its engines."""
+"""The families `graph`, `fixed` and `loop` run cuDNN. This package also lists its engines' known faults."""

@@ -78,13 +78,16 @@ def objection(culprit: int | str | None, task: Task, version: tuple[int, ...], a
 
 
 def objection_to_fused(task: Task, version: tuple[int, ...], arch: int, calls_cublas: bool) -> Objection | None:
-    """A fused graph numbers its engines in another way, so any of them may be one that is blocked for this pass."""
+    """Objects if any engine is blocked for this pass, since a fused graph numbers its engines in another way."""
     known = _objection_to_any((each for each in ERRATA if calls_cublas or not each.is_in_cublas), task, version, arch)
     return known or users_objection_to_unseen_engine(task.direction)
 
 
 def objection_to_fixed(algorithm: str, task: Task, version: tuple[int, ...], arch: int) -> Objection | None:
-    """cuDNN may hand a 1x1 filter to cuBLAS, whose fault would end the process even during a verification."""
+    """Returns why a fixed-function algorithm is blocked, if it is.
+
+    cuDNN may hand a 1x1 filter to cuBLAS, whose fault would end the process even during a verification.
+    """
     in_cublas = (each for each in ERRATA if each.is_in_cublas and task.taps == 1)
     return (
         objection(algorithm, task, version, arch)
@@ -94,7 +97,7 @@ def objection_to_fixed(algorithm: str, task: Task, version: tuple[int, ...], arc
 
 
 def may_hide_blocked_engine(task: Task, version: tuple[int, ...], arch: int) -> bool:
-    """Behind a fixed-function algorithm, cuDNN picks the engine unseen."""
+    """Returns whether a fixed-function algorithm may run a blocked engine. cuDNN does not show which it picks."""
     return _objection_to_any(ERRATA, task, version, arch) is not None
 
 

@@ -28,7 +28,7 @@ _files = Cache[tuple["Rule", ...]](16, "errata files")
 
 
 class Rule(NamedTuple):
-    """Its fields are named as in the file."""
+    """A rule blocks one engine. Its fields are named as in the file."""
 
     rule_id: Any
     operation: str

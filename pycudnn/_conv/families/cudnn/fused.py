@@ -81,7 +81,7 @@ def _has_the_bare_knobs(engine: cudnn.Engine, task: Task, device: Device) -> boo
 
 
 def _is_better_apart(task: Task) -> bool:
-    """For a contiguous layer with only a bias, the fused engine often loses more than the separate pass takes."""
+    """Returns whether a fused engine would lose more than a pass for the bias takes, as contiguous ones often do."""
     is_large = ITEMSIZE[task.dtype] == 2 and task.y.size >= _LARGE_RESULT
     return not (task.has_epilogue or task.channels_last) and (is_large or task.y_channels < _FEW_FILTERS)
 

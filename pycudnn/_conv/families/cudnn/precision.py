@@ -53,7 +53,7 @@ def method_of_engine(engine: Engine, direction: str) -> Method:
 
 
 def may_hide_narrow_sums(task: Task) -> bool:
-    """Behind a fixed-function algorithm cuDNN picks the engine itself, and it does pick those listed above."""
+    """Returns whether a fixed-function algorithm may run one of the engines above, which sum in 16 bits."""
     narrow_data_gradient = task.direction == "backward_data" and task.dtype == "float16"
     return ITEMSIZE[task.dtype] == 2 and (task.direction == "backward_filter" or narrow_data_gradient or task.taps == 1)
 
@@ -67,7 +67,7 @@ def calls_cublas(engine: Engine, direction: str) -> bool:
 
 
 def may_sum_narrowly(engine: Engine, task: Task, workspace_bytes: int) -> bool:
-    """cuBLAS splits some sums and adds the parts in 16 bits. It can split one only if it has a workspace."""
+    """Returns whether the engine may have cuBLAS split a sum and add the parts in 16 bits. That takes a workspace."""
     if ITEMSIZE[task.dtype] != 2 or not calls_cublas(engine, task.direction):
         return False
     # For a contiguous filter gradient the workspace holds a dw for each sample, and its size shows their type.

@@ -36,7 +36,7 @@ def inner_task(task: Task) -> Task:
 
 
 class TaskGraph:
-    """This is the convolution of an `inner_task`, without its bias or epilogue. `steps` may follow a forward pass."""
+    """Holds the convolution of an `inner_task`, without its bias or epilogue. `steps` may follow a forward pass."""
 
     def __init__(self, task: Task, device: Device, steps: Sequence[Step] = ()) -> None:
         self.task, self.device = task, device

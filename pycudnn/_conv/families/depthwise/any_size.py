@@ -28,7 +28,7 @@ _MOST_IMAGE = 2**30
 _IN_X = ("backward_data", "backward")
 _STAGES = 2
 _LARGE = 256
-# Where the wanted tile or block is too large.
+# These are tried in turn if the wanted tile or block is too large.
 _SMALLER_TILES = ((2, 7), (1, 7), (1, 4), (1, 1))
 _SMALLER_BLOCKS = ((64, 1), (32, 1), (8, 1), (1, 1))
 

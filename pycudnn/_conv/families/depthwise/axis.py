@@ -38,7 +38,7 @@ class TiledAxis:
 
     @cached_property
     def interleaved(self) -> int:
-        """The number of tiles in a box is a multiple of this."""
+        """Returns how many tiles interleave under dilation. A box holds a multiple of so many."""
         return self.step if self.tile > 1 else 1
 
     @cached_property

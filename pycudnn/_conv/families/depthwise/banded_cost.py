@@ -19,7 +19,7 @@ class Work(NamedTuple):
 
     products: float
     row_loads: float
-    # What those take again, where rows share banks.
+    # A load is repeated where its rows share banks.
     replays: float
     band_loads: float
     output_octets: float
@@ -36,7 +36,7 @@ class Schedule(NamedTuple):
     """Describes how a grid spreads the items over the busiest multiprocessor's time."""
 
     items: float
-    # Resident at once.
+    # So many are resident at once.
     blocks: float
     warps: float
     # Items that follow one another.
@@ -44,9 +44,9 @@ class Schedule(NamedTuple):
     waves: float
     # What every block pays once.
     band_words: float
-    # Per multiprocessor, were the whole task shared out evenly.
+    # This is one multiprocessor's even share of the whole task.
     compulsory_bytes: float
-    # What they would grow by, were each channels-last run to take two whole sectors.
+    # That grows by so much if each channels-last run takes two whole sectors.
     narrow_bytes: float
     partial_sums: float
     folds: float

@@ -11,9 +11,9 @@ from pycudnn._core.strides import ceil_div, even_share
 from pycudnn._gpu.device import SECTOR_BYTES, Limits
 
 _FIRST_ARCH = 80
-# With fewer, the CUDA cores are near enough to the speed of memory.
+# With fewer taps, the CUDA cores are near enough to the speed of memory.
 _LEAST_TAPS = 25
-# Along depth, rows and columns.
+# The kernel takes filters of these sizes along depth, rows and columns.
 _TAPS = (range(1, 8), range(3, 32), range(3, 32))
 _STRIP_ROWS = range(1, 9)
 # (channels, warps) of a block, contiguous and channels-last. There, fewer than 32 channels slow memory down.
@@ -82,6 +82,6 @@ def _sample_size(task: Task) -> int:
 
 
 def _cost_of_shift(banding: Banding) -> float:
-    """A shift can spare a diagonal, but may add an octet to the window or narrow its accesses."""
+    """Scores a shift. A shift can spare a diagonal, but may add an octet to the window or narrow its accesses."""
     window = banding.window
     return sum(banding.octets_met) + window.octets * (1.5 + 3 / window.vector) + len(banding.diagonals) / 2

@@ -236,7 +236,7 @@ class Banding:
         return packed_strides((1, self.task.groups, planes.depth, planes.height, planes.width), self.task.channels_last)
 
     def source(self, resident_blocks: int, bias: bool) -> Source:
-        """The compiler may use all the registers that `resident_blocks` leave to a thread."""
+        """Returns the kernel's source. It may use all the registers that `resident_blocks` leave to a thread."""
         task, (depths, rows, columns), (window_at, tile_at, bands_at, _) = self.task, self.axes, self._offsets
         return Source.of(
             "depthwise_banded",

@@ -43,7 +43,7 @@ class Work(NamedTuple):
 class Schedule(NamedTuple):
     """Describes how a grid spreads that work over a multiprocessor's time."""
 
-    # Resident at once.
+    # So many are resident at once.
     warps: float
     blocks: float
     staged_mib: float

@@ -1,4 +1,4 @@
-"""Has what the depthwise kernels share: their arguments, and the fold behind them."""
+"""Builds what the depthwise kernels share: their arguments, and the fold behind them."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -127,7 +127,7 @@ def _tile_sizes(axis: TiledAxis, targets: tuple[int, ...]) -> list[int]:
 
 
 def _lane_groups(task: Task) -> list[int]:
-    """Channels-last threads take up to 8 bytes of neighbouring channels, and 4 or more if they can."""
+    """Returns how many groups a thread may take. Channels-last, that is up to 8 bytes, and 4 or more if it can."""
     if not task.channels_last:
         return [1]
     itemsize = ITEMSIZE[task.dtype]
@@ -137,7 +137,7 @@ def _lane_groups(task: Task) -> list[int]:
 
 
 def tilings(tile: ThreadTile, threads: int, rounds: int, stages: int, every_width: bool = True) -> Iterator[Tiling]:
-    """Blocks of about `threads` threads, each of which takes about `rounds` tiles of a box."""
+    """Yields tilings with about `threads` threads in a block, each of which takes about `rounds` tiles of a box."""
     task = tile.task
     widths = _channels_last_groups(task) if task.channels_last else [1]
     for block_groups in widths if every_width else widths[:1]:

@@ -44,7 +44,7 @@ class ThreadTile:
 
     @cached_property
     def per_group(self) -> tuple[int, int]:
-        """Channels per group in the tile tensor and in the window tensor."""
+        """Returns the channels of a group in the tile tensor and in the window tensor."""
         x, y = self.task.x_channels // self.task.groups, self.task.y_channels // self.task.groups
         return (x, y) if self.in_x else (y, x)
 
@@ -66,7 +66,7 @@ class ThreadTile:
 
     @cached_property
     def spreads(self) -> tuple[int, int]:
-        """Columns per access to the tile tensor and the window tensor: as many as line up in every tile."""
+        """Returns how many columns one access takes in the tile tensor and the window tensor. All tiles must agree."""
         columns, task = self.axes[2], self.task
         if task.channels_last or not columns.static or columns.step > 1:
             return 1, 1
@@ -139,7 +139,7 @@ class Tiling:
         return ceil_div(self.thread.task.groups, self.block_groups)
 
     def items(self, task: Task) -> int:
-        """Boxes in the whole batch of a task of this class."""
+        """Returns how many boxes the whole batch of a task of this class has."""
         sizes = (axis.x_size if self.thread.in_x else axis.y_size for axis in task.padded_axes(3))
         lengths = (axis.tile * tiles for axis, tiles in zip(self.thread.axes, self.tiles, strict=True))
         return task.batch * math.prod(map(ceil_div, sizes, lengths))
@@ -211,7 +211,7 @@ class Tiling:
         return max(limits.resident_blocks(self.threads, min(self.thread.registers, 255), self.shared_bytes), 1)
 
     def source(self, resident_blocks: int, bias: bool) -> Source:
-        """The compiler may use all the registers that `resident_blocks` leave to a thread."""
+        """Returns the kernel's source. It may use all the registers that `resident_blocks` leave to a thread."""
         thread, task = self.thread, self.thread.task
         _, rows, columns = thread.axes
         return Source.of(

@@ -1,4 +1,4 @@
-"""Has the weights of cost.py and banded_cost.py, as tools/tune/kernels.py fitted them on an H200.
+"""Holds the weights of cost.py and banded_cost.py, as tools/tune/kernels.py fitted them on an H200.
 
 Each has a value for contiguous tensors and one for channels-last: with one for both, the picks are slower.
 """

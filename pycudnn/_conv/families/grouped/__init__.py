@@ -89,7 +89,7 @@ def _has_a_wide_halo(task: Task) -> bool:
 
 
 def _cudnn_keeps_up_with_groups(task: Task) -> bool:
-    """cuDNN reads square channels-last groups in place if their width is a power of two. It then wins some passes."""
+    """Returns whether cuDNN is as fast. It reads square channels-last groups of 4, 8, 16 or 32 in place."""
     width, is_strided = task.x_channels // task.groups, any(axis.stride > 1 for axis in task.axes)
     is_square = task.groups >= 4 and task.x_channels == task.y_channels and width in (4, 8, 16, 32)
     # cuDNN would need another pass for a bias or an epilogue, and wider operands for a float32 dw or float16's alpha.
@@ -105,7 +105,7 @@ def _cudnn_keeps_up_with_groups(task: Task) -> bool:
 
 
 def _cublas_keeps_up_with_a_head(task: Task) -> bool:
-    """Each contiguous sample of a pointwise head is one product, which is fast if its planes are aligned."""
+    """Returns whether cuBLAS is as fast. A contiguous sample of a pointwise head is one product, if it is aligned."""
     is_aligned = not task.channels_last and math.prod(task.x.shape[2:]) % CHUNK == 0
     # For volumes, cuDNN passes cuBLAS over.
     if not (is_aligned and matmul.applies(task) and task.y_channels < CHUNK and len(task.axes) < 3):

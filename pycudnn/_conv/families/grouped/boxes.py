@@ -40,7 +40,7 @@ class Sizes(NamedTuple):
 
 
 class CellLayout(NamedTuple):
-    """This is the host's side of the struct of that name."""
+    """Holds the fields of the kernels' struct of that name."""
 
     cells: Cells
     extents: Shape
@@ -66,7 +66,9 @@ class CellLayout(NamedTuple):
 
 
 class Boxing:
-    """Shared memory holds the stages, the gathered cells, the outputs and the places, one after another.
+    """Lays out shared memory for one size of box.
+
+    Shared memory holds the stages, the gathered cells, the outputs and the places, one after another.
 
     The weights pass through it before the first box, and a filter gradient after the last.
     """
@@ -109,7 +111,7 @@ class Boxing:
         return *cut, *counts, *layouts, *self._offsets
 
     def _given_cells(self) -> CellLayout:
-        """Their pitches leave no gaps, and zeros fill up the last product's."""
+        """Returns the cells of the given tensor. They have no gaps, and zeros fill up those of the last product."""
         cells = self._cells(self.tiling.grid, _POINTWISE, self.sizes.in_grid_tensor, self.tiling.product.grid.width)
         return cells._replace(nbytes=round_up(math.prod(self.box), POSITIONS) * cells.cells.step_bytes())
 

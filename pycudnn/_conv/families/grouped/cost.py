@@ -41,7 +41,7 @@ class Work(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    # Resident at once on a multiprocessor.
+    # So many are resident at once on a multiprocessor.
     blocks: float
     warps: float
     # How far those are from giving each of the four schedulers as many warps.
@@ -57,7 +57,7 @@ class Schedule(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """tools/tune/kernels.py fitted these on an H200. Times are in cycles."""
+    """Says what each count costs, mostly in cycles. tools/tune/kernels.py fitted the values on an H200."""
 
     product: float = 0.322
     matrix_load: float = 1.65

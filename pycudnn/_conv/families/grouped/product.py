@@ -16,7 +16,7 @@ MOST_FOLDED = 64
 
 
 class GridAxis(NamedTuple):
-    """This is the host's side of the struct of that name."""
+    """Holds the fields of the kernels' struct of that name."""
 
     taps: int = 1
     stride: int = 1

@@ -26,7 +26,7 @@ _LEAST_BLOCK_CHANNELS, _MOST_BLOCK_CHANNELS = 32, 128
 _MOST_TILES = 8
 _MOST_SLICES = 8
 _TEAMS = (1, 2, 3, 4, 8)
-# Of a box: the most positions, and the most columns.
+# Boxes are tried with at most so many positions, and at most so many columns.
 _POSITIONS = (16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _COLUMNS = (256, 128, 64, 32, 16)
 _TALL = 4
@@ -52,7 +52,7 @@ def products(task: Task) -> tuple[Product, ...]:
 
 @lru_cache(256)
 def _variants(plain: Product) -> tuple[Product, ...]:
-    """All sizes of a layer share them, and so what they have worked out."""
+    """Returns the variants of a product. They are cached, so that all sizes of a layer share their properties."""
     task, variants = plain.task, []
     widest = max(plain.window.width, plain.grid.width)
     if widest in (2, 4) and task.groups % (CHUNK // widest) == 0:

@@ -105,7 +105,7 @@ class Tiling:
 
     @property
     def registers(self) -> int:
-        """A term has one of weights for each tile, or two of the gradient."""
+        """Estimates a thread's registers. For each tile, a term takes one for weights or two for the gradient."""
         tiles = self.warp_groups * self.tiles
         if self.product.reduces:
             return (2 * self.warp_terms + 2) * tiles + self.warp_terms // 2 + _OTHER_REGISTERS - 16
