@@ -144,7 +144,7 @@ class Convolution(Tunable):
 
     def description(self, options: Options) -> dict[str, Any]:
         problem = self.problem
-        # Fields that a direction ignores are levelled, so that the functions and hand-made problems meet.
+        # Fields that a direction ignores get one value, so that the functions and hand-made problems meet.
         described = arguments_of(problem) | {
             "w_layout": LAYOUTS[(problem.w_layout or problem.layout) == "channels_last" and w_layout_matters(problem)],
             "need": problem.need if self.has_parts else None,

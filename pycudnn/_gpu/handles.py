@@ -15,7 +15,7 @@ Made = TypeVar("Made", bound=Resource)
 
 
 @dataclass
-class _Lent:
+class _CaptureHandle:
     """Holds a handle that serves one capture at a time.
 
     Some engines fork streams of the handle's own, which stay in a capture until it ends.
@@ -23,7 +23,7 @@ class _Lent:
 
     handle: Handle
     # This stream joins the capture too, and so tells when it has ended. The caller's stream may be destroyed by then.
-    witness: int
+    side_stream: int
     # The number of the capture and the stream that it last served.
     user: tuple[int, int] | None = None
 
@@ -33,7 +33,7 @@ class Handles:
         self._creating = creating
         self._lock = threading.Lock()
         self._by_purpose: dict[str, Resource] = {}
-        self._lent: list[_Lent] = []
+        self._for_captures: list[_CaptureHandle] = []
         self._spares: list[Handle] = []
 
     @property
@@ -53,21 +53,21 @@ class Handles:
         """Returns a handle that serves no other stream until this stream's capture has ended."""
         user = streams.capture_of(stream).number, int(stream)
         with self._lock:
-            lent = next((each for each in self._lent if each.user == user), None)
-            if lent is None:
-                lent = self._idle_for_captures()
-                streams.order(stream, lent.witness)
-                streams.order(lent.witness, stream)
-                lent.user = user
-            return lent.handle
+            entry = next((each for each in self._for_captures if each.user == user), None)
+            if entry is None:
+                entry = self._idle_for_captures()
+                streams.order(stream, entry.side_stream)
+                streams.order(entry.side_stream, stream)
+                entry.user = user
+            return entry.handle
 
-    def _idle_for_captures(self) -> _Lent:
-        for lent in self._lent:
-            if not driver.call("cuStreamIsCapturing", lent.witness):
-                return lent
+    def _idle_for_captures(self) -> _CaptureHandle:
+        for entry in self._for_captures:
+            if not driver.call("cuStreamIsCapturing", entry.side_stream):
+                return entry
         with self._creating():
-            self._lent.append(_Lent(Handle(), streams.new_stream()))
-        return self._lent[-1]
+            self._for_captures.append(_CaptureHandle(Handle(), streams.new_stream()))
+        return self._for_captures[-1]
 
     @contextmanager
     def spare(self) -> Iterator[Handle]:

@@ -72,7 +72,7 @@ def _dense_channels(rng):
 def random_tiling(task, limits, seed, for_any_size=False):
     """Any tiling of the task's space, not only one that the cost model likes. None if it has none."""
     rng = random.Random(seed)
-    tiles = list(space.thread_tiles(any_size.levelled(task) if for_any_size else space.size_class(task)))
+    tiles = list(space.thread_tiles(any_size.with_assumed_alignment(task) if for_any_size else space.size_class(task)))
     for tile in rng.sample(tiles, len(tiles)):
         # Tiny blocks cut even a small image into many boxes.
         block = rng.choice((*BLOCKS, (2, 1), (8, 1), (8, 2), (16, 1), (32, 1), (32, 4)))

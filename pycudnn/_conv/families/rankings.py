@@ -20,7 +20,7 @@ class Parameterized(Protocol):
 Variant = TypeVar("Variant", bound=Parameterized)
 
 
-def remembered(
+def cached_on_disk(
     facts: object, rank: Callable[[], Iterable[Variant]], from_parameters: Callable[[list[Any]], Variant]
 ) -> tuple[Variant, ...]:
     key = hashlib.sha256(repr((fingerprint(), facts)).encode()).hexdigest()

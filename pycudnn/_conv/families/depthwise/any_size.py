@@ -83,7 +83,7 @@ class AnySizeTiling(Tiling):
 def tiling_for(task: Task, limits: Limits) -> AnySizeTiling | None:
     if not space.can_be_tiled(task) or max(task.x.size, task.y.size) >= _MOST_IMAGE * task.batch:
         return None
-    typical = levelled(task)
+    typical = with_assumed_alignment(task)
     # What a tile costs depends on the sizes where it reaches past them, so it is chosen for a large image.
     axes = tuple(axis._replace(x_size=_LARGE * axis.stride, y_size=_LARGE) for axis in task.axes)
     large = replace(typical, batch=1, axes=axes)
@@ -139,7 +139,7 @@ def _thread_tiles(task: Task) -> Iterator[ThreadTile]:
             yield tile
 
 
-def levelled(task: Task) -> Task:
+def with_assumed_alignment(task: Task) -> Task:
     """Returns the task with the alignment that the kernel may assume. Contiguous rows have any length, and so none."""
     itemsize, typical = ITEMSIZE[task.dtype], space.size_class(task)
     whole_chunks = task.groups * itemsize % CHUNK_BYTES == 0

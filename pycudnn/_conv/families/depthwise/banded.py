@@ -7,9 +7,9 @@ from pycudnn._conv.families.compiling import without_spills
 from pycudnn._conv.families.depthwise import banded_cost, slices
 from pycudnn._conv.families.depthwise.banded_space import bandings, can_be_banded
 from pycudnn._conv.families.depthwise.banding import Banding
-from pycudnn._conv.families.depthwise.launch import walking_program
+from pycudnn._conv.families.depthwise.launch import program_of
 from pycudnn._conv.families.depthwise.space import size_class
-from pycudnn._conv.families.rankings import remembered
+from pycudnn._conv.families.rankings import cached_on_disk
 from pycudnn._conv.task import Task
 from pycudnn._core.cache import Cache
 from pycudnn._gpu.device import Device, Kernel, LaunchShape, Limits
@@ -30,7 +30,9 @@ def ranked_bandings(task: Task, limits: Limits) -> tuple[Banding, ...]:
         return sorted(bandings(typical, limits), key=lambda each: predicted_cycles(each, typical, limits))[:_RANKED]
 
     key = "bandings", typical, limits
-    return _rankings.get_or_build(key, lambda: remembered(key, rank, lambda parameters: Banding(typical, *parameters)))
+    return _rankings.get_or_build(
+        key, lambda: cached_on_disk(key, rank, lambda parameters: Banding(typical, *parameters))
+    )
 
 
 def all_bandings(task: Task, limits: Limits) -> Iterable[Banding]:
@@ -47,7 +49,7 @@ def build(task: Task, banding: Banding, device: Device, partitions: int | None =
     partitions = partitions or usual_partitions(task, banding, kernel, device)
     shape = LaunchShape(partitions * banding.channel_blocks, banding.threads, banding.shared_bytes)
     slice_kernel = partial(slices.banded, banding, task.bias, device)
-    return walking_program(task, kernel, shape, partitions, lambda *_: (), device, slice_kernel)
+    return program_of(task, kernel, shape, partitions, lambda *_: (), device, slice_kernel)
 
 
 def usual_partitions(task: Task, banding: Banding, kernel: Kernel, device: Device) -> int:

@@ -10,7 +10,7 @@ from functools import cache, partial
 
 from pycudnn._conv.families.depthwise import cost, space
 from pycudnn._conv.families.depthwise.tiling import ThreadTile, Tiling
-from pycudnn._conv.families.rankings import remembered
+from pycudnn._conv.families.rankings import cached_on_disk
 from pycudnn._conv.task import Task
 from pycudnn._core.cache import Cache
 from pycudnn._gpu.device import Limits
@@ -33,7 +33,7 @@ def ranked_tilings(task: Task, limits: Limits) -> tuple[Tiling, ...]:
     typical = space.size_class(task)
     key = "tilings", typical, limits
     return _rankings.get_or_build(
-        key, lambda: remembered(key, partial(_rank, typical, limits), partial(space.tiling_of, typical))
+        key, lambda: cached_on_disk(key, partial(_rank, typical, limits), partial(space.tiling_of, typical))
     )
 
 

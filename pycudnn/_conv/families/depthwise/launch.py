@@ -29,7 +29,7 @@ class SliceKernel(NamedTuple):
     more_constants: bytes = b""
 
 
-def walking_program(
+def program_of(
     task: Task,
     kernel: Kernel,
     shape: LaunchShape,

@@ -8,7 +8,7 @@ from pycudnn._conv.families.compiling import without_spills
 from pycudnn._conv.families.depthwise import cost, slices
 from pycudnn._conv.families.depthwise.any_size import AnySizeTiling
 from pycudnn._conv.families.depthwise.axis import is_anchored
-from pycudnn._conv.families.depthwise.launch import walking_program
+from pycudnn._conv.families.depthwise.launch import program_of
 from pycudnn._conv.families.depthwise.tiling import Tiling
 from pycudnn._conv.task import Task
 from pycudnn._gpu.device import Device, Kernel, LaunchShape
@@ -27,7 +27,7 @@ def build(task: Task, tiling: Tiling, device: Device, partitions: int | None = N
     shape = LaunchShape(partitions * tiling.group_blocks, tiling.threads, tiling.shared_bytes)
     # A fallback is there to be ready soon, and a copy compiles sooner than its variant for slices would.
     slice_kernel = None if isinstance(tiling, AnySizeTiling) else partial(slices.tiled, tiling, task.bias, device)
-    program = walking_program(inner, kernel, shape, partitions, tiling.run_time_sizes, device, slice_kernel)
+    program = program_of(inner, kernel, shape, partitions, tiling.run_time_sizes, device, slice_kernel)
     return rewrites.through_copies(program, task, inner, device)
 
 

@@ -8,7 +8,7 @@ from pycudnn._conv.families.grouped import cost, space
 from pycudnn._conv.families.grouped.boxes import Boxing, Sizes
 from pycudnn._conv.families.grouped.product import Product
 from pycudnn._conv.families.grouped.tiling import Tiling
-from pycudnn._conv.families.rankings import remembered
+from pycudnn._conv.families.rankings import cached_on_disk
 from pycudnn._core.cache import Cache
 from pycudnn._core.strides import ceil_div
 from pycudnn._gpu.device import Limits
@@ -29,7 +29,7 @@ def ranked_tilings(product: Product, limits: Limits) -> tuple[Tiling, ...]:
     key = "grouped", plain, limits
 
     def recalled() -> tuple[Tiling, ...]:
-        ranked = remembered(key, partial(_rank, plain, limits), partial(Tiling.of, plain))
+        ranked = cached_on_disk(key, partial(_rank, plain, limits), partial(Tiling.of, plain))
         return tuple(replace(tiling, product=product) for tiling in ranked)
 
     return _rankings.get_or_build((product, limits), recalled)
