@@ -11,8 +11,9 @@ from pycudnn._core.cache import Cache
 from pycudnn._workloads import cudnn_arguments, cudnn_calls, cudnn_records
 from pycudnn._workloads.cudnn_calls import BACKEND_CALL, Call
 from pycudnn._workloads.cudnn_records import UNNAMED, Fragment, Record
+from pycudnn._workloads.messages import printable
 from pycudnn._workloads.source import Block
-from pycudnn._workloads.workload import MOST_PROBLEMS, Tally, printable
+from pycudnn._workloads.tally import MOST_PROBLEMS, Tally
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import Problem
 

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from pycudnn._core.activations import NEGATIVE_SLOPE
-from pycudnn._workloads.workload import printable
+from pycudnn._workloads.messages import printable
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.problem import LAYOUTS, Problem
 

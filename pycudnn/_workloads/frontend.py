@@ -9,8 +9,8 @@ from pycudnn._core.operands import MAX_ALIGNMENT
 from pycudnn._core.strides import is_channels_last, packed_strides
 from pycudnn._workloads import json_values, parse, source
 from pycudnn._workloads.source import LONGEST_UNIT, Block
+from pycudnn._workloads.tally import Tally
 from pycudnn._workloads.tensors import FLIPPED, FUSED, HALF_SUMS, Tensor, problem_of
-from pycudnn._workloads.workload import Tally
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.problem import Problem
 

@@ -7,9 +7,11 @@ from typing import Any
 from pycudnn._core import checks
 from pycudnn._workloads import frontend, json_values, torch_trace
 from pycudnn._workloads.fields import problem_from_fields
+from pycudnn._workloads.messages import at, printable
 from pycudnn._workloads.reports import FORMAT
 from pycudnn._workloads.source import TOO_DEEP
-from pycudnn._workloads.workload import REPORT, Tally, at, printable
+from pycudnn._workloads.tally import Tally
+from pycudnn._workloads.workload import REPORT
 from pycudnn.errors import ArgumentError
 
 TRACE, PROBLEMS = "PyTorch trace", "list of problems"

@@ -7,8 +7,8 @@ from typing import Any
 
 from pycudnn._workloads import parse, source
 from pycudnn._workloads.fields import layouts, problem_from_fields
+from pycudnn._workloads.tally import Tally
 from pycudnn._workloads.tensors import MIXED_LAYOUTS
-from pycudnn._workloads.workload import Tally
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import LAYOUTS, PASSES, Problem
 

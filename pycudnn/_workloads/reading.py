@@ -20,8 +20,10 @@ from pycudnn._workloads import (
     torch_error,
     xla,
 )
+from pycudnn._workloads.messages import printable
 from pycudnn._workloads.source import Block
-from pycudnn._workloads.workload import Tally, Workload, printable
+from pycudnn._workloads.tally import Tally
+from pycudnn._workloads.workload import Workload
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import LAYOUTS
 

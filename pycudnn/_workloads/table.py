@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator
 from pycudnn._core import checks
 from pycudnn._workloads import parse, source, table_axes, table_header
 from pycudnn._workloads.fields import problem_from_fields
+from pycudnn._workloads.messages import at
 from pycudnn._workloads.table_columns import KNOWN, LABELS, PARSERS, OtherColumns, standard_names
 from pycudnn._workloads.table_header import Header
+from pycudnn._workloads.tally import Tally
 from pycudnn._workloads.tensors import MIXED_LAYOUTS
-from pycudnn._workloads.workload import Tally, at
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import LAYOUTS, PASSES
 

@@ -7,8 +7,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from pycudnn._workloads import parse, source, table_axes
+from pycudnn._workloads.messages import printable
 from pycudnn._workloads.table_columns import KNOWN, standard_names
-from pycudnn._workloads.workload import printable
 from pycudnn.errors import ArgumentError
 
 WITHIN_LINES = 100

@@ -8,8 +8,8 @@ from pycudnn._core.operands import MAX_ALIGNMENT
 from pycudnn._core.strides import Shape, packed_strides
 from pycudnn._workloads import parse, source
 from pycudnn._workloads.fields import layouts, problem_from_fields
+from pycudnn._workloads.tally import Tally
 from pycudnn._workloads.tensors import Tensor, problem_of
-from pycudnn._workloads.workload import Tally
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import PASSES, Problem
 

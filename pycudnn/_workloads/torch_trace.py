@@ -12,7 +12,7 @@ from pycudnn._core.strides import Shape, is_channels_last, packed_strides
 from pycudnn._workloads import parse, trace_events
 from pycudnn._workloads.fields import layouts, problem_from_fields
 from pycudnn._workloads.source import CutOffError
-from pycudnn._workloads.workload import Tally
+from pycudnn._workloads.tally import Tally
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.problem import Problem
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 from pycudnn._workloads import source, xla_calls
-from pycudnn._workloads.workload import Tally
+from pycudnn._workloads.tally import Tally
 from pycudnn._workloads.xla_calls import SHAPE
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import Problem

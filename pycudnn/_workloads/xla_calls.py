@@ -6,8 +6,8 @@ from typing import Any
 
 from pycudnn._conv.families.cudnn import graph
 from pycudnn._workloads import parse
+from pycudnn._workloads.messages import printable
 from pycudnn._workloads.tensors import FLIPPED, FUSED, Tensor, problem_of
-from pycudnn._workloads.workload import printable
 from pycudnn.errors import ArgumentError
 from pycudnn.problem import Problem
 

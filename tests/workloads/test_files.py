@@ -16,7 +16,7 @@ import pytest
 
 import pycudnn
 from pycudnn import _workloads
-from pycudnn._workloads import workload
+from pycudnn._workloads import tally
 from pycudnn._workloads.source import LONGEST_UNIT
 from pycudnn.problem import arguments_of
 from tests.workloads import FIXED_LOG, FOLDER, RECORDINGS, counts, net_passes, read, recording, refusal, sample
@@ -127,7 +127,7 @@ def test_what_is_past_a_limit_or_no_workload_is_refused(message):
 
 
 def test_too_many_problems_are_refused(monkeypatch):
-    monkeypatch.setattr(workload, "MOST_PROBLEMS", 10)
+    monkeypatch.setattr(tally, "MOST_PROBLEMS", 10)
     assert "more than 10 distinct problems" in refusal(SAMPLES["miopen"])
 
 
