@@ -87,7 +87,7 @@ def _slice_of_a_tiling_that_fills_shared_memory():
     check_in_place(program, f"depthwise:{tiling.name}", oracle_for(problem, 0), forms, device, None)
 
 
-def test_a_twin_takes_fewer_stages_if_its_gaps_need_the_room(sanitized):
+def test_a_sliced_kernel_takes_fewer_stages_if_its_gaps_need_the_room(sanitized):
     sanitized(_slice_of_a_tiling_that_fills_shared_memory)
 
 
@@ -123,7 +123,7 @@ def read_in_place(problem, strides):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("taps", [3, 7])
-def test_twins_compile_without_spills_unless_rows_lie_too_far_apart(taps, layout):
+def test_sliced_kernels_compile_without_spills_unless_rows_lie_too_far_apart(taps, layout):
     layer = {"dtype": "bfloat16", "layout": layout, "direction": "backward", "padding": "same", "groups": 64}
     problem = Problem((32, 64, 24, 24), (64, 1, taps, taps), **layer)
     image, channel, row, column = packed_strides((32, 128, 26, 32), layout == "channels_last")

@@ -18,7 +18,7 @@ from tests.support import causal
 from tests.support.double_backward import check_double_backward
 from tests.support.grouped import narrow_problem
 from tests.support.host_device import host_device
-from tests.support.new_kernels import IN_ANY_SIZE, IN_CAUSAL, IN_COPIES, IN_TWINS, LAYER, new_compiler
+from tests.support.new_kernels import IN_ANY_SIZE, IN_CAUSAL, IN_COPIES, IN_SLICED, LAYER, new_compiler
 from tests.support.oracle import decode, encode
 from tests.support.problems import random_problem, with_random_epilogue
 from tests.support.storage import check_any_strides
@@ -79,7 +79,7 @@ def test_a_slice_is_read_in_place_only_by_a_kernel_that_passed(target):
     with new_compiler(target.device) as verified:
         assert_convolves_rightly(target.memory, strict, width=16)
     assert verified == [["depthwise_tiled"], ["copy"], ["depthwise_tiled"]]
-    with new_compiler(target.device, IN_TWINS):
+    with new_compiler(target.device, IN_SLICED):
         assert_convolves_rightly(target.memory, SPECIALISED, width=16)
         with pytest.raises(pycudnn.ArgumentError, match="a copy is needed"):
             assert_convolves_rightly(target.memory, strict, width=16)

@@ -47,7 +47,7 @@ def test_a_slice_is_copied_until_it_keeps_coming(device):
         assert (chosen[2:], copies()) == ([SPECIALISED], 0)
 
 
-def test_the_first_slice_of_a_specialised_shape_waits_for_no_twin(device):
+def test_the_first_slice_of_a_specialised_shape_waits_for_no_sliced_kernel(device):
     x = channel_slice(device)
     with cold() as chosen:
         convolve(x.contiguous(), options=Options(specialize="now"))
@@ -93,7 +93,7 @@ def test_a_large_filter_copies_a_slice_that_is_misaligned(device):
             assert copies() == count
 
 
-def test_sequences_of_any_length_share_a_twin(device):
+def test_sequences_of_any_length_share_a_sliced_kernel(device):
     with cold(), mock.patch.object(gpu(0), "_load", wraps=gpu(0)._load) as load:
         for batch, length in ((2, 201), (3, 255), (2, 303)):
             sequences = whole_numbers(device, batch, 13, length + 2)

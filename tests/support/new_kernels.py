@@ -15,7 +15,7 @@ from pycudnn._gpu.source import Source
 LAYER = Problem((2, 8, 6, 8), (8, 1, 3, 3), dtype="bfloat16", padding=1, groups=8)
 # Each fault has the text that marks its victims, and a macro that it changes.
 RELU = "ACTIVATION identity", "ACTIVATION relu"
-IN_ANY_SIZE, IN_TWINS = ("ANY_SIZE 1", *RELU), ("SLICES 1", *RELU)
+IN_ANY_SIZE, IN_SLICED = ("ANY_SIZE 1", *RELU), ("SLICES 1", *RELU)
 IN_COPIES, IN_CAUSAL = ("copy.cu", "FROM BFloat16", "FROM Half"), ("causal_", "SILU 1", "SILU 0")
 
 

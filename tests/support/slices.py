@@ -44,12 +44,12 @@ def random_slices(problem, seed, least_alignment=1):
 def check_in_place(program, name, oracle, forms, device, memory):
     """With inputs of these forms, a program gives the bits that it gives for packed ones."""
     packed = check_program(program, name, oracle, device, memory)
-    twin, in_place = reading_in_place(program, Convolution(oracle.problem).slices(forms))
+    sliced, in_place = reading_in_place(program, Convolution(oracle.problem).slices(forms))
     # Gaps take room in shared memory, which a few random tilings have nearly filled.
     if not in_place and 2 * program.launches[0].routine.shape.shared_bytes > device.limits.shared_bytes_per_block:
         return
     assert in_place == forms.keys(), f"{name} does not read {forms} in place"
-    assert check_program(twin, f"{name} on {forms}", oracle, device, memory, forms=forms) == packed
+    assert check_program(sliced, f"{name} on {forms}", oracle, device, memory, forms=forms) == packed
 
 
 def check_bias_gradient_in_place(seed, device, memory=None):
