@@ -5,7 +5,7 @@ from tests.support.oracle import geometry_of
 
 
 def call_function(problem, operands, **keywords):
-    """`operands` are arrays by name; outputs among them are passed as `out`. Returns the outputs by name."""
+    """Calls the public function on arrays by name, with outputs as `out`. Returns the outputs by name."""
     keywords |= geometry_of(problem)
     given = operands.get
     if problem.direction == "forward":

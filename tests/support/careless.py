@@ -9,7 +9,7 @@ from pycudnn import cudnn, reference
 
 
 def fixes_strides_in_place(x, w, **geometry):
-    """On torch tensors, as PyTorch once did."""
+    """Rewrites the strides of the caller's torch tensors, as PyTorch once did."""
     w.as_strided_(w.shape, cudnn.fix_size_one_dim_stride(w.shape, w.stride(), channels_last=True))
     return x.new_tensor(reference.conv(x.cpu().numpy(), w.cpu().numpy(), **geometry))
 

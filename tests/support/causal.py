@@ -1,4 +1,4 @@
-"""Random causal convolutions with operands of any strides, checked element by element. For the host and a GPU."""
+"""Checks random causal convolutions with operands of any strides, element by element, on the host or a GPU."""
 
 import random
 
@@ -38,7 +38,7 @@ class Placed:
         return array_at(data.ctypes.data + offset, *form, owner=data)
 
     def read(self):
-        """Also checks that the gaps are as they were."""
+        """Returns its values, and checks that the gaps are as they were."""
         data = self._memory.download(self._allocation).copy()
         values = self._within(data).copy()
         self._within(data)[...] = self._within(self._before)
@@ -150,7 +150,7 @@ def check_passes(seed, memory, non_finite=()):
 
 
 def _rounded(values, dtype):
-    """To the nearest, with ties to even. A bfloat16 has eight significant bits."""
+    """Rounds to the nearest, with ties to even. A bfloat16 has eight significant bits."""
     if dtype != "bfloat16":
         return values.astype(dtype)
     fractions, exponents = np.frexp(values)
@@ -188,7 +188,7 @@ def check_offsets_out_of_range(memory):
     x, weight, dy = map(case.random, (shape, (8, 4), shape))
 
     def zeros_like(placed):
-        """The same strides each time, since they decide the order of a sum."""
+        """Gives the same strides each time, since they decide the order of a sum."""
         return Placed(memory, np.zeros(placed.values.shape), case.dtype, random.Random(0))
 
     def results(offsets, states):

@@ -1,11 +1,11 @@
-"""The causal convolution with SiLU, by F.conv1d."""
+"""Computes the causal convolution with SiLU by F.conv1d."""
 
 import torch
 from torch.nn import functional
 
 
 def alone(x, weight, bias, state=None, dilation=1):
-    """y and the final state."""
+    """Returns y and the final state."""
     reach = (weight.shape[1] - 1) * dilation
     line = functional.pad(x, (reach, 0)) if state is None else torch.cat([state, x], 2)
     # One more token, since conv1d refuses an empty result.

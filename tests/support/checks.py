@@ -25,7 +25,7 @@ from tests.support.slices import check_in_place, random_slices
 
 
 def check_family(problem, seed, family, device, memory=None, most=None, non_finite=(), **more_options):
-    """Every usable candidate of a family is right, and repeats if it says so. Returns their names."""
+    """Checks that each usable candidate of a family is right, and repeats if it says so. Returns their names."""
     options = Options(algorithm=family, allow_tf32=True, **more_options)
     oracle, operation = oracle_for(problem, seed, non_finite), Convolution(problem)
     names, failures, refusals = [], [], []
@@ -65,7 +65,7 @@ def _engine(name):
 def check_random_tiling(
     seed, device, memory=None, with_epilogue=False, for_any_size=False, on_slices=False, non_finite=()
 ):
-    """One tiling, drawn from the whole space, of one random depthwise problem."""
+    """Checks one tiling, drawn from the whole space, of one random depthwise problem."""
     for attempt_seed in range(seed, seed + 100 * 3200, 3200):  # Keeps the direction, layout and dtype.
         problem = random_problem(attempt_seed, depthwise=True, directions=DIRECTIONS)
         if with_epilogue:
@@ -94,7 +94,7 @@ def first_that_builds(bandings, task, device, partitions=None):
 
 
 def check_random_banding(seed, device, memory=None, with_epilogue=False, on_slices=False, non_finite=()):
-    """One banding, drawn from the whole space, of one random problem with a large filter."""
+    """Checks one banding, drawn from the whole space, of one random problem with a large filter."""
     problem = large_filter_problem(seed)
     if memory in (None, device) and math.prod(problem.w_shape) > 20_000:
         # The host takes over ten seconds a sample for these.

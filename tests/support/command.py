@@ -1,4 +1,4 @@
-"""The `pycudnn` command, run in this process."""
+"""Runs the `pycudnn` command in this process."""
 
 import io
 import json
@@ -38,7 +38,7 @@ def command(*arguments):
 
 
 def refusal(*arguments):
-    """The one line with which the command turns a user's error down."""
+    """Returns the one line with which the command refuses a user's mistake."""
     status, stdout, stderr = command(*arguments)
     assert (status, stdout, len(stderr.splitlines())) == (2, "", 1), stderr
     return stderr

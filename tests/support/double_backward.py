@@ -1,4 +1,4 @@
-"""A check of `conv_double_backward` on operands in odd storage, against the reference's passes."""
+"""Checks `conv_double_backward` on operands in odd storage, against the reference's passes."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ def keywords_of(problem):
 
 
 def random_values(problem, given, seed=0):
-    """The inputs, and what the outputs hold before the call."""
+    """Returns the inputs, and what the outputs hold before the call."""
     x, w, y = problem.x_shape, problem.w_shape, problem.y_shape
     shapes = {"dy": y, "x": x, "w": w, "ddx": x, "ddw": w, "ddb": y[1:2], "ddy": y, "dx": x, "dw": w}
     rng = np.random.default_rng(seed)

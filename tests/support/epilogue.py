@@ -24,7 +24,7 @@ def check_extreme_values(algorithm, memory):
 
 
 def layer(family, activation, residual, dtype, layout):
-    """A small one that the family takes."""
+    """Returns a small layer that the family takes."""
     groups = {"depthwise": 16, "loop": 2}.get(family.partition(":")[0], 1)
     taps = 1 if family == "matmul" else 3
     shapes = (3, 16, 9, 12), (16, 16 // groups, taps, taps)

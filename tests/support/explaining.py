@@ -1,4 +1,4 @@
-"""A channels-last U-Net, with or without a copy that its author overlooked."""
+"""Defines a channels-last U-Net, with or without a copy that its author overlooked."""
 
 import torch
 from torch import nn

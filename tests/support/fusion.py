@@ -1,4 +1,4 @@
-"""Small models for the tests of `fuse`, and the comparison of a fused model with its original."""
+"""Defines small models for the tests of `fuse`, and compares a fused model with its original."""
 
 import warnings
 
@@ -22,7 +22,7 @@ class Block(nn.Module):
 
 
 class Wired(nn.Module):
-    """Two convolutions with their norms, and a number for each channel, used as `wiring` says."""
+    """Has two convolutions with their norms, and a number for each channel. It uses them as `wiring` says."""
 
     def __init__(self, wiring):
         super().__init__()
@@ -48,7 +48,7 @@ def images(device, shape=(2, 8, 6, 6), dtype=torch.float64):
 
 
 def fuse(model, *inputs, **keywords):
-    """For tests that say themselves whether anything is fused."""
+    """Fuses a model, for tests that check themselves whether anything is fused."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fuse found nothing")
         return pycudnn.torch.fuse(model, *inputs, **keywords)
@@ -59,7 +59,7 @@ def listed(fused):
 
 
 def assert_same(fused, model, *tensors, **keywords):
-    """Twice, since a model may have state, and with what it does to its inputs."""
+    """Compares two calls of each, since a model may have state, and also what they do to their inputs."""
     for _ in range(2):
         ours, theirs = ([each.clone() for each in tensors] for _ in range(2))
         with torch.no_grad():

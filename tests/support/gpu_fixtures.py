@@ -1,4 +1,4 @@
-"""The `gpu` marker, and the fixtures of the tests that have it."""
+"""Provides the `gpu` marker, and the fixtures of the tests that have it."""
 
 import fcntl
 import gc
@@ -52,7 +52,7 @@ def memory(gpu):
 
 @pytest.fixture
 def most_of_the_gpu(torch, request):
-    """For a test that takes up to 35 GiB: one at a time on this machine."""
+    """Makes the tests that take up to 35 GiB run one at a time."""
     if torch.cuda.get_device_properties().total_memory < 40 << 30:
         request.applymarker(pytest.mark.needs_memory)
         pytest.skip("needs a GPU with 40 GiB")

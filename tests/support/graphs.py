@@ -9,7 +9,7 @@ def tensor(shape, dtype="float16", channels_last=True, **keywords):
 
 
 def fused_layer(mode="relu", residual=False, **parameters):
-    """y = mode(conv(x, w) + residual + bias). Returns the graph, and by name the tensors that need an address."""
+    """Returns the graph of y = mode(conv(x, w) + residual + bias), and by name the tensors that need an address."""
     shapes = {"x": (4, 32, 14, 14), "w": (64, 32, 3, 3), "residual": (4, 64, 14, 14), "bias": (1, 64, 1, 1)}
     named = {name: tensor(shape) for name, shape in shapes.items() if residual or name != "residual"}
     named["y"] = y = tensor(shapes["residual"])

@@ -68,7 +68,7 @@ def narrow_problem(seed, joinable=False):
 
 
 def check_random_boxing(seed, device, memory=None, with_epilogue=False, joined=False, non_finite=()):
-    """One product, tiling and box, drawn from the whole space, of one random problem."""
+    """Checks one product, tiling and box, drawn from the whole space, of one random problem."""
     rng, limits = random.Random(seed), device.limits
     for attempt_seed in range(seed, seed + 100 * 3600, 3600):  # Keeps the direction, layout, kind and dtype.
         problem = narrow_problem(attempt_seed * 3 if with_epilogue else attempt_seed, joined)
@@ -92,5 +92,5 @@ def check_random_boxing(seed, device, memory=None, with_epilogue=False, joined=F
 
 
 def without_grouped_kernels():
-    """As on a card before Ampere."""
+    """Takes the grouped kernels away, as on a card before Ampere."""
     return mock.patch.object(families, "ORDER", [each for each in families.ORDER if each.name != "grouped"])

@@ -1,4 +1,4 @@
-"""A device that is the host: the real launch code runs the real .cu files, compiled by g++ with the shim."""
+"""Makes the host a device: the real launch code runs the real .cu files, compiled by g++ with the shim."""
 
 import ctypes
 import os
@@ -45,7 +45,7 @@ class HostKernel(Kernel):
 
 
 class HostDevice(Device):
-    """Only usable in a process with AddressSanitizer loaded; see the `sanitized` fixture."""
+    """It works only in a process with AddressSanitizer loaded; see the `sanitized` fixture."""
 
     # So few blocks fit that even small problems make each one walk several items.
     limits = replace(described_h100().limits, multiprocessors=2, blocks_per_multiprocessor=2)

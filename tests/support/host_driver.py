@@ -1,4 +1,4 @@
-"""The few driver functions that `Plan.native` calls, for plans on the host device."""
+"""Provides the few driver functions that `Plan.native` calls, for plans on the host device."""
 
 import ctypes
 from ctypes import POINTER, c_int, c_uint64

@@ -1,4 +1,4 @@
-"""Random calls of `conv_general_dilated`, and functions that compare ours with lax's.
+"""Makes random calls of `conv_general_dilated`, and compares ours with lax's.
 
 Operands hold -1, 0 and 1. Every sum is then a small whole number, which any dtype and any order of adding gets right.
 """

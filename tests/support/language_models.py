@@ -1,4 +1,4 @@
-"""Small random models of transformers, with its own causal convolution and with pycudnn's. Run as a program."""
+"""This program runs small random models of transformers, with its own causal convolution and with pycudnn's."""
 
 import inspect
 import sys

@@ -1,4 +1,4 @@
-"""A compiler that our tests have not run on, and that miscompiles some kernels. For the host and a GPU."""
+"""Simulates a compiler that our tests have not run on, and that miscompiles some kernels."""
 
 import hashlib
 import uuid

@@ -1,4 +1,4 @@
-"""For each of our kernels, a check of one random problem whose x and dy hold NaN and Inf. For the host and a GPU."""
+"""Checks each of our kernels on a random problem whose x and dy hold NaN and Inf, on the host or a GPU."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""Random norms, and the check of their programs against the float64 reference."""
+"""Makes random norms, and checks their programs against the float64 reference."""
 
 import random
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Random operands, what the float64 reference makes of them, and how far off each element may be."""
+"""Provides random operands, what the float64 reference makes of them, and how far off each element may be."""
 
 import math
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Seeded random problems. The seed's remainders go through directions, layouts and dtypes in turn."""
+"""Makes seeded random problems. The seed's remainders go through directions, layouts and dtypes in turn."""
 
 import math
 import random
@@ -70,7 +70,7 @@ def _dense_channels(rng):
 
 
 def random_tiling(task, limits, seed, for_any_size=False):
-    """Any tiling of the task's space, not only one that the cost model likes. None if it has none."""
+    """Returns any tiling of the task's space, whatever the cost model says of it, or None if there is none."""
     rng = random.Random(seed)
     tiles = list(space.thread_tiles(any_size.with_assumed_alignment(task) if for_any_size else space.size_class(task)))
     for tile in rng.sample(tiles, len(tiles)):
@@ -83,13 +83,13 @@ def random_tiling(task, limits, seed, for_any_size=False):
 
 
 def grouped_problem(seed, **overrides):
-    """One with several groups, and not depthwise."""
+    """Returns a problem that has several groups and is not depthwise."""
     problems = (random_problem(seed + 24 * step, depthwise=False, **overrides) for step in range(100))
     return next(each for each in problems if each.groups not in (1, each.x_shape[1], each.y_shape[1]))
 
 
 def large_filter_problem(seed):
-    """One that the banded kernel takes. The seed's remainders go through directions, layouts and dtypes in turn."""
+    """Returns a problem that the banded kernel takes."""
     rng = random.Random(seed)
     direction, layout, dtype = PASSES[seed % 3], LAYOUTS[seed // 3 % 2], ("bfloat16", "float16")[seed // 6 % 2]
     taps = [rng.choice((5, 5, 7, 7, 8, 9, 13, rng.randint(5, 31))) for _ in range(2)]
@@ -119,7 +119,7 @@ def large_filter_problem(seed):
 
 
 def pointwise_problem(seed):
-    """The seed's remainders go through directions, layouts and dtypes in turn."""
+    """Returns a pointwise problem."""
     rng = random.Random(seed)
     dtype = ("bfloat16", "float16", "float32")[seed // 6 % 3]
     sizes = rng.choice(((1, 1), (7, 7), (8, 16), (40,), (3, 4, 2)))
@@ -139,7 +139,7 @@ def pointwise_problem(seed):
 
 
 def patchify_problem(seed):
-    """Its stride equals its filter. The seed's remainders go through directions, layouts and dtypes in turn."""
+    """Returns a problem whose stride equals its filter."""
     rng = random.Random(seed)
     taps, transposed = rng.choice(((4,), (2, 2), (3, 5), (7, 7), (8, 8), (2, 6, 6))), rng.random() < 0.25
     patches, spare = [rng.choice((1, 1, 3, 4)) for _ in taps], [rng.choice((0, 0, each - 1)) for each in taps]
@@ -165,7 +165,7 @@ def patchify_problem(seed):
 
 
 def with_random_epilogue(problem, seed):
-    """Its forward pass. The seed's remainders go through the activations, without and with a residual, in turn."""
+    """Returns its forward pass. The seed goes through the activations in turn, without and with a residual."""
     rest, activation = divmod(seed, len(ACTIVATIONS) + 1)
     is_wide = ITEMSIZE[problem.dtype] == 2 and random.Random(seed).random() < 0.5
     epilogue = {"activation": (*ACTIVATIONS, None)[activation], "residual": rest % 2 == 1}

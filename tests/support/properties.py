@@ -79,7 +79,7 @@ def for_examples(check, strategy, count, first_seed, shrink=True):
 
 
 def _compute(problem, values, rng, memory, **keywords):
-    """In random storage: NumPy's if `memory` is None, else a device's. No byte but the outputs' own may change."""
+    """Computes in random storage, which is NumPy's if `memory` is None. No byte but the outputs' own may change."""
     operands = problem_operands(problem)
     outputs = operands.outputs
     stored = {name: Stored(values[name], tensor.dtype, rng) for name, tensor in operands.items()}
@@ -107,7 +107,7 @@ def check_matches_the_reference(problem, storage_seed, memory=None, options=None
 
 
 def check_the_passes_are_adjoint(problem, storage_seed, memory=None, options=None):
-    """<conv(x, w), dy> = <x, dx> = <w, dw>, exactly, and with no reference involved."""
+    """Checks that <conv(x, w), dy> = <x, dx> = <w, dw> exactly, with no reference involved."""
     numbers, rng = np.random.default_rng(storage_seed), random.Random(storage_seed)
     shapes = {"x": problem.x_shape, "w": problem.w_shape, "dy": problem.y_shape}
     values = {name: numbers.integers(-1, 2, shape).astype(np.float64) for name, shape in shapes.items()}

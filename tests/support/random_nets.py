@@ -1,4 +1,4 @@
-"""Small random networks with branches, views and updates in place, in 2-D or 3-D."""
+"""Makes small random networks with branches, views and updates in place, in 2-D or 3-D."""
 
 import random
 

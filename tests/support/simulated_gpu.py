@@ -1,4 +1,4 @@
-"""GPU 0 as the described H100 with a made-up clock. The real cuDNN plans and the real search ranks; nothing runs."""
+"""Makes GPU 0 the described H100 with a made-up clock. The real cuDNN plans and the search ranks; nothing runs."""
 
 import zlib
 from contextlib import contextmanager

@@ -28,7 +28,7 @@ def with_gaps(operand, alignment, rng):
 
 
 def random_slices(problem, seed, least_alignment=1):
-    """The forms of one or all of its batched inputs. Empty if those have too few elements to be slices."""
+    """Returns the forms of one or all of its batched inputs, or none if those are too small to be slices."""
     rng, operation = random.Random(seed), Convolution(problem)
     batched = [each for each in operation.operands.inputs.values() if each.batch_axis is not None and each.access]
     alignment = max(rng.choice((16, 16, 8, 4, 2)), least_alignment, ITEMSIZE[problem.dtype])

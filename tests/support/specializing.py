@@ -17,7 +17,7 @@ ANY_SIZE, SPECIALISED = "any_size", "tiled"
 
 @contextmanager
 def cold(period_ns=10**14):
-    """Empty caches. Yields the list of what is chosen: the kind of a depthwise kernel, or else the family."""
+    """Empties the caches. Yields the list of what is chosen: the kind of a depthwise kernel, or else the family."""
     chosen, announce = [], ranking._Search._announced
 
     def noting(*arguments, **keywords):

@@ -1,4 +1,4 @@
-"""The same values in odd storage, and a check of the public functions on it through `pycudnn.View`."""
+"""Puts the same values in odd storage, and checks the public functions on it through `pycudnn.View`."""
 
 import random
 

@@ -26,7 +26,7 @@ class Target(NamedTuple):
 
 
 class InWorker(NamedTuple):
-    """A fixture's value that is made in the sanitized process, by a generator function that yields it."""
+    """Stands for a fixture's value that a generator function makes in the sanitized process."""
 
     make: Callable
 

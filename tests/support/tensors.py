@@ -1,4 +1,4 @@
-"""An oracle's operands as torch tensors."""
+"""Turns an oracle's operands into torch tensors."""
 
 
 def tensors_of(oracle, names, device="cuda"):

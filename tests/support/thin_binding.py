@@ -1,4 +1,4 @@
-"""A framework's convolution on our descriptors. Like one in C++, it hands them its tensors' own stride arrays."""
+"""Plays a framework that convolves with our descriptors. Like one in C++, it passes its own stride arrays."""
 
 import pycudnn
 from pycudnn import cudnn

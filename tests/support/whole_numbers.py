@@ -1,4 +1,4 @@
-"""A pass of any size on torch tensors of small whole numbers, checked at a sample of the result in float64."""
+"""Checks a pass of any size on torch tensors of small whole numbers, at a sample of the result."""
 
 import math
 
@@ -89,7 +89,7 @@ class WholeNumbers:
 
 
 def _rows(tensor, positions):
-    """All the channels at each position."""
+    """Returns all the channels at each position."""
     import torch
 
     return as_float64(tensor.movedim(1, -1)[torch.from_numpy(positions).to(tensor.device).unbind(1)])

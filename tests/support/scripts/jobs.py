@@ -1,4 +1,4 @@
-"""Plain PyTorch jobs to record. As a program, it runs one step of the one that is named."""
+"""Defines plain PyTorch jobs to record. As a program, it runs one step of the one that is named."""
 
 import sys
 
