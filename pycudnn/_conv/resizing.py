@@ -18,9 +18,8 @@ from pycudnn._core.cache import Cache
 from pycudnn._core.operands import Operands
 from pycudnn._core.strides import power_of_two_below
 from pycudnn._engine.calls.arguments import Arguments
-from pycudnn._engine.calls.call import Call, GpuCall
+from pycudnn._engine.calls.call import Call, GpuCall, Span
 from pycudnn._gpu.launch.program import Slot
-from pycudnn._gpu.launch.replay import Replay
 from pycudnn._gpu.launch.routines import SequenceKernelCall
 from pycudnn.options import store_folder
 
@@ -33,16 +32,6 @@ _MOST_ELEMENTS = 2**28
 _MOST_CALLS = 16
 
 _layers = Cache[tuple["Resizer", ...]](1024, "sequence layers")
-
-
-class Span(NamedTuple):
-    """A span is a range of sizes over which each word of a call's code is linear, so that override.c can resize it."""
-
-    batches: range
-    x_lengths: range
-    y_lengths: range
-    # These are for the least sizes, for the next batch, and for the next lengths.
-    replays: tuple[Replay, ...]
 
 
 def resizing(bind: Callable[[Arguments], Call]) -> Callable[[Arguments], Call]:

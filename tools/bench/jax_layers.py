@@ -88,7 +88,9 @@ def compiled(layer: Layer) -> Compiled | None:
     theirs = jax.jit(partial(_passes, layer, jax.lax.conv_general_dilated)).lower(types)
     programs, sets, count = (theirs.compile(), ours.compile()), operands(layer.case.problem), len(layer.directions)
     # cuDNN may compile for seconds in a program's first run.
-    return Compiled(*programs, calls // len(types), float(_difference(*(each(sets)[:count] for each in programs))))
+    return Compiled(
+        *programs, calls // len(types), float(jax.jit(_difference)(*(each(sets)[:count] for each in programs)))
+    )
 
 
 @cache
@@ -110,7 +112,6 @@ def _seconds(function: Callable[..., Any], sets: Any) -> float:
     return (time.perf_counter() - start) / _CALLS / len(sets)
 
 
-@jax.jit
 def _difference(theirs: Sequence[jax.Array], ours: Sequence[jax.Array]) -> jax.Array:
     """Returns the largest difference between two results, as a share of the largest value."""
     pairs = ((a.astype("float32"), b.astype("float32")) for a, b in zip(ours, theirs, strict=True))

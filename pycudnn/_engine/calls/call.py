@@ -5,7 +5,7 @@ import traceback
 import warnings
 from abc import ABC, abstractmethod
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from pycudnn._arrays.kind import Kind
 from pycudnn._arrays.scratch import owns_memory, scratch_address
@@ -33,6 +33,16 @@ class OtherContext(Exception):
 
 class ScratchShortage(OutOfMemoryError):
     """Scratch memory ran out. Nothing has been allocated or written yet, so another algorithm can be tried."""
+
+
+class Span(NamedTuple):
+    """A span is a range of sizes over which each word of a call's code is linear, so that override.c can resize it."""
+
+    batches: range
+    x_lengths: range
+    y_lengths: range
+    # These are for the least sizes, for the next batch, and for the next lengths.
+    replays: tuple[Replay, ...]
 
 
 class Call(ABC):

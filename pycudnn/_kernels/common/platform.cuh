@@ -1,4 +1,4 @@
-// Everything that only a GPU compiler understands. The tests put a plain C++ twin in this file's place.
+// Everything that only a GPU compiler understands. The tests put a plain C++ version in this file's place.
 #pragma once
 
 // Takes the threads per block and, optionally, how many blocks a multiprocessor must hold.

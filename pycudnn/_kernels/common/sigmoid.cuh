@@ -1,4 +1,4 @@
-// The logistic function, to a few units in the last place. The tests put a plain C++ twin in this file's place.
+// The logistic function, to a few units in the last place. The tests put a plain C++ version in this file's place.
 #pragma once
 #include <platform.cuh>
 

@@ -1,4 +1,4 @@
-// What the tensor-core kernels need of PTX, from Ampere on. The tests put a plain C++ twin in this file's place.
+// What the tensor-core kernels need of PTX, from Ampere on. The tests put a plain C++ version in this file's place.
 //
 // An 8x8 matrix of 16-bit elements is one word in each lane: lane l has row l / 4, columns l % 4 * 2 and the next.
 // Sums lie likewise, in two floats.

@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from pycudnn._conv.resizing import Span
 from pycudnn._core import torch_private as private
 from pycudnn._core.cache import Cache
 from pycudnn._core.torch_private import symbols
 from pycudnn._cuda import driver
 from pycudnn._cuda.context import stream_query
-from pycudnn._engine.calls.call import GpuCall
+from pycudnn._engine.calls.call import GpuCall, Span
 from pycudnn._gpu import native
 from pycudnn.torch._override.operator import Operator, Outcome, Tensor
 from pycudnn.torch._state import STATE, Flags, Settings

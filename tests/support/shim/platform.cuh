@@ -1,4 +1,4 @@
-// The host's twin of pycudnn/_kernels/common/platform.cuh: with it, the kernels compile as plain C++.
+// The host's version of pycudnn/_kernels/common/platform.cuh: with it, the kernels compile as plain C++.
 #pragma once
 #include <string.h>
 

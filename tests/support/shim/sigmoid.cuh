@@ -1,4 +1,4 @@
-// The host's twin of pycudnn/_kernels/common/sigmoid.cuh.
+// The host's version of pycudnn/_kernels/common/sigmoid.cuh.
 #pragma once
 
 inline float sigmoid(float z) { return 1 / (1 + __builtin_expf(-z)); }

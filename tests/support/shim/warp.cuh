@@ -1,4 +1,4 @@
-// The host's twin of pycudnn/_kernels/common/warp.cuh, after the fragment layouts of the PTX manual.
+// The host's version of pycudnn/_kernels/common/warp.cuh, after the fragment layouts of the PTX manual.
 #pragma once
 #include <numeric.cuh>
 
