@@ -202,6 +202,7 @@ def test_a_forward_method_that_was_replaced_on_the_instance_is_the_one_that_runs
 )
 def test_a_part_may_be_changed_after_fusing(block, change):
     model, x, fused = block
+    assert_same(fused, model, x)
     change(fused), change(model)
     assert_same(fused, model, x)
 

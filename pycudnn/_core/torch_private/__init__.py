@@ -5,7 +5,7 @@ A release of torch may drop any of them. Then a placeholder raises when it is ca
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any, NoReturn, TypeVar
 
@@ -91,6 +91,7 @@ def compiled_cudnn_version() -> tuple[int, int, int] | None:
     return read() if read else None
 
 
+@cache
 def key_set(*names: str) -> Any:
     first, *others = (getattr(_key, name) for name in names)
     keys = _key_set(first)

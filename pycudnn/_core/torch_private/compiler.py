@@ -4,7 +4,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from operator import floordiv
 from types import CodeType
 from typing import Any
@@ -74,7 +74,12 @@ def recompiled_functions() -> list[CodeType]:
 
 def resume_tracing(codes: Iterable[CodeType]) -> None:
     for code in codes:
-        _set_strategy(code, _strategy(_action.DEFAULT, _action.DEFAULT))
+        _set_strategy(code, _default_strategy())
+
+
+@cache
+def _default_strategy() -> Any:
+    return _strategy(_action.DEFAULT, _action.DEFAULT)
 
 
 def complete_guards(fixes_numbers: bool) -> AbstractContextManager[None]:
@@ -85,6 +90,7 @@ def complete_guards(fixes_numbers: bool) -> AbstractContextManager[None]:
         skip_guards_on_constant_func_defaults=False,
         use_recursive_dict_tags_for_guards=False,
         suppress_errors=False,
+        record_runtime_overhead=False,
         recompile_limit=sys.maxsize,
         accumulated_recompile_limit=sys.maxsize,
         specialize_float=fixes_numbers,

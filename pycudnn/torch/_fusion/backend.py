@@ -51,31 +51,47 @@ class _Prepared(NamedTuple):
     rows: list[Fusion | Skipped]
 
 
+class _Layers:
+    """Some of a graph's convolutions, whose weights are checked for changes together."""
+
+    def __init__(self, outcomes: Sequence[Outcome]) -> None:
+        self._outcomes = outcomes
+        self._watched = sorted({at for each in outcomes if each.program for at in each.program.inputs})
+        # The weights would keep the layers themselves alive.
+        self._name = object()
+        self._fixed = None if self._watched else self._prepare(())
+
+    def prepared(self, inputs: Sequence[Any]) -> _Prepared:
+        return self._fixed or derived(self._name, [inputs[at] for at in self._watched], lambda _: self._prepare(inputs))
+
+    def _prepare(self, inputs: Sequence[Any]) -> _Prepared:
+        pairs = [_prepared(outcome, inputs) for outcome in self._outcomes]
+        return _Prepared([function for function, _ in pairs], [row for _, row in pairs])
+
+
 class _FusedGraph:
     def __init__(self, module: Any, is_ours: bool) -> None:
         self._unfused, self._is_ours = module, is_ours
-        self._outcomes = rewrite(graph := copy.deepcopy(module.graph))
+        outcomes = rewrite(graph := copy.deepcopy(module.graph))
         self._forward = torch.fx.GraphModule(module, graph).forward
-        self._watched = sorted({at for each in self._outcomes if each.program for at in each.program.inputs})
-        self._naming = [each.weight for each in self._outcomes]
-        # The graph itself would be kept alive by the weights.
-        self._name = object()
-        self._prepared = None if self._watched else self._prepare(())
+        self._first, self._others = _Layers(outcomes[:1]), _Layers(outcomes[1:])
+        self._naming = [each.weight for each in outcomes]
 
     def __call__(self, *inputs: Any) -> Any:
         if is_observed():
             return self._unfused(*inputs)
         if self._is_ours:
             _override.register(OPERATOR)
-        prepared = self._prepared or derived(
-            self._name, [inputs[at] for at in self._watched], lambda _: self._prepare(inputs)
-        )
-        RUNS.get([]).append(Run(prepared.rows, [None if at is None else inputs[at] for at in self._naming]))
-        return self._forward(prepared.functions, *inputs)
+        first = self._first.prepared(inputs)
 
-    def _prepare(self, inputs: Sequence[Any]) -> _Prepared:
-        pairs = [_prepared(outcome, inputs) for outcome in self._outcomes]
-        return _Prepared([function for function, _ in pairs], [row for _, row in pairs])
+        def all_functions() -> list[Callable[..., Tensor] | None]:
+            """The graph calls this once the GPU is busy with the first layer."""
+            others = self._others.prepared(inputs)
+            weights = [None if at is None else inputs[at] for at in self._naming]
+            RUNS.get([]).append(Run(first.rows + others.rows, weights))
+            return first.functions + others.functions
+
+        return self._forward(first.functions, all_functions, *inputs)
 
 
 def _prepared(outcome: Outcome, inputs: Sequence[Any]) -> tuple[Callable[..., Tensor] | None, Fusion | Skipped]:

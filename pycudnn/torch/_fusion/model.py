@@ -7,10 +7,12 @@ from typing import Any, Self
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from pycudnn._core import torch_private as private
 from pycudnn.errors import ArgumentError
 from pycudnn.torch._fusion.backend import RUNS, Run
+from pycudnn.torch._fusion.guarding import SNAPSHOTS
 from pycudnn.torch._fusion.report import Fusion, Report, Skipped
 from pycudnn.torch._fusion.tracing import Tracer, unroll
 from pycudnn.torch._routing import is_observed
@@ -23,6 +25,10 @@ class _State:
         self.tracer = tracer
         # What the latest call did. It becomes a report when somebody asks.
         self.latest = latest
+        self.snapshots = WeakIdKeyDictionary()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _State, (self.tracer, self.latest)
 
 
 class FusedModel:
@@ -97,11 +103,12 @@ def _fused_class(kind: Any) -> type:
         if torch.compiler.is_dynamo_compiling() or is_observed() or private.has_global_hooks():
             return self._unfused_forward(*args, **kwargs)
         runs: list[Run] = []
-        token = RUNS.set(runs)
+        runs_before, snapshots_before = RUNS.set(runs), SNAPSHOTS.set(self._fusion.snapshots)
         try:
             result = self._fusion.tracer.run(self, args, kwargs)
         finally:
-            RUNS.reset(token)
+            RUNS.reset(runs_before)
+            SNAPSHOTS.reset(snapshots_before)
         self._fusion.latest = runs
         return result
 

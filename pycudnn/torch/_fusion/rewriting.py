@@ -14,7 +14,7 @@ from pycudnn.torch._fusion.scaling import Scaling, scaling_of
 from pycudnn.torch._graphs.calls import Node, call_of, is_dense, readers_of, value_of
 from pycudnn.torch._graphs.convolutions import Convolution, UnsupportedError, convolution_of, is_convolution
 from pycudnn.torch._graphs.epilogues import Epilogue, epilogue_after, next_step, replace
-from pycudnn.torch._graphs.memory import Memory
+from pycudnn.torch._graphs.memory import Memory, switches_mode
 from pycudnn.torch._graphs.norms import fuse_norms
 from pycudnn.torch._graphs.tidying import tidy
 from pycudnn.torch._graphs.upsampling import fold_upsampling
@@ -39,7 +39,10 @@ class _Match(NamedTuple):
 
 
 def rewrite(graph: Any) -> list[Outcome]:
-    """The graph then takes a first input more: for each outcome, the function that computes its layer."""
+    """The graph then takes two more inputs before its own, which give the functions that compute the layers.
+
+    The first is a list with that of the first outcome. The second is called as late as can be, and returns them all.
+    """
     tidy(graph)
     fold_upsampling(graph)
     rewriter = _Rewriter(graph)
@@ -81,12 +84,18 @@ class _Rewriter:
         return Outcome(row, weight, layer, self._program(convolution, scalings))
 
     def apply(self, outcomes: dict[Node, Outcome]) -> None:
-        with self._graph.inserting_before(next(iter(self._graph.nodes))):
-            functions = self._graph.placeholder("fused_layers")
-        indices = {node: at for at, node in enumerate(outcomes)}
-        places = {node: self._memory.position(match.epilogue.place) for node, match in self._matches.items()}
-        for node in sorted(places, key=places.__getitem__, reverse=True):
-            self._replace(self._matches[node], functions, indices[node], outcomes[node].program is not None)
+        graph, indices = self._graph, {node: at for at, node in enumerate(outcomes)}
+        with graph.inserting_before(next(iter(graph.nodes))):
+            first, get_all = graph.placeholder("first_layer"), graph.placeholder("all_layers")
+        places = {node: match.epilogue.place for node, match in self._matches.items()}
+        later = {place for node, place in places.items() if indices[node]}
+        # Weights are computed in the autocast state that the graph begins in.
+        deadline = next(each for each in graph.nodes if each in later or each.op == "output" or switches_mode(each))
+        with graph.inserting_before(deadline):
+            others = graph.call_function(operator.call, (get_all,))
+        for node in sorted(places, key=lambda each: self._memory.position(places[each]), reverse=True):
+            index = indices[node]
+            self._replace(self._matches[node], others if index else first, index, outcomes[node].program is not None)
         self._constants.remove_unused()
 
     def _has_constant_weights(self, convolution: Convolution) -> bool:

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from pycudnn._core import torch_private as private
 from pycudnn._core.torch_private import compiler
 from pycudnn.torch._fusion.backend import backend
+from pycudnn.torch._fusion.guarding import speed_up_guards
 from pycudnn.torch._fusion.report import named_tensors
 
 # How often one function is traced for one model. Dynamo's own limits count every model and backend together.
@@ -82,16 +83,17 @@ class Tracer:
             )
             return compiler.left_to_python(trace_callees=False)
         try:
-            return self._trace(code, private.leaves(dict(frame.f_locals)), convert)
+            return self._trace(code, dict(frame.f_locals), convert)
         except Exception as error:
             self._in_python = self._in_python | {code: f"{type(error).__name__}: {error}".partition("\n\n")[0]}
             return compiler.left_to_python(trace_callees=True)
 
-    def _trace(self, code: types.CodeType, variables: list[Any], convert: Callable[[], Any]) -> Any:
+    def _trace(self, code: types.CodeType, variables: dict[str, Any], convert: Callable[[], Any]) -> Any:
+        values = private.leaves(variables)
         # A detector's last steps depend on what it found, and would be traced again for every image.
-        if not any(map(_leads_to_filters, variables)):
+        if not any(map(_leads_to_filters, values)):
             return compiler.left_to_python(trace_callees=False)
-        tensors = [each for each in variables if isinstance(each, torch.Tensor)]
+        tensors = [each for each in values if isinstance(each, torch.Tensor)]
         # Dynamo does not always do what a subclass's `__torch_function__` says.
         if not all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in tensors):
             return compiler.left_to_python(trace_callees=True)
@@ -105,6 +107,7 @@ class Tracer:
             result = convert()
         if compiler.keep_out_of_limit(result, backend):
             self._traces[code] += 1
+            speed_up_guards(result, variables)
         else:
             self._in_python = self._in_python | {code: None}
         return result

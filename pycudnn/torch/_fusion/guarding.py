@@ -1,0 +1,146 @@
+"""Spares a call those of Dynamo's guards that only look at a module which has not changed since it passed them.
+
+A ResNet-50 has thousands of guards, and nearly all read its modules' types, their dicts and their tensors' metadata.
+They lie all over memory, and the GPU waits while they run. A snapshot of those facts is compared in a few loops.
+"""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from operator import getitem
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from pycudnn._core.torch_private import guards
+
+# The fused model that this thread is calling keeps the snapshots. This maps each module to its snapshot for each trace.
+SNAPSHOTS: ContextVar[Any] = ContextVar("snapshots", default=None)
+
+
+def speed_up_guards(trace: Any, variables: Mapping[str, Any]) -> None:
+    """Takes a new trace and its frame's variables. The trace then serves the same calls as before."""
+    root = guards.root_of(trace)
+    plans = [
+        _Plan(child.key, child.node, variables[child.key])
+        for child in guards.children_of(root)
+        if child.key is not None and isinstance(variables.get(child.key), nn.Module)
+    ]
+    if plans:
+        guards.replace_guards(trace, _Guard(root, max(plans, key=lambda plan: len(plan.covered))))
+
+
+class _Step(NamedTuple):
+    """Leads to a module, a dict or a tensor."""
+
+    # The position of the value that holds it. The first value is the module, and each step adds one.
+    holder: int
+    # Its key in that dict, or None if it is the `__dict__` of that module.
+    key: str | None
+
+
+class _Plan:
+    """Says which guards on the module in a variable a snapshot can stand for, and what it must record for that."""
+
+    def __init__(self, name: str, node: Any, module: Any) -> None:
+        self.name = name
+        self.steps: list[_Step] = []
+        self.covered: set[Any] = set()
+        self._cover(node, module)
+
+    def _cover(self, node: Any, value: Any) -> bool:
+        """Returns whether all the guards of a node and its children are covered. The latest step led to its value."""
+        at, children = len(self.steps), list(guards.children_of(node))
+        for child, is_vars, is_item, key in children:
+            if is_vars and isinstance(value, nn.Module):
+                self.steps.append(_Step(at, None))
+                is_covered = self._cover(child, vars(value))
+            elif not (is_item and isinstance(value, dict)):
+                is_covered = False
+            elif key is not None and _is_recorded(value.get(key)):
+                self.steps.append(_Step(at, key))
+                is_covered = self._cover(child, value[key])
+            else:
+                is_covered = guards.is_constant(child)
+            if is_covered:
+                self.covered.add(child)
+        return guards.has_shallow_checks(node) and all(child.node in self.covered for child in children)
+
+
+def _is_recorded(value: Any) -> bool:
+    if type(value) in (torch.Tensor, nn.Parameter):
+        return bool(value.layout == torch.strided and not value.is_nested)
+    return isinstance(value, nn.Module) or type(value) in (dict, OrderedDict)
+
+
+class _Snapshot:
+    """It refers to tensors by their places, so that one which is replaced is freed at once."""
+
+    def __init__(self, module: Any, steps: Sequence[_Step]) -> None:
+        self._parts: list[Any] = []
+        self._filled: list[dict[str, Any]] = []
+        self._empty: list[dict[str, Any]] = []
+        self._types, self._versions_of_vars = [type(module)], [guards.dict_version(vars(module))]
+        self._versions_of_filled: list[int] = []
+        values, places = [module], {}
+        # A dict's version is read before its items are, since another thread may change them.
+        for holder, key in steps:
+            values.append(value := vars(values[holder]) if key is None else values[holder][key])
+            if isinstance(value, torch.Tensor):
+                places[id(value)] = values[holder], key
+            elif isinstance(value, nn.Module):
+                self._parts.append(value)
+                self._types.append(type(value))
+                self._versions_of_vars.append(guards.dict_version(vars(value)))
+            elif key is not None and value:
+                self._filled.append(value)
+                self._versions_of_filled.append(guards.dict_version(value))
+            elif key is not None:
+                self._empty.append(value)
+        self.tensor_ids = frozenset(places)
+        self._holders, self._keys = [each for each, _ in places.values()], [key for _, key in places.values()]
+        self._have_same_metadata = guards.metadata_check([*map(getitem, self._holders, self._keys)])
+
+    def is_true_of(self, module: Any) -> bool:
+        modules = [module, *self._parts]
+        return (
+            [*map(type, modules)] == self._types
+            and [*map(guards.dict_version, map(vars, modules))] == self._versions_of_vars
+            and [*map(guards.dict_version, self._filled)] == self._versions_of_filled
+            and not any(self._empty)
+            and self._have_same_metadata(*map(getitem, self._holders, self._keys))
+        )
+
+
+class _Guard:
+    """Gives the same answer as all the guards of a trace. Dynamo lets one thread at a time call it."""
+
+    def __init__(self, root: Any, plan: _Plan) -> None:
+        self._name, self._steps = plan.name, plan.steps
+        self._all, self._uncovered = root, guards.SomeGuards(root, without=plan.covered)
+        self._misses_in_a_row = 0
+
+    def __call__(self, variables: Mapping[str, Any]) -> bool:
+        if (kept := SNAPSHOTS.get()) is None:
+            return bool(self._all.check(variables))
+        if not self._uncovered.check(variables):
+            return False
+        module = variables[self._name]
+        snapshots = kept.get(module, {})
+        if snapshot := snapshots.get(self):
+            if snapshot.is_true_of(module) and snapshot.tensor_ids.isdisjoint(self._uncovered.distinct):
+                self._misses_in_a_row = 0
+                return True
+            # Those for other traces may hold parts that have been replaced.
+            snapshots.clear()
+        if not self._all.check(variables):
+            return False
+        self._misses_in_a_row += 1
+        # A module that changes at every call is recorded ever more rarely.
+        if self._misses_in_a_row.bit_count() == 1:
+            snapshot = _Snapshot(module, self._steps)
+            # Another thread may have changed the module since it passed.
+            if self._all.check(variables):
+                kept.setdefault(module, {})[self] = snapshot
+        return True
