@@ -1,7 +1,7 @@
 """One fused convolution, and the operator that lets C repeat it."""
 
-import threading
-from collections.abc import Callable, Hashable
+import hashlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,13 +39,14 @@ class Layer(NamedTuple):
         return partial(FUSED_CONVOLUTION, self.number())
 
     def number(self) -> int:
-        """One integer passes through the dispatcher in a fraction of the time that four lists take."""
+        """One integer passes through the dispatcher in a fraction of the time that four lists take.
+
+        It is the same in every process, since inductor's disk cache tells graphs apart by it.
+        """
         key = kernels.layer_key(*self.geometry, (), self.activation, self.negative_slope)
-        with _lock:
-            if key not in _numbers:
-                _numbers[key] = len(_layers)
-                _layers.append(self)
-            return _numbers[key]
+        number = int(hashlib.blake2b(repr(key).encode(), digest_size=7).hexdigest(), 16)
+        _layers[number] = self
+        return number
 
     def _step_by_step(self, weights: Weights, x: Tensor, residual: Tensor | None) -> Tensor:
         stride, padding, dilation, transposed, output_padding, groups = self.geometry
@@ -59,9 +60,7 @@ class Layer(NamedTuple):
         return activated(y if residual is None else y + residual, self.activation, self.negative_slope)
 
 
-_lock = threading.Lock()
-_layers: list[Layer] = []
-_numbers: dict[Hashable, int] = {}
+_layers: dict[int, Layer] = {}
 
 
 def _in_one_call(
