@@ -97,7 +97,8 @@ def activation_of(node: Node) -> tuple[str, float] | None:
         return (name, slope) if abs(slope) <= torch.finfo(torch.float32).max else None
     if name == "gelu":
         found = _GELUS.get(given["approximate"])
-    elif name in ("hardtanh", "clamp", "clamp_min"):
+    # At its bounds, a clamp passes the gradient on and a ReLU does not.
+    elif name == "hardtanh" or (name in ("clamp", "clamp_min") and not value_of(node).requires_grad):
         found = _CLAMPS.get((given.get("min_val", given.get("min")), given.get("max_val", given.get("max"))))
     else:
         found = name if name in ("relu", "relu6", "silu", "hardswish") else None

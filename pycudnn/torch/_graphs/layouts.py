@@ -13,8 +13,10 @@ def form_of(value: Any) -> tuple[Shape, Shape]:
 
 
 def packed_layout(value: Any) -> bool | None:
-    """Returns whether it is channels-last, or None if it is not packed in either layout."""
+    """Returns whether it is channels-last, or None if it is packed in neither layout or its size depends on data."""
     shape, strides = form_of(value)
+    if None in (*shape, *strides):
+        return None
     layouts = [last for last in (False, True) if is_packed(shape, strides, last)]
     # Where both layouts put the elements in the same places, the strides of the axes of size 1 tell.
     return max(layouts, key=lambda last: strides == packed_strides(shape, last), default=None)

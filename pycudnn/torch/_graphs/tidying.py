@@ -3,12 +3,15 @@
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from pycudnn.torch._graphs.calls import Call, Node, call_of, first_argument, is_dense, is_size_query, value_of
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 _CASTS = ("to", "type", "type_as", "half", "bfloat16", "float", "double")
 _BROADCASTING = ("add", "sub", "mul", "div")
+# The deprecated names of `interpolate`, and the arguments that each implies.
+_UPSAMPLES = {"upsample": {}, "upsample_nearest": {}, "upsample_bilinear": {"mode": "bilinear", "align_corners": True}}
 
 
 def tidy(graph: Any) -> None:
@@ -27,6 +30,8 @@ def tidy(graph: Any) -> None:
             node.target, node.args = "to", (node.args[0], like.device, like.dtype)
         elif call.name in _BROADCASTING and len(node.args) == 2:
             _leave_to_broadcasting(node, call)
+        elif call.name in _UPSAMPLES:
+            node.target, node.kwargs = functional.interpolate, {**node.kwargs, **_UPSAMPLES[call.name]}
     for node in reversed(graph.nodes):
         if node.op != "placeholder" and (size := _fixed_size(value_of(node))) is not None:
             for user in list(node.users):
@@ -37,9 +42,19 @@ def tidy(graph: Any) -> None:
 
 def _returns_its_input(node: Node, call: Call) -> bool:
     if call.name in _DROPOUTS:
-        return call.arguments.get("training", call.arguments.get("train")) is False
+        return call.arguments.get("training", call.arguments.get("train")) is False or call.arguments.get("p") == 0
+    if call.name in ("mul", "div") and node.args[1:] == (1,) and not node.kwargs:
+        return _is_new_sum(node.args[0]) and value_of(node.args[0]).dtype == value_of(node).dtype
     is_cast = call.name in _CASTS and "memory_format" not in node.kwargs
     return is_cast and is_dense(value_of(node)) and value_of(node) is value_of(first_argument(node))
+
+
+def _is_new_sum(node: Any) -> bool:
+    """A residual block may scale its sum by 1. Nothing else reads that sum, so the result can take its memory."""
+    if not is_dense(value_of(node)) or len(node.users) > 1:
+        return False
+    name, _, in_place = call_of(node)
+    return name == "add" and not in_place and value_of(node).is_floating_point()
 
 
 def _casts_like_another(node: Node, call: Call) -> bool:

@@ -11,16 +11,21 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
-from pycudnn.torch._graphs.calls import Node, call_of, is_dense, value_of
+from pycudnn.torch._graphs.calls import Node, call_of, hint_of, is_dense, value_of
 from pycudnn.torch._graphs.convolutions import Convolution, UnsupportedError, convolution_of, is_convolution
 from pycudnn.torch._graphs.layouts import memory_format, packed_layout
 from pycudnn.torch._graphs.memory import Memory
 from pycudnn.torch._state import STATE
 
+# Making the filter moves about 100 bytes for each weight, in nine launches. With this many positions, the arithmetic
+# that is spared outweighs the bytes. With this many elements, the doubling that is spared outweighs the launches.
+_FEWEST_POSITIONS, _FEWEST_ELEMENTS = 2**15, 2**22
 
-def fold_upsampling(graph: Any) -> list[str]:
-    """Returns the names of the convolutions that took one in."""
-    candidates = [node for node in graph.nodes if call_of(node).name == "interpolate" and len(node.users) == 1]
+
+def fold_upsampling(graph: Any, at_every_call: bool = False) -> list[str]:
+    """Returns the names of the convolutions that took one in. A filter made at every call needs a large image."""
+    doublings = (node for node in graph.nodes if call_of(node).name == "interpolate" and len(node.users) == 1)
+    candidates = [node for node in doublings if not at_every_call or _is_large(value_of(node))]
     memory, folded = Memory(graph) if candidates else None, []
     for node in candidates:
         (reader,) = node.users
@@ -33,6 +38,11 @@ def fold_upsampling(graph: Any) -> list[str]:
     for node, convolution, scales in reversed(folded):
         _fold(node, convolution, scales)
     return [convolution.node.name for _, convolution, _ in folded]
+
+
+def _is_large(image: Any) -> bool:
+    elements = hint_of(image.numel())
+    return bool(elements and elements >= max(_FEWEST_ELEMENTS, _FEWEST_POSITIONS * hint_of(image.shape[1])))
 
 
 def _scales(node: Node, convolution: Convolution) -> list[int] | None:
@@ -62,14 +72,11 @@ def _scales(node: Node, convolution: Convolution) -> list[int] | None:
 
 def _fold(node: Node, convolution: Convolution, scales: Sequence[int]) -> None:
     graph, result, w = node.graph, value_of(convolution.node), value_of(convolution.w)
-
     channels_last = packed_layout(result)
 
     def call(function: Any, *arguments: Any, **keywords: Any) -> Node:
-        is_method = function is torch.Tensor.to
-        added = graph.create_node(
-            "call_method" if is_method else "call_function", "to" if is_method else function, arguments, keywords
-        )
+        kind, target = ("call_method", "to") if function is torch.Tensor.to else ("call_function", function)
+        added = graph.create_node(kind, target, arguments, keywords)
         added.meta["example_value"] = function(*torch.fx.node.map_arg(arguments, value_of), **keywords)
         return added
 
