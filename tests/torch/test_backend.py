@@ -14,7 +14,11 @@ from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from pycudnn.errors import NotSupportedError
 from pycudnn.torch._backend import layout, running
+from pycudnn.torch._conv.kernels import Geometry
+from pycudnn.torch._fusion.layer import Layer
+from pycudnn.torch._graphs import upsampling
 from tests.support.random_nets import RandomNet
 from tools.data import nets
 
@@ -31,8 +35,11 @@ def fresh_compiler(monkeypatch):
 
 @pytest.fixture
 def always_channels_last():
-    """The comparisons are in float64, which has no tensor cores and so would never be converted."""
-    with mock.patch.object(layout, "_cost", return_value=0):
+    """The comparisons are in float64, which has no tensor cores and so would never be converted.
+
+    Their images are also too small for a doubling to be folded.
+    """
+    with mock.patch.object(layout, "_cost", return_value=-1), mock.patch.object(upsampling, "_is_large"):
         yield
 
 
@@ -301,6 +308,138 @@ def test_a_squeeze_and_excitation_stays_channels_last(device, always_channels_la
     check(Excited().to(device, torch.float64), image(device, 2, 3, 6, 7))
     assert "addcmul" in graphs[1]
     assert graphs[0].count("_to_copy") == 1 or device == "cuda"
+
+
+class Program(nn.Module):
+    """Calls a function of itself and x, which may use its layers and its buffers."""
+
+    def __init__(self, device, function):
+        super().__init__()
+        self.function, self.norm = function, nn.BatchNorm2d(4)
+        self.conv, self.up = nn.Conv2d(4, 4, 3, padding=1), nn.ConvTranspose2d(4, 4, 2, 2)
+        for name in ("current", "previous"):
+            self.register_buffer(name, torch.randn(4))
+        self.to(device, torch.float64)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def remembers(self, x):
+    y = self.conv(x) + self.current.sum()
+    self.previous.copy_(self.current)
+    self.current.add_(1)
+    return y
+
+
+def selects(self, x):
+    chosen = x[x.sum((1, 2, 3)) > -100]
+    return functional.interpolate(self.conv(chosen).relu() + chosen, scale_factor=2.0)
+
+
+def clamps_zeros(self, x):
+    return functional.batch_norm(self.conv(x), None, None, 0 * self.norm.weight, self.norm.bias, True).clamp(min=0)
+
+
+def pools_a_volume(self, x):
+    return functional.max_pool3d(self.conv(x), 2)
+
+
+def broadcasts_to_more_axes(self, x):
+    return self.conv(x) * x.new_ones(2, 1, 1, 1, 1, 1)
+
+
+def adds_its_input_to_a_norm(self, x):
+    return (self.norm(y := self.up(x)) + y).relu()
+
+
+@pytest.mark.parametrize(
+    "function", [remembers, selects, clamps_zeros, pools_a_volume, broadcasts_to_more_axes, adds_its_input_to_a_norm]
+)
+def test_unusual_programs(device, always_channels_last, function):
+    check(Program(device, function), image(device, 2, 4, 5, 6))
+
+
+@pytest.mark.quick
+def test_outputs_that_are_views_of_each_other_stay_so(device, always_channels_last):
+    model = Program(device, lambda self, x: (y := self.norm(self.conv(x)), y.flatten(1), y[:, 1:]))
+    with torch.no_grad():
+        y, *views = torch.compile(model, backend="pycudnn")(image(device, 2, 4, 5, 6))
+    y.fill_(7)
+    assert all((each == 7).all() for each in views)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("training", [True, False])
+def test_a_norm_takes_in_the_bias_of_a_transposed_convolution(device, always_channels_last, training):
+    norms = nn.BatchNorm2d(4), nn.InstanceNorm2d(4), nn.InstanceNorm2d(4, track_running_stats=True), nn.GroupNorm(2, 4)
+    model = nn.Sequential(*(layer for norm in norms for layer in (nn.ConvTranspose2d(4, 4, 2), norm)))
+    with mock.patch.object(running, "as_python", wraps=running.as_python) as halves:
+        check(model.to(device, torch.float64).train(training), image(device, 2, 4, 3, 4))
+    layers = (
+        halves.call_args_list[0]
+        .args[0]
+        .graph.find_nodes(op="call_function", target=torch.ops.pycudnn.convolution.default)
+    )
+    assert [node.args[2] is not None for node in layers] == [False, False, training, True]
+
+
+def test_steps_that_change_nothing_take_no_pass(device, graphs):
+    model = Program(device, lambda self, x: (self.conv(functional.dropout(self.norm(x), 0.0)) + x) / 1.0)
+    check(model, image(device, 2, 4, 5, 6))
+    assert not {"clone", "div"} & {*graphs[0], *graphs[1]}
+
+
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
+def test_a_small_doubling_stays_one_call_under_any_name(device, graphs):
+    model = Program(device, lambda self, x: self.conv(functional.upsample_nearest(x, scale_factor=2)))
+    check(model, image(device, 2, 4, 5, 6))
+    assert graphs[0] == ["interpolate", "convolution"]
+
+
+@pytest.mark.gpu
+@pytest.mark.quick
+@pytest.mark.usefixtures("torch")
+def test_an_interpolated_output_has_the_dtype_that_autocast_gives_it():
+    model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Upsample(scale_factor=2, mode="bilinear")).cuda()
+    with torch.autocast("cuda"):
+        x = image("cuda", 2, 4, 5, 6).float()
+        assert torch.compile(model, backend="pycudnn")(x).dtype == model(x).dtype
+
+
+def test_a_checkpointed_batch_norm_can_run_twice_before_its_backward_pass(device):
+    model = Program(device, lambda self, x: checkpoint(self.norm, self.conv(x), use_reentrant=False))
+    x = image(device, 2, 4, 5, 6)
+    actual, expected = (
+        torch.autograd.grad((run(x) * run(2 * x).sin()).sum(), model.conv.weight)
+        for run in (torch.compile(model, backend="pycudnn"), model)
+    )
+    assert_close(actual, expected)
+
+
+def test_a_later_step_can_retain_its_graph(device):
+    model, x = Program(device, lambda self, x: self.norm(self.conv(x)).sin().sum()), image(device, 2, 4, 5, 6)
+    compiled, w = torch.compile(model, backend="pycudnn"), model.conv.weight
+    first, loss = torch.autograd.grad(compiled(x), w), compiled(x)
+    for retains in (True, False):
+        assert_close(torch.autograd.grad(loss, w, retain_graph=retains), first)
+
+
+def test_a_gradient_penalty_is_refused_even_if_no_input_was_saved(device):
+    model = Program(device, lambda self, x: functional.conv2d(2 * x, 2 * self.conv.weight).sum())
+    x = image(device, 2, 4, 5, 6).requires_grad_()
+    loss = torch.compile(model, backend="pycudnn")(x)
+    with pytest.raises((NotSupportedError, RuntimeError), match=r"no second derivative|double backward"):
+        (loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()).backward()
+
+
+def test_a_fused_layer_has_the_same_number_whatever_came_before():
+    """Inductor's disk cache would otherwise give one process the sizes of another's layer."""
+    first, second = (Layer(Geometry([step], [0], [1], False, [0], 1), "relu", 0.01, False) for step in (1, 2))
+    with mock.patch.dict("pycudnn.torch._fusion.layer._layers", clear=True):
+        numbers = first.number(), second.number()
+    with mock.patch.dict("pycudnn.torch._fusion.layer._layers", clear=True):
+        assert (second.number(), first.number()) == numbers[::-1] != numbers
 
 
 @pytest.mark.quick_when(name="efficientnet_b0")

@@ -175,6 +175,11 @@ def partition(joint: Any, *arguments: Any, **keywords: Any) -> Any:
     return default_partition(joint, *arguments, **keywords)
 
 
+def donate_nothing() -> None:
+    """Tells AOTAutograd that the backward pass overwrites no saved tensor. Otherwise it may refuse `retain_graph`."""
+    torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs = []
+
+
 def freeing_inputs(module: Any) -> Callable[[list[Any]], Any]:
     """Returns the graph as a function that empties its list of inputs, so that each is freed after its last use."""
     module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())

@@ -10,10 +10,12 @@ import torch
 
 from pycudnn._core import torch_private as private
 from pycudnn._core.torch_private import compiler
-from pycudnn.errors import ArgumentError
-from pycudnn.torch._backend import convolutions, gradients, layout, running
+from pycudnn.errors import ArgumentError, NotSupportedError
+from pycudnn.torch import _override
+from pycudnn.torch._backend import convolutions, gradients, layout, norms, running
 from pycudnn.torch._backend.interpolation import keep_interpolations_whole
 from pycudnn.torch._backend.nodes import remove_aliases
+from pycudnn.torch._fusion.layer import OPERATOR
 from pycudnn.torch._graphs.calls import is_dense, value_of
 from pycudnn.torch._graphs.convolutions import is_convolution
 from pycudnn.torch._graphs.norms import fuse_norms, is_norm
@@ -40,10 +42,11 @@ def compile_graph(
         _log.info("the backend leaves a graph alone: it has no convolution or norm of plain tensors on a GPU")
         return module.forward if rest is None else rest(module, inputs)  # type: ignore[no-any-return]
 
+    returned = {node for node in module.graph.output_node().all_input_nodes if len(node.users) == 1}
     for each in modules:
         _fuse(each.graph)
         if rest is None:
-            keep_interpolations_whole(each.graph)
+            keep_interpolations_whole(each.graph, returned)
         each.recompile()
     compile_half = partial(_compile_half, rest)
     return compiler.with_aot_autograd(
@@ -82,7 +85,7 @@ def _is_plain(given: Any) -> bool:
 
 def _fuse(graph: Any) -> None:
     tidy(graph)
-    for name in fold_upsampling(graph):
+    for name in fold_upsampling(graph, at_every_call=True):
         _log.info("the backend folds a nearest doubling into %s", name)
     fused = Counter[str]()
     for node, kind, reason, residual, activation in fuse_norms(graph):
@@ -99,8 +102,10 @@ def _optimized(module: Any) -> Any:
     graph = module.graph
     with torch.no_grad(), torch.autocast(STATE.device_type, enabled=False):
         remove_aliases(graph)
+        norms.save_old_statistics(graph)
+        norms.fold_biases(graph)
+        norms.drop_cancelled_gradients(graph)
         gradients.add_inside_norms(graph)
-        gradients.drop_cancelled_biases(graph)
         moved, kept = layout.choose_layouts(graph)
         gradients.add_inside_products(graph)
         gradients.forget_pooled_inputs(graph)
@@ -112,5 +117,16 @@ def _optimized(module: Any) -> Any:
 
 
 def _compile_half(rest: Compiled | None, is_backward: bool, module: Any, examples: Sequence[Any]) -> Compiled:
+    if not is_backward:
+        compiler.donate_nothing()
     convolutions.use_our_operators(module.graph)
-    return running.as_python(module, is_backward) if rest is None else running.by_backend(module, rest)
+    function = running.as_python(module, is_backward) if rest is None else running.by_backend(module, rest)
+
+    def run(inputs: list[Any]) -> Any:
+        # torch 2.11 notices this only if it saved an input of the graph. Otherwise the gradients would be constants.
+        if is_backward and torch.is_grad_enabled():
+            raise NotSupportedError("a compiled graph has no second derivative, which create_graph=True asks for")
+        _override.register(OPERATOR)
+        return function(inputs)
+
+    return compiler.boxed(run)

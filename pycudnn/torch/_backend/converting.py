@@ -1,15 +1,23 @@
 """Makes some nodes of a pure graph channels-last. All others, and the outputs, get the strides that they had."""
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from pycudnn._core.strides import layouts_coincide
-from pycudnn.torch._backend.images import CONVOLUTIONS, COPY, REDUCTIONS, is_image, is_view, lies_first, needs_strides
+from pycudnn.torch._backend.images import (
+    CONVOLUTIONS,
+    COPY,
+    REDUCTIONS,
+    images_read_by,
+    is_image,
+    is_view,
+    lies_first,
+    needs_strides,
+)
 from pycudnn.torch._backend.interpolation import INTERPOLATE, INTERPOLATE_BACKWARD
-from pycudnn.torch._backend.nodes import add_before, aten, calling, evaluate, replace, results_of
+from pycudnn.torch._backend.nodes import add_before, aten, calling, evaluate, is_output, replace, results_of
 from pycudnn.torch._graphs.calls import Node, value_of
 from pycudnn.torch._graphs.layouts import form_of, memory_format, packed_layout
 from pycudnn.torch._norm.operators import NORM, NORM_BACKWARD
@@ -28,31 +36,28 @@ class _Converter:
         self._last: dict[Node, Node] = {}
         # These views stand for tensors that had memory of their own.
         self._broadcasts: set[Node] = set()
-        # The outputs have copies of their own, which belong to the pass of their sources.
-        self._restored = defaultdict[bool, dict[Node, Node]](dict)
+        self._restored: dict[Node, Node] = {}
 
     def run(self, graph: Any) -> None:
         for node in list(graph.nodes):
-            if node in self._converted and self._spreads_a_few_values(node):
-                self._compute_before_expanding(node)
-            elif node in self._converted:
-                self._convert(node)
+            if node in self._converted:
+                new = self._compute_before_expanding(node) if self._spreads_a_few_values(node) else self._convert(node)
+                # The copy of an output belongs to the pass of its source, whichever pass reads it first.
+                if is_output(new):
+                    self._restore(new, new.next, new)
             elif needs_strides(node):
                 for each in filter(self._before.__contains__, node.all_input_nodes):
                     if not self._reads_alike(node, each):
-                        node.replace_input_with(each, self._restore(each, node))
+                        node.replace_input_with(each, self._restore(each, node, node))
         for node in reversed(graph.nodes):
             if node in self._before and not node.users:
                 graph.erase_node(node)
 
-    def _convert(self, node: Node) -> None:
+    def _convert(self, node: Node) -> Node:
         before, arguments, keywords = value_of(node), node.args, node.kwargs
         if not (is_view(node) or node.target in REDUCTIONS):
-            # A convolution repacks its filter faster than torch would, unless that is being cast anyway.
-            w = node.args[CONVOLUTIONS[node.target] + 1] if node.target in CONVOLUTIONS else None
-            for each in filter(lies_first, node.all_input_nodes):
-                if each is not w or w.target is COPY:
-                    node.replace_input_with(each, self._channels_last(each, node))
+            for each in filter(lies_first, images_read_by(node)):
+                node.replace_input_with(each, self._channels_last(each, node))
         if node.target in CONVOLUTIONS:
             self._insist_on_channels_last(node)
         elif node.target in (NORM, NORM_BACKWARD, INTERPOLATE, INTERPOLATE_BACKWARD):
@@ -66,6 +71,7 @@ class _Converter:
             is_as_it_was = is_image(node) and packed_layout(before) and form_of(before) == form_of(value_of(node))
             if results_of(node) or (is_image(node) and (is_view(node) or not is_as_it_was)):
                 self._before[node] = before
+        return node
 
     def _insist_on_channels_last(self, node: Node) -> None:
         """With one channel, x is in both layouts. Then the strides of w decide, although its axis has size 1 too."""
@@ -83,7 +89,7 @@ class _Converter:
         is_division = node.target is aten.div.Scalar and node.args[0].target is aten.expand.default
         return is_division and lies_first(node) and node.args[0] in self._converted
 
-    def _compute_before_expanding(self, node: Node) -> None:
+    def _compute_before_expanding(self, node: Node) -> Node:
         expanded, divisor = node.args
         divided = add_before(node, node.target, expanded.args[0], divisor)
         spread = add_before(node, aten.expand.default, divided, *expanded.args[1:])
@@ -92,6 +98,7 @@ class _Converter:
         replace(node, spread)
         if not expanded.users:
             expanded.graph.erase_node(expanded)
+        return spread
 
     def _channels_last(self, node: Node, user: Node) -> Node:
         if node not in self._last:
@@ -101,15 +108,16 @@ class _Converter:
     def _reads_alike(self, user: Node, node: Node) -> bool:
         """A view does not mind the strides of the axes of size 1."""
         is_packed = is_image(node) and packed_layout(value_of(node)) is not None
-        return user.target is aten.view.default and is_packed and layouts_coincide(form_of(value_of(node))[0])
+        is_reshaped = user.target in (aten.view.default, aten.squeeze.dim)
+        return is_reshaped and is_packed and layouts_coincide(form_of(value_of(node))[0])
 
-    def _restore(self, node: Node, user: Node) -> Node:
-        known = self._restored[user.op == "output"]
+    def _restore(self, node: Node, place: Node, like: Node) -> Node:
+        """All users share one copy, so that outputs which were views of each other still are."""
+        known = self._restored
         if node in self._before and node not in known:
-            place, like = (node.next, node) if user.op == "output" else (user, user)
             if is_view(node) and node not in self._broadcasts:
                 # A view keeps its place in its base, which `as_strided` and the graph's aliased outputs rely on.
-                arguments = torch.fx.node.map_arg(node.args, lambda each: self._restore(each, user))
+                arguments = torch.fx.node.map_arg(node.args, lambda each: self._restore(each, place, like))
                 known[node] = add_before(place, node.target, *arguments, like=like, **node.kwargs)
             else:
                 layout = memory_format(self._before[node].dim(), packed_layout(self._before[node]))
@@ -126,11 +134,6 @@ def _merge_copies(graph: Any) -> None:
             and len(inner.users) == 1
             and {"memory_format"} in (set(inner.kwargs), set(node.kwargs))
         ):
-            formats = _formats((node, inner))
-            node.args, node.kwargs = inner.args, {**inner.kwargs, **node.kwargs, "memory_format": formats[0]}
+            changes = {name: value for name, value in node.kwargs.items() if value is not torch.preserve_format}
+            node.args, node.kwargs = inner.args, {**inner.kwargs, **changes}
             graph.erase_node(inner)
-
-
-def _formats(copies: Sequence[Node]) -> list[Any]:
-    formats = (each.kwargs.get("memory_format") for each in copies)
-    return [each for each in formats if each not in (None, torch.preserve_format)] or [torch.preserve_format]

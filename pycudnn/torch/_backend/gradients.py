@@ -1,14 +1,11 @@
 """Passes that spare the backward graph a sweep over a tensor, or the memory of one."""
 
-import operator
 from typing import Any
 
-from pycudnn.torch._backend.nodes import add_before, aten, calling, evaluate, is_plain_sum, replace, results_of
+from pycudnn.torch._backend.nodes import add_before, aten, calling, is_plain_sum, replace
 from pycudnn.torch._graphs.calls import is_dense, value_of
 from pycudnn.torch._graphs.layouts import form_of, packed_layout
 from pycudnn.torch._norm.operators import NORM_BACKWARD, BackwardInputs
-
-_BIAS = 2
 
 
 def add_inside_norms(graph: Any) -> None:
@@ -47,23 +44,3 @@ def forget_pooled_inputs(graph: Any) -> None:
         dy, x = node.args[0], value_of(node.args[1])
         if all(type(each) is int for each in (*x.shape, *x.stride())) and packed_layout(x) is not None:
             node.update_arg(1, add_before(node, aten.new_empty_strided.default, dy, list(x.shape), list(x.stride())))
-
-
-def drop_cancelled_biases(graph: Any) -> None:
-    """A norm that takes out each channel's mean cancels the bias before it, whose gradient is therefore zero."""
-    for node in calling(graph, aten.convolution_backward.default):
-        dy, bias_gradient, mask = node.args[0], results_of(node).get(_BIAS), node.args[-1]
-        if not (bias_gradient and mask[_BIAS] and _sums_to_zero(dy)):
-            continue
-        channels = value_of(bias_gradient).shape[0]
-        if isinstance(channels, int):
-            replace(bias_gradient, add_before(node, aten.new_zeros.default, dy, [channels]))
-            node.update_arg(len(node.args) - 1, [*mask[:_BIAS], False])
-            evaluate(node)
-
-
-def _sums_to_zero(gradient: Any) -> bool:
-    if gradient.target is not operator.getitem or gradient.args[1] != 0 or gradient.args[0].target is not NORM_BACKWARD:
-        return False
-    given = BackwardInputs(*gradient.args[0].args)
-    return given.training and str(given.groups) in ("0", str(value_of(gradient).shape[1]))

@@ -1,6 +1,8 @@
 """Which values of a pure graph are images, and which operators take them in either layout."""
 
 import operator
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -15,7 +17,13 @@ COPY = aten._to_copy.default
 CONVOLUTIONS = {aten.convolution.default: 0, aten.convolution_backward.default: 1}
 _VIEWS = (aten.slice.Tensor, aten.expand.default, aten.split.Tensor, aten.split_with_sizes.default)
 # These read their input where it lies.
-REDUCTIONS = (aten.mean.dim, aten.sum.dim_IntList, aten.amax.default)
+REDUCTIONS = (
+    aten.mean.dim,
+    aten.sum.dim_IntList,
+    aten.amax.default,
+    aten.var.correction,
+    aten.linalg_vector_norm.default,
+)
 # These read only the sizes, the dtype or the device.
 _BLIND_TO_STRIDES = frozenset(
     (
@@ -24,7 +32,7 @@ _BLIND_TO_STRIDES = frozenset(
     )
 )
 _WITH_BACKWARD = (
-    *("hardswish", "hardtanh", "leaky_relu", "hardsigmoid", "mish", "elu"),
+    *("hardswish", "hardtanh", "leaky_relu", "hardsigmoid", "mish", "elu", "softplus", "_prelu_kernel"),
     *("max_pool2d_with_indices", "max_pool3d_with_indices", "avg_pool2d"),
 )
 # Those that torch tags as pointwise work in either layout too.
@@ -66,25 +74,40 @@ def works_in_either_layout(node: Node) -> bool:
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and not node.is_impure()
     if not ((is_pointwise or node.target in _EITHER_LAYOUT) and any(map(is_image, node.all_input_nodes))):
         return False
-    if _is_unsafe(node):
+    results = [each for each in (node, *results_of(node).values()) if _rank(each) >= 4]
+    tensors = [*results, *(each for each in node.all_input_nodes if _rank(each) >= 4)]
+    # Tensors of several ranks broadcast in ways that a memory format does not describe.
+    if not all(map(is_image, tensors)) or len(set(map(_rank, tensors))) > 1:
         return False
-    # Inputs of several ranks broadcast in ways that a memory format does not describe.
-    ranks = {value_of(each).dim() for each in (node, *node.all_input_nodes) if is_image(each)}
-    images = filter(is_image, (node, *results_of(node).values()))
-    can_be_restored = is_view(node) or all(packed_layout(value_of(each)) is not None for each in images)
-    return len(ranks) == 1 and can_be_restored and (node.target is not COPY or is_image(node))
+    can_be_restored = is_view(node) or all(packed_layout(value_of(each)) is not None for each in results)
+    return can_be_restored and not _lacks_channels_last_kernel(node, list(map(value_of, tensors)))
 
 
-def _is_unsafe(node: Node) -> bool:
-    """Returns whether torch's channels-last kernel for it cannot be trusted.
+def _rank(node: Node) -> int:
+    return int(value.dim()) if isinstance(value := value_of(node), torch.Tensor) else 0
 
-    That for the gradient of an average pool forgets the padding, in torch 2.11. Others count in 32 bits.
-    """
-    if node.target is aten.avg_pool2d_backward.default and any(node.args[4]):
-        return True
-    is_resampling = "pool" in node.target.__name__ or node.target in (INTERPOLATE, INTERPOLATE_BACKWARD)
-    images = filter(is_image, (node, *node.all_input_nodes))
-    return is_resampling and any(hint_of(value_of(each).numel()) >= 2**31 for each in images)
+
+def _lacks_channels_last_kernel(node: Node, images: Sequence[Any]) -> bool:
+    """Returns whether it is a pooling or an interpolation that torch would do wrongly or slowly in channels-last."""
+    name = node.args[2] if node.target in (INTERPOLATE, INTERPOLATE_BACKWARD) else node.target.__name__
+    if "pool" not in name and "upsample" not in name:
+        return False
+    return (
+        # In torch 2.11, this kernel forgets the padding.
+        (node.target is aten.avg_pool2d_backward.default and any(node.args[4]))
+        # These kernels give each thread a position, and loop over the channels.
+        or name in ("upsample_bicubic2d", "upsample_trilinear3d")
+        # A volume without a batch axis has no such layout.
+        or ("3d" in name and images[0].dim() == 4)
+        # The kernels count in 32 bits.
+        or any(hint_of(each.numel()) >= 2**31 for each in images)
+    )
+
+
+def images_read_by(node: Node) -> list[Node]:
+    """A filter counts only if it is being cast anyway. Otherwise the convolution repacks it, in either layout."""
+    w = node.args[CONVOLUTIONS[node.target] + 1] if node.target in CONVOLUTIONS else None
+    return [each for each in node.all_input_nodes if is_image(each) and (each is not w or w.target is COPY)]
 
 
 def needs_strides(user: Node) -> bool:

@@ -1,12 +1,12 @@
 """Keeps `F.interpolate` one operator. AOTAutograd would spell it as indexing, which is slow unless it is compiled."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
-from pycudnn.torch._graphs.calls import call_of, is_dense, value_of
+from pycudnn.torch._graphs.calls import Node, call_of, is_dense, value_of
 from pycudnn.torch._graphs.layouts import memory_format, packed_layout
 from pycudnn.torch._override import Tensor
 
@@ -16,7 +16,8 @@ _OPERATORS |= {mode: f"upsample_{mode}" for mode in ("linear", "bilinear", "tril
 _library = torch.library.Library("pycudnn", "FRAGMENT")
 
 
-def keep_interpolations_whole(graph: Any) -> None:
+def keep_interpolations_whole(graph: Any, returned: Collection[Node]) -> None:
+    """Dynamo misses that autocast interpolates in float32. What the graph only returns can still have that dtype."""
     # With deterministic algorithms, eager PyTorch indexes too.
     for node in () if torch.are_deterministic_algorithms_enabled() else graph.nodes:
         name, given, _ = call_of(node)
@@ -24,14 +25,14 @@ def keep_interpolations_whole(graph: Any) -> None:
             continue
         x, y = value_of(given["input"]), value_of(node)
         factors = given["scale_factor"] if isinstance(given["scale_factor"], Sequence) else [given["scale_factor"]]
-        if is_dense(x) and x.is_floating_point() and not any(isinstance(each, torch.fx.Node) for each in factors):
+        if is_dense(x) and not any(isinstance(each, torch.fx.Node) for each in factors):
             names = "input", "size", "scale_factor", "mode", "align_corners", "recompute_scale_factor"
             node.target, node.kwargs = _interpolate, {}
-            node.args = *(given[each] for each in names), y.dtype, bool(packed_layout(y))
+            node.args = *(given[each] for each in names), y.dtype, node in returned, bool(packed_layout(y))
 
 
 def _interpolate(
-    x: Tensor, size: Any, scale: Any, mode: str, align_corners: Any, recomputes: Any, dtype: Any, channels_last: bool
+    x: Tensor, size: Any, scale: Any, mode: str, aligns: Any, recomputes: Any, dtype: Any, widens: bool, last: bool
 ) -> Tensor:
     rank = x.dim() - 2
     size, scale = (each if isinstance(each, Sequence | None) else [each] * rank for each in (size, scale))
@@ -39,8 +40,10 @@ def _interpolate(
         pairs = zip(x.shape[2:], scale, strict=True)
         size = [before * int(by) if by == math.floor(by) else torch.sym_int(before * by) for before, by in pairs]
     scales = None if scale is None or recomputes else list(map(float, scale))
-    corners = None if mode.startswith("nearest") else bool(align_corners)
-    return INTERPOLATE(x.to(dtype), size, f"{_OPERATORS[mode]}{rank}d", corners, scales, channels_last)
+    corners = None if mode.startswith("nearest") else bool(aligns)
+    if widens and x.is_cuda and x.is_floating_point() and torch.is_autocast_enabled("cuda"):
+        dtype = torch.promote_types(dtype, torch.float32)
+    return INTERPOLATE(x.to(dtype), size, f"{_OPERATORS[mode]}{rank}d", corners, scales, last)
 
 
 def _forward(x: Tensor, size: Sequence[int], name: str, *others: Any) -> Tensor:

@@ -13,6 +13,7 @@ from pycudnn.torch._backend.converting import convert
 from pycudnn.torch._backend.images import (
     CONVOLUTIONS,
     COPY,
+    images_read_by,
     is_image,
     lies_first,
     nbytes,
@@ -31,7 +32,7 @@ _COPY_COST = 2
 def choose_layouts(graph: Any) -> tuple[int, int]:
     """Returns how many contiguous convolutions became channels-last, and how many did not."""
     contiguous = [node for node in calling(graph, aten.convolution.default) if lies_first(node)]
-    converted = {node for region in _regions(graph) if _gain(region) >= _cost(region) for node in region}
+    converted = {node for region in _regions(graph) if _gain(region) > _cost(region) for node in region}
     convert(graph, converted)
     moved = len(converted.intersection(contiguous))
     return moved, len(contiguous) - moved
@@ -55,7 +56,7 @@ def _gain(region: Collection[Node]) -> float:
     """Returns how many bytes are transposed, or read against their grain, while the region stays as it is."""
     total = 0.0
     for node in region:
-        images = [each for each in (*node.all_input_nodes, *results_of(node).values(), node) if is_image(each)]
+        images = [*images_read_by(node), *filter(is_image, (node, *results_of(node).values()))]
         first = [each for each in images if lies_first(each)]
         if node.target in CONVOLUTIONS:
             total += _share_transposed(node) * sum(map(nbytes, first))
@@ -75,7 +76,7 @@ def _share_transposed(convolution: Node) -> float:
 
 def _cost(region: set[Node]) -> float:
     """A copy that casts anyway changes the layout at no cost."""
-    entering = {each for node in region if node.target is not COPY for each in node.all_input_nodes} - region
+    entering = {each for node in region if node.target is not COPY for each in images_read_by(node)} - region
     leaving = {
         node for node in region if node.target is not COPY and any(map(needs_strides, node.users.keys() - region))
     }

@@ -62,7 +62,10 @@ def remove_aliases(graph: Any) -> None:
     for node in calling(graph, aten.detach.default, aten.alias.default):
         if not is_output(node):
             replace(node, node.args[0])
+    inputs = {each.untyped_storage() for each in map(value_of, graph.find_nodes(op="placeholder")) if is_dense(each)}
     for node in calling(graph, aten.copy.default):
+        source = node.args[1]
         is_written_back = all(user.target is aten.copy_.default and user.args[1] is node for user in node.users)
-        if is_written_back and _are_alike(node, node.args[1]):
-            replace(node, node.args[1])
+        # A source that is an input may have been updated by then.
+        if is_written_back and _are_alike(node, source) and value_of(source).untyped_storage() not in inputs:
+            replace(node, source)

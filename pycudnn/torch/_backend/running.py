@@ -8,15 +8,17 @@ from typing import Any
 import torch
 
 from pycudnn._core.torch_private import compiler
-from pycudnn.torch import _override
 from pycudnn.torch._backend.nodes import aten, calling, replace, results_of
-from pycudnn.torch._fusion.layer import OPERATOR
+from pycudnn.torch._backend.norms import NEW_MEAN, NEW_VAR
 from pycudnn.torch._graphs.calls import Node, is_dense, value_of
 from pycudnn.torch._graphs.layouts import packed_layout
 from pycudnn.torch._norm.operators import NORM, NORM_IN_PLACE, Inputs
 from pycudnn.torch._override import Tensor
 
 Boxed = Callable[[list[Any]], Any]
+
+# torch's copy of many tensors in one launch lacks some of the other dtypes.
+_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 
 def as_python(module: Any, is_backward: bool) -> Boxed:
@@ -25,14 +27,16 @@ def as_python(module: Any, is_backward: bool) -> Boxed:
     _update_statistics_in_place(graph)
     _count_batches_together(graph)
     _cast_together(graph, is_backward)
+    # Real tensors do not always have the strides of the fake ones. In a pure graph, a copy does as well as a view.
+    for node in calling(graph, aten.view.default, aten._unsafe_view.default):
+        node.target = aten.reshape.default
     run = compiler.freeing_inputs(module)
 
     def below_autograd(inputs: list[Any]) -> Any:
-        _override.register(OPERATOR)
         with compiler.below_autograd():
             return run(inputs)
 
-    return compiler.boxed(below_autograd)
+    return below_autograd
 
 
 def by_backend(module: Any, backend: Callable[..., Any]) -> Boxed:
@@ -42,26 +46,25 @@ def by_backend(module: Any, backend: Callable[..., Any]) -> Boxed:
     )
 
     def run(inputs: list[Any]) -> Any:
-        _override.register(OPERATOR)
         with torch.no_grad():
             return compiled(*inputs)
 
-    return compiler.boxed(run)
+    return run
 
 
 def _write_back(target: Node, source: Node | None, reader: Node) -> Node | None:
     """Returns the copy of `source` to an input of the graph, if that and `reader` are all that use the two."""
-    copies = [user for user in (source.users if source else ()) if user.target is aten.copy_.default]
-    is_alone = copies and len(copies[0].users) == 0 and copies[0].args == (target, source)
-    return (
-        copies[0] if is_alone and len(copies[0].args[1].users) == 1 and {*target.users} == {reader, copies[0]} else None
-    )
+    if source is None or len(source.users) != 1:
+        return None
+    (copy,) = source.users
+    is_back = copy.target is aten.copy_.default and copy.args == (target, source)
+    return copy if is_back and not copy.users and {*target.users} == {reader, copy} else None
 
 
 def _update_statistics_in_place(graph: Any) -> None:
     for node in calling(graph, NORM):
         given, results = Inputs(*node.args), results_of(node)
-        new = [results.get(3), results.get(4)]
+        new = [results.get(NEW_MEAN), results.get(NEW_VAR)]
         copies = [_write_back(old, each, node) for old, each in zip(given[4:6], new, strict=True)]
         if not given.updates or all(copies):
             node.target = NORM_IN_PLACE
@@ -106,6 +109,8 @@ def _cast_together(graph: Any, is_backward: bool) -> None:
 
 def _only_casts(source: Any, result: Any) -> bool:
     if not (is_dense(source) and source.device == result.device and all(type(size) is int for size in source.shape)):
+        return False
+    if not {source.dtype, result.dtype} <= _FLOATS:
         return False
     axes = zip(source.shape, source.stride(), result.stride(), strict=True)
     return packed_layout(result) is not None and all(size == 1 or old == new for size, old, new in axes)
