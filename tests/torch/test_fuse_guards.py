@@ -1,7 +1,8 @@
-"""A repeated call of a fused model skips most of Dynamo's guards, and still notices whatever they would."""
+"""A repeated call of a fused model skips most of Dynamo's guards, and still notices any change."""
 
 import copy
 import gc
+import os
 import types
 import weakref
 from unittest import mock
@@ -20,6 +21,14 @@ from tests.support.fusion import Block, Wired, assert_same, fuse, images, prepar
 
 def wiring(s, x):
     y = s.block(s.m(s.a(x))) * s.numbers[0] * s.table["scale"] * s.settings.scale
+    try:
+        y = y * s.optional
+    except AttributeError:
+        y = -y
+    try:
+        y = y * s.table["optional"]
+    except KeyError:
+        y = y * int(os.getenv("FUSED_SCALE", "1"))
     return y + 1 if x is s.previous else y
 
 
@@ -66,6 +75,37 @@ def test_a_change_after_some_calls_is_noticed(warm, change):
     change(fused), change(model)
     with pytest.warns(RuntimeWarning, match="has been traced"):
         assert_same(fused, model, x)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [(Wired, "forward"), (nn.ReLU, "forward"), (nn.Conv2d, "_conv_forward")],
+    ids=["model", "part", "helper"],
+)
+def test_a_method_that_is_replaced_on_a_class_is_noticed(warm, kind, name):
+    model, x, fused = warm
+    with (
+        mock.patch.object(kind, name, lambda _, x, *__: x.sin()),
+        pytest.warns(RuntimeWarning, match="has been traced"),
+    ):
+        assert_same(fused, model, x)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda s: setattr(s, "optional", 5),
+        lambda s: s.table.update(optional=5),
+        lambda _: os.environ.update(FUSED_SCALE="5"),
+    ],
+    ids=["attribute", "key", "environment"],
+)
+def test_a_name_that_was_missing_is_noticed(warm, change):
+    model, x, fused = warm
+    with mock.patch.dict(os.environ):
+        change(fused), change(model)
+        with pytest.warns(RuntimeWarning, match="has been traced"):
+            assert_same(fused, model, x)
 
 
 def test_an_input_that_the_model_holds_is_noticed(warm):

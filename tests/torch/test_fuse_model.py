@@ -7,8 +7,10 @@ import io
 import threading
 import warnings
 import weakref
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -83,6 +85,35 @@ def test_fusing_changes_neither_the_model_nor_the_examples_nor_the_random_number
     assert all(each.requires_grad for each in model.parameters())
 
 
+def test_examples_inside_other_objects_are_not_changed_either():
+    def wiring(s, batch, cache, _lock):
+        cache.frames.append(batch.pop("x").mul_(2))
+        return s.m(s.a(cache.frames[-1]))
+
+    x = images("cpu")
+    batch, cache = UserDict(x=x.clone()), SimpleNamespace(frames=[x])
+    fused = fuse(prepared(Wired(wiring), "cpu"), batch, cache, threading.Lock())
+    assert (len(fused.fusions), len(cache.frames)) == (1, 1)
+    assert torch.equal(batch["x"], x)
+
+
+def test_the_model_may_lose_a_parametrization_after_fusing():
+    model, x = Wired(lambda s, x: s.m(s.a(x))), images("cpu")
+    nn.utils.parametrizations.weight_norm(model.a)
+    fused = fuse(prepared(model, "cpu"), x)
+    nn.utils.parametrize.remove_parametrizations(model.a, "weight")
+    assert_same(fused, model, x)
+    assert listed(fused) == ["a: conv + batch norm"]
+
+
+def test_a_failed_assertion_is_an_assertion_error():
+    # pytest would rewrite the statement.
+    exec("def wiring(s, x):\n    assert x.max() < 50, 'too large'\n    return s.m(s.a(x))", names := {})
+    fused = fuse(prepared(Wired(names["wiring"]), "cpu"), images("cpu"))
+    with pytest.raises(AssertionError, match="too large"), torch.no_grad():
+        fused(images("cpu") + 100)
+
+
 def test_printing_gives_totals_and_reasons(device):
     model = prepared(nn.Sequential(Block(nn.ReLU()), nn.Conv2d(8, 8, 1), nn.Tanh()), device)
     assert str(fuse(model, images(device))).splitlines() == [
@@ -141,6 +172,21 @@ def test_weights_in_shared_memory_are_right_and_warn():
     for each in (fused, model):
         each.norm.weight.data.mul_(2)
     assert_same(fused, model, x)
+
+
+@pytest.mark.filterwarnings("ignore:a fused model folds")
+def test_weights_may_be_written_through_numpy():
+    model, x = prepared(Block(nn.ReLU()), "cpu"), images("cpu")
+    fused = fuse(model, x)
+    arrays = [each.norm.weight.detach().numpy() for each in (fused, model)]
+    assert_same(fused, model, x)
+    arrays[0][:] = arrays[1][:] = 3
+    assert_same(fused, model, x)
+    arrays.clear()
+    assert_same(fused, model, x)
+    with mock.patch.object(backend.Program, "run") as fold:
+        assert_same(fused, model, x)
+    assert not fold.called
 
 
 def test_a_hook_on_a_part_runs_whenever_it_is_added(block):
@@ -330,6 +376,11 @@ def test_it_can_be_compiled_exported_and_transformed(block):
     assert_same(torch.export.export(fused, (x,)).module(), model, x)
     assert_same(torch.jit.trace(fused, x, check_trace=False), model, x)
     assert_close(*(torch.func.jvp(each, (x,), (x,)) for each in (fused, model)))
+
+
+def test_torch_fx_can_trace_it():
+    model, x = prepared(nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8)), "cpu"), images("cpu")
+    assert_same(torch.fx.symbolic_trace(fuse(model, x)), model, x)
 
 
 def test_a_tensor_subclass_keeps_its_meaning(block):

@@ -1,12 +1,13 @@
 """Wraps the private names of Dynamo and AOTAutograd that `fuse` and the backend of torch.compile use."""
 
+import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from operator import floordiv
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -90,12 +91,56 @@ def complete_guards(fixes_numbers: bool) -> AbstractContextManager[None]:
         skip_guards_on_constant_func_defaults=False,
         use_recursive_dict_tags_for_guards=False,
         suppress_errors=False,
+        # Otherwise a failed `assert` on a tensor raises another error, and on a GPU ends the CUDA context.
+        rewrite_assert_with_torch_assert=False,
         record_runtime_overhead=False,
         recompile_limit=sys.maxsize,
         accumulated_recompile_limit=sys.maxsize,
         specialize_float=fixes_numbers,
         allow_unspec_int_on_nn_module=not fixes_numbers,
     )
+
+
+@contextmanager
+def _replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    try:
+        setattr(owner, name, value)
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextmanager
+def with_missing_guards() -> Iterator[None]:
+    """Dynamo follows the handler of a KeyError or an AttributeError with no guard that the name is still missing.
+
+    Nor has it one on what `os.getenv` returns, since it takes the globals of the standard library for constants.
+    """
+    dicts, objects = torch._dynamo.variables.ConstDictVariable, torch._dynamo.variables.UserDefinedObjectVariable
+    get_item, get_attribute = dicts.getitem_const_raise_exception_if_absent, objects.var_getattr
+    is_stdlib = torch._dynamo.symbolic_convert.is_stdlib
+
+    def guarded_item(variable: Any, translator: Any, key: Any) -> Any:
+        if key not in variable:
+            variable.install_dict_contains_guard(translator, [key])
+        return get_item(variable, translator, key)
+
+    def guarded_attribute(variable: Any, translator: Any, name: str) -> Any:
+        try:
+            return get_attribute(variable, translator, name)
+        except torch._dynamo.exc.ObservedAttributeError:
+            # This adds the guard that `hasattr` would, and does not look the name up again.
+            stub = SimpleNamespace(source=variable.source, var_getattr=lambda *_: None)
+            objects.call_obj_hasattr(stub, translator, name)
+            raise
+
+    with (
+        _replacing(dicts, "getitem_const_raise_exception_if_absent", guarded_item),
+        _replacing(objects, "var_getattr", guarded_attribute),
+        _replacing(torch._dynamo.symbolic_convert, "is_stdlib", lambda module: module is not os and is_stdlib(module)),
+    ):
+        yield
 
 
 @contextmanager
@@ -116,7 +161,7 @@ def without_needless_guards(on_convolution: Callable[[Any], None]) -> Iterator[N
     Neither bears on a value or a shape, but each would cost a trace for half of all new sizes. `on_convolution` is
     called with the input of each convolution that Dynamo traces.
     """
-    select, divide = torch._C._select_conv_backend, torch._meta_registrations.div_rtn
+    select = torch._C._select_conv_backend
 
     def select_unguarded(input: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
         if (context := torch._guards.TracingContext.try_get()) is None:
@@ -127,11 +172,11 @@ def without_needless_guards(on_convolution: Callable[[Any], None]) -> Iterator[N
         with context.fake_mode.shape_env.suppress_guards():
             return select(input, weight, *args, **kwargs)
 
-    try:
-        torch._C._select_conv_backend, torch._meta_registrations.div_rtn = select_unguarded, floordiv
+    with (
+        _replacing(torch._C, "_select_conv_backend", select_unguarded),
+        _replacing(torch._meta_registrations, "div_rtn", floordiv),
+    ):
         yield
-    finally:
-        torch._C._select_conv_backend, torch._meta_registrations.div_rtn = select, divide
 
 
 @contextmanager

@@ -42,6 +42,11 @@ def root_of(trace: Any) -> Any:
     return trace.guarded_code.guard_manager.root
 
 
+def names_of_methods(trace: Any) -> list[str]:
+    """Returns those that a trace may have called. For each, it has a guard that the instance has none of its own."""
+    return re.findall(r"not ___dict_contains\('(\w+)'", "\n".join(trace.guarded_code.guard_manager.code_parts))
+
+
 def children_of(node: Any) -> Iterator[Child]:
     for accessor, child in zip(node.get_accessors(), node.get_child_managers(), strict=True):
         kind = type(accessor).__name__
@@ -94,10 +99,15 @@ class SomeGuards:
         return self._rest.check(variables)  # type: ignore[no-any-return]
 
 
+def add_check(root: Any, check: Callable[[Mapping[str, Any]], bool], reason: str) -> None:
+    """The check gets a frame's variables. If it fails, Dynamo logs the reason."""
+    root.add_lambda_guard(check, [reason], None)
+
+
 def replace_guards(trace: Any, check: Callable[[Mapping[str, Any]], bool]) -> None:
     """Dynamo then calls `check` with a frame's variables. It still asks the old guards why a trace does not serve."""
     guards, root = trace.guarded_code.guard_manager, _Root()
-    root.add_lambda_guard(check, [], None)
+    add_check(root, check, "")
     guards.check_verbose, guards.root = guards.root.check_verbose, root
 
 

@@ -12,7 +12,7 @@ import torch
 
 from pycudnn._core import torch_private as private
 from pycudnn.errors import ArgumentError, ArgumentTypeError
-from pycudnn.torch._fusion.copying import copied
+from pycudnn.torch._fusion.copying import copied, copied_examples, separate_classes
 from pycudnn.torch._fusion.model import as_fused
 from pycudnn.torch._fusion.report import Report
 
@@ -37,10 +37,11 @@ def fuse(model: Any, /, *example_inputs: Any, **example_keywords: Any) -> Any:
     gpus = {each.device.index for each in (*tensors, *model.parameters()) if each.is_cuda}
     # Tensors that are made in inference mode could not be updated outside it.
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(gpus):
-        fused = as_fused(copied(model))
+        separate_classes(duplicate := copied(model))
+        fused = as_fused(duplicate)
         for parameter in fused.parameters():
             parameter.requires_grad_(False)
-        fused._fusion.latest = report = _rehearse(fused, private.map_tensors(_clone, examples))
+        fused._fusion.latest = report = _rehearse(fused, copied_examples(examples, _clone))
         if _is_batch_of_one(tensors):
             _rehearse_larger_batch(fused, examples)
     if not report.fusions:
@@ -59,7 +60,7 @@ def _rehearse(fused: Any, examples: Any) -> Report:
 def _rehearse_larger_batch(fused: Any, examples: Any) -> None:
     """A trace holds for any batch above 1, or for 1 alone."""
     try:
-        _rehearse(fused, private.map_tensors(_doubled, examples))
+        _rehearse(fused, copied_examples(examples, _doubled))
     except Exception as error:
         logging.getLogger("pycudnn").info("the model does not take its examples twice in a batch: %s", error)
 

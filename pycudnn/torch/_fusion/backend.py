@@ -115,6 +115,9 @@ def _folded(program: Program, tensors: Sequence[Tensor]) -> Weights:
             for target, source in zip(old[:2], new[:2], strict=True):
                 if target is not None:
                     target.copy_(source)
+            if old.w.is_cuda:
+                # The next call may come on another stream.
+                torch.cuda.current_stream(old.w.device).synchronize()
             return old
 
     return derived(program.text, tensors, compute)

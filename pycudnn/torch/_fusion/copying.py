@@ -1,13 +1,15 @@
-"""A deep copy of a model, whose hooks and closures go with it."""
+"""Deep copies of a model, whose hooks and closures go with it, and of its example inputs."""
 
 import copy
 import dis
 from collections import OrderedDict
+from collections.abc import Callable
 from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
+from torch.nn.utils import parametrize
 
 from pycudnn._core import torch_private as private
 from pycudnn.errors import ArgumentError
@@ -35,6 +37,40 @@ def copied(model: Any) -> Any:
             if callable(value) and (new := _rebound(value, copies)) is not value:
                 items[key] = new
     return result
+
+
+def separate_classes(model: Any) -> None:
+    """A module and its copy share the class that has their parametrizations, and removing one changes that class."""
+    for module in filter(parametrize.is_parametrized, model.modules()):
+        kind = type(module)
+        module.__class__ = type(kind)(kind.__name__, kind.__bases__, dict(vars(kind)))
+
+
+def copied_examples(examples: Any, change: Callable[[Any], Any]) -> Any:
+    """Changes each tensor, also in an object such as a dataclass or a cache. Objects without tensors stay shared."""
+
+    def copy_of(leaf: Any) -> Any:
+        try:
+            with _ChangingTensors(change) as mode:
+                result = copy.deepcopy(leaf)
+        except Exception:
+            return leaf  # It holds a lock or a file, say.
+        return result if mode.has_changed_any else leaf
+
+    return private.map_leaves(lambda leaf: change(leaf) if isinstance(leaf, torch.Tensor) else copy_of(leaf), examples)
+
+
+class _ChangingTensors(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Has `copy.deepcopy` call a function for each tensor."""
+
+    def __init__(self, change: Callable[[Any], Any]) -> None:
+        self._change, self.has_changed_any = change, False
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not torch.Tensor.__deepcopy__:
+            return function(*args, **(kwargs or {}))
+        self.has_changed_any = True
+        return self._change(args[0])
 
 
 def _rebound(value: Any, copies: dict[int, Any]) -> Any:

@@ -58,15 +58,26 @@ def _watch(tensor: Tensor, key: Hashable) -> None:
         return
     for entry in filter(None, map(_entries.get, keys)):
         entry.is_current = False
-    try:
-        private.lazy_clone(tensor)
-    except RuntimeError:
+    if not _mark(tensor, storage):
         warnings.warn(
-            "a fused model folds its weights at every call, since they lie in memory that is shared or mapped and may "
-            "change unnoticed. Load them without assign=True, or use a copy.deepcopy of the model",
+            "a fused model folds its weights at every call, since their memory may change unnoticed: it is mapped, or "
+            "shared with another process, a NumPy array or a checkpoint. Load them without assign=True, or use a "
+            "copy.deepcopy of the model",
             RuntimeWarning,
             stacklevel=1,
         )
+
+
+def _mark(tensor: Tensor, storage: Any) -> bool:
+    """Returns whether it could be marked, so that every write will clear the mark."""
+    # `numpy()` fixes the storage's size for good, and its array holds another tensor for as long as it lives.
+    if not storage.resizable() and private.tensors_in(storage) > 1:
+        return False
+    try:
+        private.lazy_clone(tensor)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _forget(keys: set[Hashable]) -> None:

@@ -1,13 +1,17 @@
-"""Spares a call those of Dynamo's guards that only look at a module which has not changed since it passed them.
+"""Makes the guards of a trace quicker to check, and adds one on the methods of its modules.
 
 A ResNet-50 has thousands of guards, and nearly all read its modules' types, their dicts and their tensors' metadata.
-They lie all over memory, and the GPU waits while they run. A snapshot of those facts is compared in a few loops.
+They lie all over memory, and the GPU waits while they run. So once a module has passed them, a snapshot records those
+facts. Later calls compare it in a few loops, and skip the guards that it covers.
 """
 
+import inspect
+import weakref
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from operator import getitem
+from itertools import product, repeat
+from operator import call, getitem
 from typing import Any, NamedTuple
 
 import torch
@@ -19,16 +23,27 @@ from pycudnn._core.torch_private import guards
 SNAPSHOTS: ContextVar[Any] = ContextVar("snapshots", default=None)
 
 
-def speed_up_guards(trace: Any, variables: Mapping[str, Any]) -> None:
-    """Takes a new trace and its frame's variables. The trace then serves the same calls as before."""
+def refine_guards(trace: Any, variables: Mapping[str, Any]) -> None:
+    """Takes a new trace and its frame's variables."""
     root = guards.root_of(trace)
-    plans = [
-        _Plan(child.key, child.node, variables[child.key])
-        for child in guards.children_of(root)
-        if child.key is not None and isinstance(variables.get(child.key), nn.Module)
-    ]
-    if plans:
+    modules = {name: each for name, each in variables.items() if isinstance(each, nn.Module)}
+    methods = _Methods(modules.values(), {"forward", "__call__", *guards.names_of_methods(trace)})
+    guards.add_check(root, methods.are_unchanged, "a method of a module's class was replaced")
+    if plans := [_Plan(key, node, modules[key]) for node, *_, key in guards.children_of(root) if key in modules]:
         guards.replace_guards(trace, _Guard(root, max(plans, key=lambda plan: len(plan.covered))))
+
+
+class _Methods:
+    """Those of some modules' classes, which Dynamo takes to stay as they are. A trace must not keep them alive."""
+
+    def __init__(self, modules: Iterable[Any], names: Iterable[str]) -> None:
+        classes = {base for module in modules for part in module.modules() for base in type(part).__mro__}
+        places = [each for each in product(classes, names) if inspect.isfunction(inspect.getattr_static(*each, None))]
+        self._classes, self._names = [weakref.ref(kind) for kind, _ in places], [name for _, name in places]
+        self._functions = [weakref.ref(getattr(kind, name)) for kind, name in places]
+
+    def are_unchanged(self, _variables: Any) -> bool:
+        return [*map(getattr, map(call, self._classes), self._names, repeat(None))] == [*map(call, self._functions)]
 
 
 class _Step(NamedTuple):

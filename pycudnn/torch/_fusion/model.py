@@ -31,11 +31,19 @@ class _State:
         return _State, (self.tracer, self.latest)
 
 
+class _InheritedForward:
+    """Gives the forward method that the model's class has now. Unlike a property, it lets an instance have its own."""
+
+    def __get__(self, model: Any, _kind: Any = None) -> Any:
+        return self if model is None else super(FusedModel, model).forward  # type: ignore[misc]
+
+
 class FusedModel:
     """What `fuse` returns is also an instance of the model's class, with its attributes, methods and state dict."""
 
     _unfused_class: type
     _fusion: _State
+    _unfused_forward = _InheritedForward()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """A slice of an `nn.Sequential` is made through its class."""
@@ -100,7 +108,12 @@ def _fused_class(kind: Any) -> type:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Another compiler, or a transform such as vmap, is to see the model's own steps. A hook on every
         # module sees them too, and Dynamo has no guard for one.
-        if torch.compiler.is_dynamo_compiling() or is_observed() or private.has_global_hooks():
+        if (
+            torch.compiler.is_dynamo_compiling()
+            or is_observed()
+            or private.is_fx_tracing()
+            or private.has_global_hooks()
+        ):
             return self._unfused_forward(*args, **kwargs)
         runs: list[Run] = []
         runs_before, snapshots_before = RUNS.set(runs), SNAPSHOTS.set(self._fusion.snapshots)
@@ -114,7 +127,7 @@ def _fused_class(kind: Any) -> type:
 
     if (fused := _classes.get(kind)) is None:
         names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
-        members = {"forward": forward, "_unfused_forward": kind.forward, "_unfused_class": kind}
+        members = {"forward": forward, "_unfused_class": kind}
         fused = _classes[kind] = type(kind)(kind.__name__, (FusedModel, kind), names | members)
     return fused
 

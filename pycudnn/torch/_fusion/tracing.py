@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from pycudnn._core import torch_private as private
 from pycudnn._core.torch_private import compiler
 from pycudnn.torch._fusion.backend import backend
-from pycudnn.torch._fusion.guarding import speed_up_guards
+from pycudnn.torch._fusion.guarding import refine_guards
 from pycudnn.torch._fusion.report import named_tensors
 
 # How often one function is traced for one model. Dynamo's own limits count every model and backend together.
@@ -99,6 +99,7 @@ class Tracer:
             return compiler.left_to_python(trace_callees=True)
         with (
             compiler.complete_guards(fixes_numbers=self._traces[code] < _TRACES_WITH_FIXED_NUMBERS),
+            compiler.with_missing_guards(),
             compiler.dynamic_sizes(tensors),
             # It gives zeros at padded positions, except while it is traced.
             compiler.untraced(torch.nn.TransformerEncoder.forward),
@@ -107,7 +108,7 @@ class Tracer:
             result = convert()
         if compiler.keep_out_of_limit(result, backend):
             self._traces[code] += 1
-            speed_up_guards(result, variables)
+            refine_guards(result, variables)
         else:
             self._in_python = self._in_python | {code: None}
         return result
