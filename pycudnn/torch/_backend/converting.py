@@ -11,7 +11,6 @@ from pycudnn.torch._backend.images import (
     COPY,
     REDUCTIONS,
     images_read_by,
-    is_image,
     is_view,
     lies_first,
     needs_strides,
@@ -19,7 +18,7 @@ from pycudnn.torch._backend.images import (
 from pycudnn.torch._backend.interpolation import INTERPOLATE, INTERPOLATE_BACKWARD
 from pycudnn.torch._backend.nodes import add_before, aten, calling, evaluate, is_output, replace, results_of
 from pycudnn.torch._graphs.calls import Node, value_of
-from pycudnn.torch._graphs.layouts import form_of, memory_format, packed_layout
+from pycudnn.torch._graphs.layouts import form_of, is_image, memory_format, packed_layout
 from pycudnn.torch._norm.operators import NORM, NORM_BACKWARD
 
 

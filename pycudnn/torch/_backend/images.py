@@ -8,10 +8,9 @@ import torch
 
 from pycudnn.torch._backend.interpolation import INTERPOLATE, INTERPOLATE_BACKWARD
 from pycudnn.torch._backend.nodes import aten, results_of
-from pycudnn.torch._graphs.calls import Node, hint_of, is_dense, value_of
-from pycudnn.torch._graphs.layouts import form_of, packed_layout
+from pycudnn.torch._graphs.calls import Node, hint_of, value_of
+from pycudnn.torch._graphs.layouts import form_of, is_image, packed_layout
 from pycudnn.torch._norm.operators import NORM, NORM_BACKWARD
-from pycudnn.torch._state import STATE
 
 COPY = aten._to_copy.default
 CONVOLUTIONS = {aten.convolution.default: 0, aten.convolution_backward.default: 1}
@@ -45,12 +44,6 @@ _EITHER_LAYOUT = frozenset(
 )
 
 
-def is_image(node: Node) -> bool:
-    value = value_of(node)
-    is_ours = is_dense(value) and value.dim() in (4, 5) and value.device.type == STATE.device_type
-    return is_ours and all(map(hint_of, value.shape))
-
-
 def lies_first(node: Node) -> bool:
     """Returns whether it is an image in which some spatial axis varies faster than the channels."""
     if not is_image(node):
@@ -58,10 +51,6 @@ def lies_first(node: Node) -> bool:
     shape, strides = form_of(value_of(node))
     spatial = zip(shape[2:], strides[2:], strict=True)
     return shape[1] > 1 and any(size > 1 and 0 < stride < strides[1] for size, stride in spatial)
-
-
-def nbytes(node: Node) -> int:
-    return int(hint_of(value_of(node).numel()) * value_of(node).element_size())
 
 
 def is_view(node: Node) -> bool:

@@ -14,19 +14,14 @@ from pycudnn.torch._backend.images import (
     CONVOLUTIONS,
     COPY,
     images_read_by,
-    is_image,
     lies_first,
-    nbytes,
     needs_strides,
     works_in_either_layout,
 )
 from pycudnn.torch._backend.nodes import aten, calling, results_of
 from pycudnn.torch._graphs.calls import Node, value_of
-from pycudnn.torch._graphs.layouts import form_of, packed_layout
+from pycudnn.torch._graphs.layouts import COPY_COST, form_of, is_image, nbytes, packed_layout
 from pycudnn.torch._state import Flags
-
-# torch's transposing copies take about twice as long as those inside a convolution.
-_COPY_COST = 2
 
 
 def choose_layouts(graph: Any) -> tuple[int, int]:
@@ -61,7 +56,7 @@ def _gain(region: Collection[Node]) -> float:
         if node.target in CONVOLUTIONS:
             total += _share_transposed(node) * sum(map(nbytes, first))
         elif any(packed_layout(value_of(each)) and not layouts_coincide(form_of(value_of(each))[0]) for each in images):
-            total += _COPY_COST * sum(map(nbytes, first))
+            total += COPY_COST * sum(map(nbytes, first))
     return total
 
 
@@ -80,4 +75,4 @@ def _cost(region: set[Node]) -> float:
     leaving = {
         node for node in region if node.target is not COPY and any(map(needs_strides, node.users.keys() - region))
     }
-    return _COPY_COST * sum(nbytes(each) for each in entering | leaving if lies_first(each))
+    return COPY_COST * sum(nbytes(each) for each in entering | leaving if lies_first(each))

@@ -5,7 +5,21 @@ from typing import Any
 import torch
 
 from pycudnn._core.strides import Shape, is_packed, packed_strides
-from pycudnn.torch._graphs.calls import hint_of
+from pycudnn.torch._graphs.calls import Node, hint_of, is_dense, value_of
+from pycudnn.torch._state import STATE
+
+# torch's transposing copies take about twice as long as those inside a convolution.
+COPY_COST = 2
+
+
+def is_image(node: Node) -> bool:
+    value = value_of(node)
+    is_ours = is_dense(value) and value.dim() in (4, 5) and value.device.type == STATE.device_type
+    return is_ours and all(map(hint_of, value.shape))
+
+
+def nbytes(node: Node) -> int:
+    return int(hint_of(value_of(node).numel()) * value_of(node).element_size())
 
 
 def form_of(value: Any) -> tuple[Shape, Shape]:
