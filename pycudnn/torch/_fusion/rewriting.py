@@ -9,9 +9,10 @@ from torch.nn import functional
 from pycudnn.torch._fusion.constants import Constants, Program
 from pycudnn.torch._fusion.folding import fold
 from pycudnn.torch._fusion.layer import Layer
+from pycudnn.torch._fusion.layout import choose_layouts, readers_past_copy
 from pycudnn.torch._fusion.report import Fusion, Skipped
 from pycudnn.torch._fusion.scaling import Scaling, scaling_of
-from pycudnn.torch._graphs.calls import Node, call_of, is_dense, readers_of, value_of
+from pycudnn.torch._graphs.calls import Node, call_of, is_dense, value_of
 from pycudnn.torch._graphs.convolutions import Convolution, UnsupportedError, convolution_of, is_convolution
 from pycudnn.torch._graphs.epilogues import Epilogue, epilogue_after, next_step, replace
 from pycudnn.torch._graphs.memory import Memory, switches_mode
@@ -45,6 +46,7 @@ def rewrite(graph: Any) -> list[Outcome]:
     """
     tidy(graph)
     fold_upsampling(graph)
+    choose_layouts(graph)
     rewriter = _Rewriter(graph)
     nodes = list(filter(is_convolution, graph.nodes))
     # Of two convolutions that are added up, the later takes the sum.
@@ -140,7 +142,7 @@ class _Rewriter:
         replace(epilogue, make)
 
     def _why_alone(self, convolution: Convolution) -> str:
-        node, readers = convolution.node, readers_of(convolution.node)
+        node, readers = convolution.node, readers_past_copy(convolution.node)
         if any(reader.op == "output" for reader in readers):
             return "its result is returned, stored, or handed to Python that Dynamo cannot trace"
         if len(readers) != 1:
