@@ -42,7 +42,7 @@ def copied(model: Any) -> Any:
 def separate_classes(model: Any) -> None:
     """A module and its copy share the class that has their parametrizations, and removing one changes that class."""
     for module in filter(parametrize.is_parametrized, model.modules()):
-        kind = type(module)
+        kind: Any = type(module)
         module.__class__ = type(kind)(kind.__name__, kind.__bases__, dict(vars(kind)))
 
 
