@@ -14,6 +14,7 @@ torch = pytest.importorskip("torch")
 from torch import nn
 from torch.nn.utils import parametrize
 
+from pycudnn._core.torch_private import guards
 from pycudnn.torch._fusion import backend, guarding, layer, tracing
 from pycudnn.torch._fusion.derived import derived
 from tests.support.fusion import Block, Wired, assert_same, fuse, images, prepared
@@ -47,6 +48,8 @@ def warm(traced):
     with mock.patch.object(tracing, "MOST_TRACES", 0):
         while not fused._fusion.snapshots:
             assert_same(fused, model, x)
+        # The copies share a trace, which records ever more rarely until a snapshot serves a call.
+        assert_same(fused, model, x)
         yield model, x, fused
 
 
@@ -123,6 +126,17 @@ def test_a_call_in_another_mode_keeps_the_snapshot(warm):
         with torch.inference_mode():
             fused(x)
     assert (snapshot.call_count, len(fused.fusions)) == (0, 3)
+
+
+def test_a_tensor_that_keeps_its_own_guards_does_not_spoil_the_snapshot():
+    model, x = prepared(Wired(lambda s, x: s.m(s.a(x + s.offset))), "cpu"), images("cpu")
+    model.offset, is_shallow = images("cpu"), guards.has_shallow_checks
+    with mock.patch.object(guards, "has_shallow_checks", lambda n: "offset" not in n.get_source() and is_shallow(n)):
+        fused = fuse(model, x)
+    with mock.patch.object(guarding, "_Snapshot", wraps=guarding._Snapshot) as snapshot:
+        for _ in range(9):
+            assert_same(fused, model, x)
+    assert snapshot.call_count <= 1
 
 
 def test_a_model_that_keeps_changing_is_seldom_recorded(warm):

@@ -76,6 +76,9 @@ class _Plan:
             elif key is not None and _is_recorded(value.get(key)):
                 self.steps.append(_Step(at, key))
                 is_covered = self._cover(child, value[key])
+                # A tensor that keeps its guards would seem to be given twice if it were recorded too.
+                if not is_covered and isinstance(value[key], torch.Tensor):
+                    self.steps.pop()
             else:
                 is_covered = guards.is_constant(child)
             if is_covered:
