@@ -94,7 +94,7 @@ def test_what_leaves_a_converted_region_lies_as_it_did(device, always_channels_l
     fused = fuse(model, x)
     assert_same_with_strides(fused, model, x)
     assert listed(fused) == ["a: conv + batch norm + relu", "b: conv + batch norm + residual"]
-    assert all(is_last(x) for _, x in operands)
+    assert all(is_last(w) for w, _ in operands)
     y, view, *_ = fused(x)
     assert y.untyped_storage() is view.untyped_storage()
 
