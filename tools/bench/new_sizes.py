@@ -159,7 +159,6 @@ def main() -> None:
     parser.add_argument("models", nargs="*", help="timm's names")
     parser.add_argument("--layout", nargs="+", choices=LAYOUTS, default=LAYOUTS)
     parser.add_argument("--seconds", type=float, default=math.inf, help="memory stops after so many")
-    results.add_flag(parser)
     arguments = parser.parse_args()
     if arguments.kind == "calls" and arguments.models:
         parser.error("calls takes no models")
@@ -169,9 +168,7 @@ def main() -> None:
     # PyTorch has no channels-last format for sequences.
     cases = [(name, each) for name in names for each in arguments.layout if "1-D" not in name or each == "contiguous"]
     with ThreadPoolExecutor(len(cases)) as pool:
-        rows = results.printed(pool.map(partial(row_of, arguments.kind, arguments.seconds), *zip(*cases, strict=True)))
-    if arguments.record:
-        results.record(f"new sizes: {arguments.kind}", rows)
+        results.printed(pool.map(partial(row_of, arguments.kind, arguments.seconds), *zip(*cases, strict=True)))
 
 
 if __name__ == "__main__":

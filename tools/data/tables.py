@@ -12,12 +12,12 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 from tools.data import results
 from tools.data.layers import FORMATS, ROLES
-from tools.data.results import Row, layer_speed_ups
+from tools.data.results import Row
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
@@ -27,6 +27,8 @@ WORKLOADS = {
     "train16": "Training, batch 16",
     "train128": "Training, batch 128",
 }
+CONTENDERS = {"enable": "`enable()`", "backend": "The backend", "inductor": "Inductor"}
+CLOCKS = {"GPU": "_gpu", "wall": ""}
 ROLE_TITLES = dict(zip(ROLES, ("Narrow groups", "Stems", "Heads", "Patchify"), strict=True))
 
 Runs = dict[str, Any]
@@ -69,10 +71,6 @@ def mean_speed_up(rows: Sequence[Row]) -> str:
 
 def least_pass(rows: Sequence[Row]) -> str:
     return times(min(row["torch_us"] / row["us"] for row in rows))
-
-
-def least_layer(rows: Sequence[Row]) -> str:
-    return times(min(layer_speed_ups(rows)))
 
 
 def copies(rows: Sequence[Row]) -> str:
@@ -136,42 +134,101 @@ def slices(runs: Runs) -> str:
 
 
 def dense(runs: Runs) -> str:
-    rows, run = with_role(runs, None), runs["dense and grouped"]
-    measures = {"Mean speed-up": mean_speed_up, "Least of a layer": least_layer, "Least of a pass": least_pass}
-    return by_format([(title, rows, measure) for title, measure in measures.items()], [run])
+    return by_format([("Mean speed-up", with_role(runs, None), mean_speed_up)], [runs["dense and grouped"]])
 
 
 def narrow(runs: Runs) -> str:
     def cells(role: str, name: str) -> list[str]:
         rows = [row for row in with_role(runs, role) if row["format"] == name]
         floors = (geometric_mean(row[key] / row["floor_us"] for row in rows) for key in ("torch_us", "us"))
-        return [ROLE_TITLES[role], spelled(name), *(f"{each:.2f}" for each in floors), least_pass(rows)]
+        return [ROLE_TITLES[role], spelled(name), *(f"{each:.2f}" for each in floors)]
 
-    header = ["Layers", "Format", "PyTorch, in floors", "pycudnn, in floors", "Least speed-up of a pass"]
+    header = ["Layers", "Format", "PyTorch, in floors", "pycudnn, in floors"]
     return table(
         header, (cells(role, name) for role in ROLES for name in list(FORMATS)[:2]), [runs["dense and grouped"]]
     )
 
 
-def regnet(runs: Runs) -> str:
-    columns = {"PyTorch": "{torch_gpu_ms:.1f} ms", "Under `enable()`": "{pycudnn_gpu_ms:.1f} ms"}
-    return row_by_row(runs["train64"], {"Model": "{model}", "Layout": "{layout}", **columns})
+def mean_of(rows: Sequence[Row], key: str) -> str:
+    return times(geometric_mean(row[key] for row in rows)) if key in rows[0] else "not run"
 
 
-def models_in_short(runs: Runs) -> str:
-    ratios = {title: [row["speed_up"] for row in runs[name]["rows"]] for name, title in WORKLOADS.items()}
-    ratios["All"] = [ratio for each in ratios.values() for ratio in each]
-    cells = ([title, *(times(pick(each)) for pick in (geometric_mean, min, max))] for title, each in ratios.items())
-    return table(["", "Mean", "Least", "Most"], cells)
+def steps_in_short(runs: Runs) -> str:
+    cells = (
+        [f"{title}, {clock} time", *(mean_of(runs[suite]["rows"], f"{name}{kind}_speed_up") for name in CONTENDERS)]
+        for suite, title in {"six": "Six models", "others": "Five others"}.items()
+        for clock, kind in CLOCKS.items()
+    )
+    return table(["", *CONTENDERS.values()], cells)
+
+
+def _steps(run: Any) -> str:
+    names = [name for name in CONTENDERS if f"{name}_ms" in run["rows"][0]]
+
+    def cell(rows: Sequence[Row], name: str) -> str:
+        return " / ".join(mean_of(rows, f"{name}{kind}_speed_up") for kind in CLOCKS.values())
+
+    cells = [
+        [
+            *(row["model"], spelled(row["layout"]), f"{row['torch_gpu_ms']:.1f} / {row['torch_ms']:.1f} ms"),
+            *(cell([row], name) for name in names),
+        ]
+        for row in run["rows"]
+    ]
+    means = ["Mean", "", "", *(cell(run["rows"], name) for name in names)]
+    return table(["Model", "Layout", "Eager PyTorch", *(CONTENDERS[name] for name in names)], [*cells, means], [run])
+
+
+def six_models(runs: Runs) -> str:
+    return _steps(runs["six"])
+
+
+def other_models(runs: Runs) -> str:
+    return _steps(runs["others"])
+
+
+def compiling(runs: Runs) -> str:
+    first = {f"First step, {name}": f"{{{name}_first_s:.0f}} s" for name in ("backend", "inductor")}
+    peaks = {"Peak, eager": "torch", "Peak, backend": "backend", "Peak, inductor": "inductor"}
+    columns = {title: f"{{{name}_peak_mib:.0f}} MiB" for title, name in peaks.items()}
+    return row_by_row(runs["six"], {"Model": "{model}", **first, **columns})
+
+
+def norms(runs: Runs) -> str:
+    def cells(name: str) -> list[str]:
+        rows = [row for row in runs["norms"]["rows"] if row["format"] == name]
+        floors, ratios = [row["floors"] for row in rows if row["is_large"]], [row["speed_up"] for row in rows]
+        return [
+            spelled(name.replace("-", " ")),
+            *(f"{pick(floors):.2f}" for pick in (geometric_mean, max)),
+            *(times(pick(ratios)) for pick in (geometric_mean, min)),
+        ]
+
+    header = ["Format", "Large layers, mean floors", "Most floors", "All layers, mean speed-up", "Least speed-up"]
+    return table(header, map(cells, dict.fromkeys(row["format"] for row in runs["norms"]["rows"])), [runs["norms"]])
+
+
+def jax(runs: Runs) -> str:
+    def cells(title: str, rows: Sequence[Row]) -> list[str]:
+        ratios = [row["speed_up"] for row in rows]
+        return [title, str(len(rows)), *(times(pick(ratios)) for pick in (median, min))]
+
+    rows = runs["jax"]["rows"]
+    kinds = {
+        "Depthwise, 2-D up to 7x7": [row for row in rows if row["kind"] == "mainstream"],
+        "Other depthwise": [row for row in rows if row["kind"] == "other_depthwise"],
+        "Grouped": [row for row in rows if row["kind"] == "grouped"],
+        "Stems and heads": [row for row in rows if row["kind"] == "dense" and row["our_passes"]],
+    }
+    return table(["", "Layers", "Median", "Least"], (cells(*each) for each in kinds.items()), [runs["jax"]])
 
 
 def models(runs: Runs) -> str:
-    cells: dict[tuple[str, str], list[str]] = {}
-    for name in WORKLOADS:
-        for row in runs[name]["rows"]:
-            cells.setdefault((row["model"], spelled(row["layout"])), []).append(times(row["speed_up"]))
-    rows = ([*case, *ratios] for case, ratios in cells.items())
-    return table(["Model", "Layout", *WORKLOADS.values()], rows, [runs[name] for name in WORKLOADS])
+    def cells(name: str) -> list[str]:
+        ratios = [row["enable_speed_up"] for row in runs[name]["rows"]]
+        return [WORKLOADS[name], *(times(pick(ratios)) for pick in (geometric_mean, min, max))]
+
+    return table(["", "Mean", "Least", "Most"], map(cells, WORKLOADS), [runs[name] for name in WORKLOADS])
 
 
 def penalty(runs: Runs) -> str:
@@ -180,7 +237,6 @@ def penalty(runs: Runs) -> str:
         "Filter": "{taps}x{taps}",
         "PyTorch": "{torch_ms:.1f} ms",
         "Speed-up under `enable()`": "{enable_speed_up:.1f}x",
-        "Through `pycudnn.torch.conv2d`": "{conv2d_speed_up:.1f}x",
     }
     return row_by_row(runs["penalty"], columns)
 
@@ -189,35 +245,6 @@ def host(runs: Runs) -> str:
     routes = {"torch": "`F.conv2d`", "enable": "Under `enable()`", "conv": "`pycudnn.conv`", "plan": "A `Plan`"}
     columns = {title: f"{{{route}:.1f}}" for route, title in routes.items()}
     return row_by_row(runs["host"], {"Layer": "{layer}", "Format": "{format}", **columns})
-
-
-def _new_sizes(runs: Runs, kind: str, columns: Mapping[str, str], subject: str = "Model") -> str:
-    return row_by_row(runs[f"new sizes: {kind}"], {subject: "{name}", "Layout": "{layout}", **columns})
-
-
-def new_steps(runs: Runs) -> str:
-    columns = {"Sizes": "{sizes}", "PyTorch": "{torch_ms:.0f} ms", "Under `enable()`": "{ms:.0f} ms"}
-    return _new_sizes(runs, "steps", columns)
-
-
-def first_steps(runs: Runs) -> str:
-    cold = {"Cold, PyTorch": "{torch_cold_s:.1f} s", "Cold, under `enable()`": "{cold_s:.1f} s"}
-    warm = {"Warm, PyTorch": "{torch_warm_s:.1f} s", "Warm, under `enable()`": "{warm_s:.1f} s"}
-    return _new_sizes(runs, "first", cold | warm)
-
-
-def new_calls(runs: Runs) -> str:
-    return _new_sizes(runs, "calls", {"PyTorch": "{torch_us:.0f}", "Under `enable()`": "{us:.0f}"}, "Layer")
-
-
-def settling(runs: Runs) -> str:
-    columns = {"First step": "{first_s:.1f} s", "Until no fallback is left": "{settled_s:.0f} s"}
-    return _new_sizes(runs, "settling", columns)
-
-
-def memory(runs: Runs) -> str:
-    held = {"After the first": "{first_mib:.0f}", "Halfway": "{halfway_mib:.0f}", "At the end": "{last_mib:.0f}"}
-    return _new_sizes(runs, "memory", {"Sizes": "{sizes}", **held})
 
 
 def any_size(runs: Runs) -> str:
@@ -288,9 +315,8 @@ def causal_models(runs: Runs) -> str:
 TABLES = {
     each.__name__: each
     for each in (
-        *(layers_in_short, depthwise, dense, models_in_short, models, penalty, host),
-        *(narrow, regnet, new_steps, first_steps, new_calls, settling, memory, any_size),
-        *(depthwise_kinds, slices, fused_models, fused_depthwise),
+        *(steps_in_short, six_models, other_models, compiling, models, fused_models, penalty, host),
+        *(layers_in_short, norms, depthwise, depthwise_kinds, slices, any_size, fused_depthwise, narrow, dense, jax),
         *(causal_passes, causal_decode, causal_models),
     )
 }
