@@ -20,6 +20,7 @@ import pycudnn.jax
 # Each stage has its expansion, its channels, its number of blocks and its first stride.
 STAGES = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1))
 CLASSES = 1000
+ROUNDS = 9
 OPTIMIZER = optax.sgd(0.002, momentum=0.9)
 
 
@@ -61,17 +62,18 @@ def training_step(model, state, images, labels):
     return (optax.apply_updates(params, updates), batch_stats, momenta), loss
 
 
-def train(step, state, images, labels, steps=5, rounds=7):
-    """Returns the losses of the first steps, and the median seconds of a step."""
-    losses, times = [], []
-    for _ in range(rounds):
-        start = time.perf_counter()
+def train(convolve, state, images, labels, steps=5):
+    """Yields, for each round of steps, their losses and the mean seconds of one."""
+    step = jax.jit(partial(training_step, MobileNetV2(convolve)), donate_argnums=0)
+    state = jax.tree.map(jnp.copy, state)
+    while True:
+        losses, start = [], time.perf_counter()
         for _ in range(steps):
             state, loss = step(state, images, labels)
             losses.append(loss)
         jax.block_until_ready(state)
-        times.append((time.perf_counter() - start) / steps)
-    return np.array(losses[:steps]), statistics.median(times)
+        seconds = (time.perf_counter() - start) / steps
+        yield np.array(losses), seconds
 
 
 def main():
@@ -84,15 +86,18 @@ def main():
     labels = jnp.asarray(rng.integers(CLASSES, size=arguments.batch))
     state = jax.jit(initial_state)(images)
 
-    runs = []
-    for name, convolve in (("lax", jax.lax.conv_general_dilated), ("pycudnn", pycudnn.jax.conv_general_dilated)):
-        losses, seconds = train(jax.jit(partial(training_step, MobileNetV2(convolve))), state, images, labels)
-        print(f"{name:8} {seconds * 1e3:6.2f} ms a step; losses {np.array2string(losses, precision=3)}")
-        runs.append((losses, seconds))
-    (expected, lax_seconds), (losses, seconds) = runs
-    print(f"{lax_seconds / seconds:.2f} times as fast on {jax.devices()[0].device_kind}")
+    convolutions = {"lax": jax.lax.conv_general_dilated, "pycudnn": pycudnn.jax.conv_general_dilated}
+    runs = {name: train(convolve, state, images, labels) for name, convolve in convolutions.items()}
+    # The first round compiles. In the others the two take turns, since a host's speed drifts.
+    losses = {name: next(run)[0] for name, run in runs.items()}
+    rounds = [{name: next(run)[1] for name, run in runs.items()} for _ in range(ROUNDS)]
+    for name in runs:
+        seconds = statistics.median(each[name] for each in rounds)
+        print(f"{name:8} {seconds * 1e3:6.2f} ms a step; losses {np.array2string(losses[name], precision=3)}")
+    speed_up = statistics.median(each["lax"] / each["pycudnn"] for each in rounds)
+    print(f"{speed_up:.2f} times as fast on {jax.devices()[0].device_kind}")
     # Sums are rounded in another order, and training in bfloat16 magnifies that from step to step.
-    np.testing.assert_allclose(losses, expected, rtol=0.03)
+    np.testing.assert_allclose(losses["pycudnn"], losses["lax"], rtol=0.03)
 
 
 if __name__ == "__main__":
