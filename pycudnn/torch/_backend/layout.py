@@ -5,7 +5,7 @@ transposing than the copies at its border cost.
 """
 
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 from pycudnn._core.strides import layouts_coincide
@@ -20,31 +20,24 @@ from pycudnn.torch._backend.images import (
 )
 from pycudnn.torch._backend.nodes import aten, calling, results_of
 from pycudnn.torch._graphs.calls import Node, value_of
-from pycudnn.torch._graphs.layouts import COPY_COST, form_of, is_image, nbytes, packed_layout
+from pycudnn.torch._graphs.layouts import form_of, is_image, nbytes, packed_layout
+from pycudnn.torch._graphs.regions import COPY_COST, regions_of, share_transposed
 from pycudnn.torch._state import Flags
 
 
 def choose_layouts(graph: Any) -> tuple[int, int]:
     """Returns how many contiguous convolutions became channels-last, and how many did not."""
     contiguous = [node for node in calling(graph, aten.convolution.default) if lies_first(node)]
-    converted = {node for region in _regions(graph) if _gain(region) > _cost(region) for node in region}
+    regions = regions_of(list(filter(works_in_either_layout, graph.nodes)), _neighbours)
+    converted = {node for region in regions if _gain(region) > _cost(region) for node in region}
     convert(graph, converted)
     moved = len(converted.intersection(contiguous))
     return moved, len(contiguous) - moved
 
 
-def _regions(graph: Any) -> Iterator[set[Node]]:
-    left = {node for node in graph.nodes if works_in_either_layout(node)}
-    while left:
-        region, border = set(), [left.pop()]
-        while border:
-            region.add(node := border.pop())
-            has_images = is_image(node) or results_of(node)
-            inputs = (each for each in node.all_input_nodes if is_image(each) or node.target is operator.getitem)
-            neighbours = left.intersection((*inputs, *(node.users if has_images else ())))
-            left -= neighbours
-            border += neighbours
-        yield region
+def _neighbours(node: Node) -> list[Node]:
+    inputs = (each for each in node.all_input_nodes if is_image(each) or node.target is operator.getitem)
+    return [*inputs, *(node.users if is_image(node) or results_of(node) else ())]
 
 
 def _gain(region: Collection[Node]) -> float:
@@ -61,12 +54,10 @@ def _gain(region: Collection[Node]) -> float:
 
 
 def _share_transposed(convolution: Node) -> float:
-    """The tensor cores want channels-last. Our depthwise kernels do not mind, and a 1x1 is a product either way."""
     w = value_of(convolution.args[CONVOLUTIONS[convolution.target] + 1])
-    (_, per_group, *taps), _ = form_of(w)
     has_tensor_cores = w.element_size() == 2 or (w.element_size() == 4 and Flags.now().float32_precision == "tf32")
     groups = convolution.args[-1 - CONVOLUTIONS[convolution.target]]
-    return 0 if not has_tensor_cores or (per_group == 1 and groups != 1) else 0.5 if set(taps) == {1} else 1
+    return share_transposed(w, groups) if has_tensor_cores else 0
 
 
 def _cost(region: set[Node]) -> float:

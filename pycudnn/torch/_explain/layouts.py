@@ -8,6 +8,7 @@ import torch
 from pycudnn._core import torch_private as private
 from pycudnn._core.strides import is_channels_last, layouts_coincide
 from pycudnn.torch._explain.watching import Event
+from pycudnn.torch._graphs.layouts import memory_format
 from pycudnn.torch._override import Tensor
 
 
@@ -25,8 +26,7 @@ def changed_inputs(event: Event, result: Any) -> Iterator[tuple[Tensor, str]]:
 
 
 def converted(image: Tensor, layout: str) -> Tensor:
-    last = torch.channels_last if image.dim() == 4 else torch.channels_last_3d
-    return image.clone(memory_format=last if layout == "channels_last" else torch.contiguous_format)
+    return image.clone(memory_format=memory_format(image.dim(), layout == "channels_last"))
 
 
 def _layout_of(value: Any) -> str | None:

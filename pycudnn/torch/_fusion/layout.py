@@ -4,7 +4,7 @@ The nodes that work in either layout form regions. What enters a converted regio
 leaves it is copied back. The copies of weights are constant, so they are made once, when the weights are folded.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -13,9 +13,10 @@ from pycudnn._core.strides import layouts_coincide
 from pycudnn.torch._fusion.constants import Constants
 from pycudnn.torch._graphs.calls import Node, call_of, readers_of, tensors_of, value_of
 from pycudnn.torch._graphs.convolutions import is_convolution
-from pycudnn.torch._graphs.layouts import COPY_COST, form_of, is_image, memory_format, nbytes, packed_layout
+from pycudnn.torch._graphs.layouts import form_of, is_image, memory_format, nbytes, packed_layout
 from pycudnn.torch._graphs.memory import Memory, switches_mode
 from pycudnn.torch._graphs.norms import is_norm
+from pycudnn.torch._graphs.regions import COPY_COST, regions_of, share_transposed
 
 # Every step that can be fused is among these, so no copy comes between a layer and its steps.
 _EITHER_LAYOUT = (
@@ -35,7 +36,8 @@ def choose_layouts(graph: Any) -> None:
     if any(memory.writes(node) or switches_mode(node) for node in graph.nodes):
         return
     constants = Constants(graph, memory)
-    for region in _regions([node for node in graph.nodes if _works_in_either_layout(node) and node not in constants]):
+    flexible = [node for node in graph.nodes if _works_in_either_layout(node) and node not in constants]
+    for region in regions_of(flexible, _neighbours):
         if not all(map(_can_be_converted, region)):
             continue
         entering = {each for node in region for each in _images_read_by(node) if _needs_copy(each, constants)} - region
@@ -62,15 +64,8 @@ def _images_read_by(node: Node) -> list[Node]:
     return [each for each in node.all_input_nodes if is_image(each)]
 
 
-def _regions(nodes: Collection[Node]) -> Iterator[set[Node]]:
-    left = set(nodes)
-    for start in filter(left.__contains__, nodes):
-        left.remove(start)
-        region = [start]
-        for node in region:
-            region += (neighbours := left.intersection((*node.all_input_nodes, *readers_of(node))))
-            left -= neighbours
-        yield set(region)
+def _neighbours(node: Node) -> list[Node]:
+    return [*node.all_input_nodes, *readers_of(node)]
 
 
 def _can_be_converted(node: Node) -> bool:
@@ -92,14 +87,10 @@ def _needs_copy(node: Node, constants: Constants) -> bool:
 
 
 def _share_transposed(node: Node) -> float:
-    """The tensor cores want channels-last. Our depthwise kernels do not mind, and a 1x1 is a product either way."""
     if not (is_convolution(node) and is_image(node) and value_of(node).element_size() == 2):
         return 0
     given = call_of(node).arguments
-    if not is_image(given.get("weight")):
-        return 0
-    (_, per_group, *taps), _ = form_of(value_of(given["weight"]))
-    return 0 if per_group == 1 and given["groups"] != 1 else 0.5 if set(taps) == {1} else 1
+    return share_transposed(value_of(given["weight"]), given["groups"]) if is_image(given.get("weight")) else 0
 
 
 def _bytes_transposed(node: Node) -> float:

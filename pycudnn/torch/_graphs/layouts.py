@@ -8,9 +8,6 @@ from pycudnn._core.strides import Shape, is_packed, packed_strides
 from pycudnn.torch._graphs.calls import Node, hint_of, is_dense, value_of
 from pycudnn.torch._state import STATE
 
-# torch's transposing copies take about twice as long as those inside a convolution.
-COPY_COST = 2
-
 
 def is_image(node: Node) -> bool:
     value = value_of(node)
