@@ -11,8 +11,8 @@ from pycudnn.torch._backend.images import (
     COPY,
     REDUCTIONS,
     images_read_by,
+    is_channels_first,
     is_view,
-    lies_first,
     needs_strides,
 )
 from pycudnn.torch._backend.interpolation import INTERPOLATE, INTERPOLATE_BACKWARD
@@ -55,7 +55,7 @@ class _Converter:
     def _convert(self, node: Node) -> Node:
         before, arguments, keywords = value_of(node), node.args, node.kwargs
         if not (is_view(node) or node.target in REDUCTIONS):
-            for each in filter(lies_first, images_read_by(node)):
+            for each in filter(is_channels_first, images_read_by(node)):
                 node.replace_input_with(each, self._channels_last(each, node))
         if node.target in CONVOLUTIONS:
             self._insist_on_channels_last(node)
@@ -86,7 +86,7 @@ class _Converter:
     def _spreads_a_few_values(self, node: Node) -> bool:
         """The gradient of a mean is expanded and then divided, which writes a whole contiguous tensor."""
         is_division = node.target is aten.div.Scalar and node.args[0].target is aten.expand.default
-        return is_division and lies_first(node) and node.args[0] in self._converted
+        return is_division and is_channels_first(node) and node.args[0] in self._converted
 
     def _compute_before_expanding(self, node: Node) -> Node:
         expanded, divisor = node.args

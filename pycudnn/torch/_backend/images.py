@@ -44,7 +44,7 @@ _EITHER_LAYOUT = frozenset(
 )
 
 
-def lies_first(node: Node) -> bool:
+def is_channels_first(node: Node) -> bool:
     """Returns whether it is an image in which some spatial axis varies faster than the channels."""
     if not is_image(node):
         return False

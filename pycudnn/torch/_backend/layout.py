@@ -14,7 +14,7 @@ from pycudnn.torch._backend.images import (
     CONVOLUTIONS,
     COPY,
     images_read_by,
-    lies_first,
+    is_channels_first,
     needs_strides,
     works_in_either_layout,
 )
@@ -27,7 +27,7 @@ from pycudnn.torch._state import Flags
 
 def choose_layouts(graph: Any) -> tuple[int, int]:
     """Returns how many contiguous convolutions became channels-last, and how many did not."""
-    contiguous = [node for node in calling(graph, aten.convolution.default) if lies_first(node)]
+    contiguous = [node for node in calling(graph, aten.convolution.default) if is_channels_first(node)]
     regions = regions_of(list(filter(works_in_either_layout, graph.nodes)), _neighbours)
     converted = {node for region in regions if _gain(region) > _cost(region) for node in region}
     convert(graph, converted)
@@ -45,7 +45,7 @@ def _gain(region: Collection[Node]) -> float:
     total = 0.0
     for node in region:
         images = [*images_read_by(node), *filter(is_image, (node, *results_of(node).values()))]
-        first = [each for each in images if lies_first(each)]
+        first = [each for each in images if is_channels_first(each)]
         if node.target in CONVOLUTIONS:
             total += _share_transposed(node) * sum(map(nbytes, first))
         elif any(packed_layout(value_of(each)) and not layouts_coincide(form_of(value_of(each))[0]) for each in images):
@@ -66,4 +66,4 @@ def _cost(region: set[Node]) -> float:
     leaving = {
         node for node in region if node.target is not COPY and any(map(needs_strides, node.users.keys() - region))
     }
-    return COPY_COST * sum(nbytes(each) for each in entering | leaving if lies_first(each))
+    return COPY_COST * sum(nbytes(each) for each in entering | leaving if is_channels_first(each))

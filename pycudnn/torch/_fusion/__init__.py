@@ -41,9 +41,9 @@ def fuse(model: Any, /, *example_inputs: Any, **example_keywords: Any) -> Any:
         fused = as_fused(duplicate)
         for parameter in fused.parameters():
             parameter.requires_grad_(False)
-        fused._fusion.latest = report = _rehearse(fused, copied_examples(examples, _clone))
+        fused._fusion.latest = report = _trace(fused, copied_examples(examples, _clone))
         if _is_batch_of_one(tensors):
-            _rehearse_larger_batch(fused, examples)
+            _trace_larger_batch(fused, examples)
     if not report.fusions:
         warnings.warn(
             f"fuse found nothing to fuse in this {type(model).__name__}. {_first_reason(report)}", stacklevel=2
@@ -51,16 +51,16 @@ def fuse(model: Any, /, *example_inputs: Any, **example_keywords: Any) -> Any:
     return fused
 
 
-def _rehearse(fused: Any, examples: Any) -> Report:
+def _trace(fused: Any, examples: Any) -> Report:
     """Has Dynamo trace a call. A copy makes it, since a call may change the model's state."""
-    (understudy := copied(fused))(*examples[0], **examples[1])
-    return Report(understudy.fusions, understudy.skipped)
+    (duplicate := copied(fused))(*examples[0], **examples[1])
+    return Report(duplicate.fusions, duplicate.skipped)
 
 
-def _rehearse_larger_batch(fused: Any, examples: Any) -> None:
+def _trace_larger_batch(fused: Any, examples: Any) -> None:
     """A trace holds for any batch above 1, or for 1 alone."""
     try:
-        _rehearse(fused, copied_examples(examples, _doubled))
+        _trace(fused, copied_examples(examples, _doubled))
     except Exception as error:
         logging.getLogger("pycudnn").info("the model does not take its examples twice in a batch: %s", error)
 
