@@ -16,7 +16,7 @@ from statistics import geometric_mean, median
 from typing import Any
 
 from tools.data import results
-from tools.data.layers import FORMATS, ROLES
+from tools.data.layers import FORMATS
 from tools.data.results import Row
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -29,7 +29,6 @@ WORKLOADS = {
 }
 CONTENDERS = {"enable": "`enable()`", "backend": "The backend", "inductor": "Inductor"}
 CLOCKS = {"GPU": "_gpu", "wall": ""}
-ROLE_TITLES = dict(zip(ROLES, ("Narrow groups", "Stems", "Heads", "Patchify"), strict=True))
 
 Runs = dict[str, Any]
 Measure = Callable[[Sequence[Row]], str]
@@ -81,20 +80,11 @@ def mainstream(runs: Runs) -> list[Row]:
     return [row for row in runs["depthwise"]["rows"] if row["kind"] == "mainstream"]
 
 
-def with_role(runs: Runs, role: str | None) -> list[Row]:
-    """Without a role, it leaves out too the layers that have one in their other passes."""
-    rows = runs["dense and grouped"]["rows"]
-    special = {row["layer"] for row in rows if "role" in row}
-    return [row for row in rows if row.get("role") == role and (role or row["layer"] not in special)]
-
-
 def layers_in_short(runs: Runs) -> str:
     return by_format(
         [
             ("Depthwise, 2-D up to 7x7", mainstream(runs), mean_speed_up),
             ("All depthwise, with 1-D, 3-D, dilated and up to 31x31", runs["depthwise"]["rows"], mean_speed_up),
-            *((ROLE_TITLES[role], with_role(runs, role), mean_speed_up) for role in ROLES),
-            ("Other dense layers", with_role(runs, None), mean_speed_up),
         ]
     )
 
@@ -131,22 +121,6 @@ def slices(runs: Runs) -> str:
         ("Crop, most", run["rows"], against_packed("crop_us", max)),
     ]
     return by_format(lines, [run])
-
-
-def dense(runs: Runs) -> str:
-    return by_format([("Mean speed-up", with_role(runs, None), mean_speed_up)], [runs["dense and grouped"]])
-
-
-def narrow(runs: Runs) -> str:
-    def cells(role: str, name: str) -> list[str]:
-        rows = [row for row in with_role(runs, role) if row["format"] == name]
-        floors = (geometric_mean(row[key] / row["floor_us"] for row in rows) for key in ("torch_us", "us"))
-        return [ROLE_TITLES[role], spelled(name), *(f"{each:.2f}" for each in floors)]
-
-    header = ["Layers", "Format", "PyTorch, in floors", "pycudnn, in floors"]
-    return table(
-        header, (cells(role, name) for role in ROLES for name in list(FORMATS)[:2]), [runs["dense and grouped"]]
-    )
 
 
 def mean_of(rows: Sequence[Row], key: str) -> str:
@@ -187,11 +161,10 @@ def other_models(runs: Runs) -> str:
     return _steps(runs["others"])
 
 
-def compiling(runs: Runs) -> str:
-    first = {f"First step, {name}": f"{{{name}_first_s:.0f}} s" for name in ("backend", "inductor")}
-    peaks = {"Peak, eager": "torch", "Peak, backend": "backend", "Peak, inductor": "inductor"}
+def peak_memory(runs: Runs) -> str:
+    peaks = {"Eager PyTorch": "torch", "The backend": "backend", "Inductor": "inductor"}
     columns = {title: f"{{{name}_peak_mib:.0f}} MiB" for title, name in peaks.items()}
-    return row_by_row(runs["six"], {"Model": "{model}", **first, **columns})
+    return row_by_row(runs["six"], {"Model": "{model}", **columns})
 
 
 def norms(runs: Runs) -> str:
@@ -315,8 +288,8 @@ def causal_models(runs: Runs) -> str:
 TABLES = {
     each.__name__: each
     for each in (
-        *(steps_in_short, six_models, other_models, compiling, models, fused_models, penalty, host),
-        *(layers_in_short, norms, depthwise, depthwise_kinds, slices, any_size, fused_depthwise, narrow, dense, jax),
+        *(steps_in_short, six_models, other_models, peak_memory, models, fused_models, penalty, host),
+        *(layers_in_short, norms, depthwise, depthwise_kinds, slices, any_size, fused_depthwise, jax),
         *(causal_passes, causal_decode, causal_models),
     )
 }
