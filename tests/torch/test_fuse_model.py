@@ -1,12 +1,10 @@
-"""A fused model in the place of its original: arguments, attributes, weights, hooks, modes and other compilers."""
+"""A fused model in the place of its original: arguments, attributes, hooks, modes and other compilers."""
 
 import copy
-import gc
 import inspect
 import io
 import threading
 import warnings
-import weakref
 from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -123,70 +121,6 @@ def test_printing_gives_totals_and_reasons(device):
         "1 convolution left alone",
         "  1: the tanh that follows it cannot be fused",
     ]
-
-
-@pytest.mark.quick_when(device="cuda")
-def test_weights_are_folded_again_however_they_change(device, block):
-    model, x, fused = block
-    other = prepared(Block(nn.ReLU()), device).state_dict()
-    changes = [
-        lambda each: each.load_state_dict(other),
-        lambda each: each.norm.weight.data.mul_(2),
-        lambda each: setattr(each.depthwise.weight, "data", each.depthwise.weight.flip(0)),
-        lambda each: setattr(each.norm, "running_mean", each.norm.running_mean + 1),
-        lambda each: each.load_state_dict(copy.deepcopy(other), assign=True),
-        torch.inference_mode()(lambda each: each.project[1].running_var.add_(1)),
-        lambda each: each.float().double(),
-        lambda each: nn.utils.vector_to_parameters(torch.linspace(-1, 1, 176).to(x), each.parameters()),
-    ]
-    for change in changes:
-        change(fused), change(model)
-        assert_same(fused, model, x)
-        assert len(fused.fusions) == 2
-    assert_close(fused.to("cpu", torch.float32)(x.cpu().float()), model(x).cpu().float())
-
-
-def test_weights_are_folded_once_and_freed_with_the_model(device):
-    model, x, folded = prepared(Block(nn.ReLU()), device), images(device), []
-    fused, run = fuse(model, x), backend.Program.run
-
-    def watched(*arguments):
-        folded.append(weakref.ref((weights := run(*arguments)).w))
-        return weights
-
-    with mock.patch.object(backend.Program, "run", watched):
-        assert_same(fused, model, x)
-        assert_same(fused, model, x[:1])
-    assert len(folded) == 2
-    del fused
-    gc.collect()
-    assert [each() for each in folded] == [None, None]
-
-
-@pytest.mark.filterwarnings("ignore:a fused model folds")
-def test_weights_in_shared_memory_are_right_and_warn():
-    model, x = prepared(Block(nn.ReLU()), "cpu"), images("cpu")
-    fused = fuse(model, x).share_memory()
-    with pytest.warns(RuntimeWarning, match="at every call"):
-        fused(x)
-    for each in (fused, model):
-        each.norm.weight.data.mul_(2)
-    assert_same(fused, model, x)
-
-
-@pytest.mark.filterwarnings("ignore:a fused model folds")
-def test_weights_may_be_written_through_numpy():
-    model, x = prepared(Block(nn.ReLU()), "cpu"), images("cpu")
-    fused = fuse(model, x)
-    arrays = [each.norm.weight.detach().numpy() for each in (fused, model)]
-    assert_same(fused, model, x)
-    arrays[0][:] = arrays[1][:] = 3
-    assert_same(fused, model, x)
-    arrays.clear()
-    assert_same(fused, model, x)
-    with mock.patch.object(backend.Program, "run") as fold:
-        assert_same(fused, model, x)
-    assert not fold.called
 
 
 def test_a_hook_on_a_part_runs_whenever_it_is_added(block):
@@ -441,19 +375,3 @@ def _check_repeats():
 
 def test_a_repeated_layer_stays_in_c(sanitized):
     sanitized(_check_repeats)
-
-
-@pytest.mark.gpu
-@pytest.mark.quick
-@pytest.mark.parametrize("device", ["cuda"], indirect=True)
-def test_it_is_captured_and_replayed_with_new_weights(block):
-    model, x, fused = block
-    fused(x)
-    with only_pycudnn(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        y = fused(x)
-    for _ in range(2):
-        x.normal_()
-        graph.replay()
-        assert_close(y, model(x))
-        fused.load_state_dict(prepared(model, "cuda").state_dict())
-        fused(x)

@@ -121,13 +121,7 @@ leaves = _find("utils._pytree.tree_leaves")
 map_tensors = partial(_find("utils._pytree.tree_map_only"), torch.Tensor)
 has_global_hooks = _find("nn.modules.module._has_any_global_hook")
 is_fx_tracing = _find("fx._symbolic_trace.is_fx_symbolic_tracing")
-_storage_use_count = _find("_C._storage_Use_Count")
 forward_hooks_of = attrgetter("_forward_hooks", "_forward_pre_hooks")
-
-
-def tensors_in(storage: Any) -> int:
-    """Returns how many tensors lie in a storage."""
-    return int(_storage_use_count(storage._cdata)) - 1
 
 
 def members_of(module: Any) -> dict[str, Any]:

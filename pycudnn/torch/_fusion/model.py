@@ -13,6 +13,7 @@ from pycudnn._core import torch_private as private
 from pycudnn.errors import ArgumentError
 from pycudnn.torch._fusion.backend import RUNS, Run
 from pycudnn.torch._fusion.guarding import SNAPSHOTS
+from pycudnn.torch._fusion.ownership import keeping_weights_private, make_weights_private, storages_of
 from pycudnn.torch._fusion.report import Fusion, Report, Skipped
 from pycudnn.torch._fusion.tracing import Tracer, unroll
 from pycudnn.torch._routing import is_observed
@@ -65,6 +66,17 @@ class FusedModel:
             raise ArgumentError("a fused model cannot be trained; train the original, and fuse it again")
         super().train(False)  # type: ignore[misc]
         return self
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        with keeping_weights_private(self):
+            return super().load_state_dict(*args, **kwargs)  # type: ignore[misc]
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Every cast and move goes through this method of torch's."""
+        before = storages_of(self)
+        result = super()._apply(*args, **kwargs)  # type: ignore[misc]
+        make_weights_private(self, but_for=before)
+        return result
 
     def __repr__(self) -> str:
         return str(self._fusion_report())

@@ -1,0 +1,38 @@
+"""Says which of a fused model's weights are private, so that `derived` need not read them at every call."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+from pycudnn.torch._fusion.derived import is_capturing, is_private, make_private
+from pycudnn.torch._override import Tensor
+
+
+def storages_of(model: Any) -> WeakSet[Any]:
+    return WeakSet(each.untyped_storage() for each in _weights_of(model))
+
+
+def make_weights_private(model: Any, but_for: WeakSet[Any]) -> None:
+    """Takes a model that was just copied or cast. `but_for` has the storages that were there before."""
+    if not is_capturing():
+        make_private(each for each in _weights_of(model) if each.untyped_storage() not in but_for)
+
+
+@contextmanager
+def keeping_weights_private(model: Any) -> Iterator[None]:
+    """Surrounds writes that give no address away, unless a CUDA graph captures them."""
+    # A weight may be given other memory meanwhile. Its alias keeps the memory that it has now.
+    aliases = [] if is_capturing() else [each.detach() for each in _weights_of(model) if is_private(each)]
+    yield
+    make_private(aliases)
+
+
+def _weights_of(model: Any) -> Iterator[Tensor]:
+    attributes = (each for module in model.modules() for each in vars(module).values())
+    for each in chain(model.parameters(), model.buffers(), attributes):
+        if type(each) in (torch.Tensor, torch.nn.Parameter) and each.layout == torch.strided and not each.is_nested:
+            yield each
