@@ -1,4 +1,4 @@
-"""Lowers each convolution to a call of pycudnn's kernels, or else to just what lax would give."""
+"""Lowers each convolution to a call of pycudnn's kernels, to a matrix product, or else to just what lax would give."""
 
 import warnings
 from functools import cache, partial
@@ -11,7 +11,8 @@ from jax.interpreters import mlir
 from pycudnn._gpu import native
 from pycudnn.errors import UnavailableError
 from pycudnn.jax._handler import Call
-from pycudnn.jax._passes import recognize
+from pycudnn.jax._passes import Run, recognize
+from pycudnn.jax._pointwise import is_product, multiply
 from pycudnn.jax._routing import faster_plan
 from pycudnn.problem import Problem
 
@@ -21,9 +22,13 @@ lower_to_lax = mlir.lower_fun(lax.conv_general_dilated_p.bind, multiple_results=
 def lower_for_cuda(context: mlir.LoweringRuleContext, lhs: Any, rhs: Any, **params: Any) -> Any:
     types = (*context.avals_in, *context.avals_out)
     found = recognize(types, params) if _may_call(context.module_context) else None
-    if found and (call := _call_for(found.problem)):
-        return mlir.lower_fun(partial(found.compute, call), multiple_results=False)(context, lhs, rhs)
+    if found and (run := _call_for(found.problem) or _product_for(found.problem, params["precision"])):
+        return mlir.lower_fun(partial(found.compute, run), multiple_results=False)(context, lhs, rhs)
     return lower_to_lax(context, lhs, rhs, **params)
+
+
+def _product_for(problem: Problem, precision: Any) -> Run | None:
+    return partial(multiply, problem, precision) if is_product(problem, precision) else None
 
 
 def _may_call(module: mlir.ModuleContext) -> bool:

@@ -17,6 +17,8 @@ from pycudnn.problem import Problem
 
 # The axes of an array that hold N, C and the spatial axes, or K, C/groups and the filter's.
 Spec = tuple[int, ...]
+# It takes a problem's inputs and the shape of its output, all with their axes in the order of memory.
+Run = Callable[[jax.Array, jax.Array, Sequence[int]], jax.Array]
 
 
 class Pass(NamedTuple):
@@ -24,11 +26,8 @@ class Pass(NamedTuple):
     # These are for the left operand, the right one and the result.
     specs: tuple[Spec, Spec, Spec]
 
-    def compute(self, run: Callable[[jax.Array, jax.Array, Sequence[int]], jax.Array], lhs: Any, rhs: Any) -> Any:
-        """Arranges lax's operands for `run`, and its result for lax.
-
-        `run` takes the problem's inputs and the shape of its output, all with their axes in the order of memory.
-        """
+    def compute(self, run: Run, lhs: Any, rhs: Any) -> Any:
+        """Arranges lax's operands for `run`, and its result for lax."""
         problem, (lhs_spec, rhs_spec, result_spec) = self
         is_forward, rank = problem.direction == "forward", len(lhs_spec)
         order = (0, *range(2, rank), 1) if problem.layout == "channels_last" else tuple(range(rank))

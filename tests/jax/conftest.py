@@ -23,12 +23,24 @@ def _by_reference(problem, first, second, shape):
 
 
 @pytest.fixture
-def served(monkeypatch):
-    """Lowers for the CPU as for CUDA, with the reference in the place of every plan. Lists the problems it gets."""
+def as_for_cuda(monkeypatch):
+    """Lowers for the CPU as for CUDA, where no plan is faster than XLA."""
     import jax
     from jax.interpreters import mlir
 
     from pycudnn.jax import _lowering, _primitive
+
+    monkeypatch.setattr(_lowering, "_call_for", lambda _: None)
+    mlir.register_lowering(_primitive.conv_p, _lowering.lower_for_cuda, platform="cpu")
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+    mlir.register_lowering(_primitive.conv_p, _lowering.lower_to_lax, platform="cpu")
+
+
+@pytest.fixture
+def served(as_for_cuda, monkeypatch):
+    """Puts the reference in the place of every plan, and lists the problems that it gets."""
+    from pycudnn.jax import _lowering
 
     problems = []
 
@@ -37,7 +49,4 @@ def served(monkeypatch):
         return partial(_by_reference, problem)
 
     monkeypatch.setattr(_lowering, "_call_for", call_for)
-    mlir.register_lowering(_primitive.conv_p, _lowering.lower_for_cuda, platform="cpu")
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield problems
-    mlir.register_lowering(_primitive.conv_p, _lowering.lower_to_lax, platform="cpu")
+    return problems

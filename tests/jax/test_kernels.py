@@ -57,6 +57,15 @@ def test_a_dense_layer_is_left_to_xla():
     assert calls.check_case(layer((2, 12, 12, 128), (3, 3, 128, 128), dtype="bfloat16")) == 0
 
 
+@pytest.mark.quick_when(dtype="bfloat16")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_pointwise_layer_calls_no_convolution(dtype):
+    case = layer((2, 8, 8, 96), (1, 1, 96, 64), dtype=dtype)
+    calls.check_case(case)
+    passes = jax.jit(partial(calls.three_passes, case.of(pycudnn.jax.conv_general_dilated)))
+    assert "__cudnn$conv" not in passes.lower(*case.operands()).compile().as_text()
+
+
 def test_float32_is_never_rounded_to_tf32():
     x, w, *_ = DEPTHWISE.operands()
     x = x * np.float32(1 + 2**-14)
