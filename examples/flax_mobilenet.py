@@ -20,7 +20,7 @@ import pycudnn.jax
 # Each stage has its expansion, its channels, its number of blocks and its first stride.
 STAGES = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1))
 CLASSES = 1000
-ROUNDS = 9
+ROUNDS, STEPS = 7, 20
 OPTIMIZER = optax.sgd(0.002, momentum=0.9)
 
 
@@ -62,17 +62,17 @@ def training_step(model, state, images, labels):
     return (optax.apply_updates(params, updates), batch_stats, momenta), loss
 
 
-def train(convolve, state, images, labels, steps=5):
+def train(convolve, state, images, labels):
     """Yields, for each round of steps, their losses and the mean seconds of one."""
     step = jax.jit(partial(training_step, MobileNetV2(convolve)), donate_argnums=0)
     state = jax.tree.map(jnp.copy, state)
     while True:
         losses, start = [], time.perf_counter()
-        for _ in range(steps):
+        for _ in range(STEPS):
             state, loss = step(state, images, labels)
             losses.append(loss)
         jax.block_until_ready(state)
-        seconds = (time.perf_counter() - start) / steps
+        seconds = (time.perf_counter() - start) / STEPS
         yield np.array(losses), seconds
 
 
@@ -89,7 +89,7 @@ def main():
     convolutions = {"lax": jax.lax.conv_general_dilated, "pycudnn": pycudnn.jax.conv_general_dilated}
     runs = {name: train(convolve, state, images, labels) for name, convolve in convolutions.items()}
     # The first round compiles. In the others the two take turns, since a host's speed drifts.
-    losses = {name: next(run)[0] for name, run in runs.items()}
+    losses = {name: next(run)[0][:5] for name, run in runs.items()}
     rounds = [{name: next(run)[1] for name, run in runs.items()} for _ in range(ROUNDS)]
     for name in runs:
         seconds = statistics.median(each[name] for each in rounds)

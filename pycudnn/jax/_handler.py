@@ -16,7 +16,7 @@ TARGET = "pycudnn_conv"
 
 
 class Call:
-    """Holds one pass with a plan for each device. The handler keeps them for good, since XLA may run them any time."""
+    """Holds a problem's plan for each device. The handler keeps them for good, since XLA may run them at any time."""
 
     def __init__(self, plans: Mapping[int, Plan]) -> None:
         library, first = native.require(), next(iter(plans.values()))
@@ -31,11 +31,11 @@ class Call:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object((entry, plan.native)))
             library.pycudnn_xla_add(entry)
 
-    def __call__(self, first: jax.Array, second: jax.Array, shape: Sequence[int]) -> jax.Array:
-        """Emits the custom call. XLA provides the workspace, as a second result that is dropped."""
-        results = jax.ShapeDtypeStruct(shape, first.dtype), jax.ShapeDtypeStruct((self._workspace_bytes,), np.uint8)
-        call = jax.ffi.ffi_call(TARGET, results)
-        return call(first, second, algorithm=self._algorithm, key=np.uint64(self._key))[0]
+    def __call__(self, inputs: Sequence[jax.Array], shapes: Sequence[Sequence[int]]) -> Sequence[jax.Array]:
+        """Emits the custom call. XLA provides the workspace, as a last result that is dropped."""
+        results = [jax.ShapeDtypeStruct(each, inputs[0].dtype) for each in shapes]
+        call = jax.ffi.ffi_call(TARGET, [*results, jax.ShapeDtypeStruct((self._workspace_bytes,), np.uint8)])
+        return list(call(*inputs, algorithm=self._algorithm, key=np.uint64(self._key))[:-1])
 
 
 @cache

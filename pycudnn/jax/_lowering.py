@@ -1,6 +1,8 @@
 """Lowers each convolution to a call of pycudnn's kernels, to a matrix product, or else to just what lax would give."""
 
 import warnings
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -25,6 +27,17 @@ def lower_for_cuda(context: mlir.LoweringRuleContext, lhs: Any, rhs: Any, **para
     if found and (run := _call_for(found.problem) or _product_for(found.problem, params["precision"])):
         return mlir.lower_fun(partial(found.compute, run), multiple_results=False)(context, lhs, rhs)
     return lower_to_lax(context, lhs, rhs, **params)
+
+
+def lower_gradients(
+    one_by_one: Callable[..., Any], context: mlir.LoweringRuleContext, *operands: Any, **params: Any
+) -> Any:
+    """Takes dy, x and w of a layer, with the parameters of its forward pass."""
+    dy, x, w = context.avals_in
+    found = recognize((x, w, dy), params) if len(context.avals_out) == 2 and _may_call(context.module_context) else None
+    if found and (call := _call_for(replace(found.problem, direction="backward", need=(True, True, False)))):
+        return mlir.lower_fun(partial(found.gradients, call))(context, *operands)
+    return one_by_one(context, *operands, **params)
 
 
 def _product_for(problem: Problem, precision: Any) -> Run | None:

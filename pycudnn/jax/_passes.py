@@ -17,8 +17,8 @@ from pycudnn.problem import Problem
 
 # The axes of an array that hold N, C and the spatial axes, or K, C/groups and the filter's.
 Spec = tuple[int, ...]
-# It takes a problem's inputs and the shape of its output, all with their axes in the order of memory.
-Run = Callable[[jax.Array, jax.Array, Sequence[int]], jax.Array]
+# It takes a problem's inputs and the shapes of its outputs, all with their axes in the order of memory.
+Run = Callable[[Sequence[jax.Array], Sequence[Sequence[int]]], Sequence[jax.Array]]
 
 
 class Pass(NamedTuple):
@@ -26,20 +26,35 @@ class Pass(NamedTuple):
     # These are for the left operand, the right one and the result.
     specs: tuple[Spec, Spec, Spec]
 
+    @property
+    def is_depthwise_layer(self) -> bool:
+        problem = self.problem
+        return problem.direction == "forward" and not problem.transposed and 1 < problem.groups == problem.x_shape[1]
+
     def compute(self, run: Run, lhs: Any, rhs: Any) -> Any:
         """Arranges lax's operands for `run`, and its result for lax."""
         problem, (lhs_spec, rhs_spec, result_spec) = self
-        is_forward, rank = problem.direction == "forward", len(lhs_spec)
-        order = (0, *range(2, rank), 1) if problem.layout == "channels_last" else tuple(range(rank))
+        is_forward = problem.direction == "forward"
         lhs, rhs = lax.transpose(lhs, lhs_spec), lax.transpose(rhs, rhs_spec)
         if problem.transposed and is_forward:
             rhs = _mirrored(rhs, problem.groups)
-        shape = problem.y_shape if is_forward else problem.w_shape
-        packed = run(lax.transpose(lhs, order), lax.transpose(rhs, order), [shape[axis] for axis in order])
-        result = lax.transpose(packed, np.argsort(order))
+        (result,) = self._in_its_layout(run, (lhs, rhs), [problem.y_shape if is_forward else problem.w_shape])
         if problem.transposed and not is_forward:
             result = _mirrored(result, problem.groups)
         return lax.transpose(result, np.argsort(result_spec))
+
+    def gradients(self, run: Run, dy: Any, x: Any, w: Any) -> list[Any]:
+        """Does the same for both gradients of a forward pass that is not transposed."""
+        x_spec, w_spec, y_spec = self.specs
+        inputs = lax.transpose(dy, y_spec), lax.transpose(x, x_spec), lax.transpose(w, w_spec)
+        dx, dw = self._in_its_layout(run, inputs, [self.problem.x_shape, self.problem.w_shape])
+        return [lax.transpose(dx, np.argsort(x_spec)), lax.transpose(dw, np.argsort(w_spec))]
+
+    def _in_its_layout(self, run: Run, inputs: Sequence[Any], shapes: Sequence[Sequence[int]]) -> list[Any]:
+        rank = len(self.problem.x_shape)
+        order = (0, *range(2, rank), 1) if self.problem.layout == "channels_last" else tuple(range(rank))
+        results = run([lax.transpose(each, order) for each in inputs], [[each[at] for at in order] for each in shapes])
+        return [lax.transpose(each, np.argsort(order)) for each in results]
 
 
 def recognize(arrays: Sequence[Any], params: Mapping[str, Any]) -> Pass | None:

@@ -21,8 +21,10 @@ def is_product(problem: Problem, precision: Any) -> bool:
     return has_one_tap and keeps_positions and has_same_meaning and problem.layout == "channels_last"
 
 
-def multiply(problem: Problem, precision: Any, x: jax.Array, second: jax.Array, shape: Sequence[int]) -> jax.Array:
+def multiply(
+    problem: Problem, precision: Any, inputs: Sequence[jax.Array], shapes: Sequence[Sequence[int]]
+) -> list[jax.Array]:
     """Takes x and either w or dy, with their channels last."""
-    x, second = (each.reshape(-1, each.shape[-1]) for each in (x, second))
+    x, second = (each.reshape(-1, each.shape[-1]) for each in inputs)
     factors = (x, second.T) if problem.direction == "forward" else (second.T, x)
-    return lax.dot(*factors, precision=precision or lax.Precision.DEFAULT).reshape(shape)
+    return [lax.dot(*factors, precision=precision or lax.Precision.DEFAULT).reshape(*shapes)]

@@ -19,7 +19,7 @@ def faster_plan(problem: Problem, device: int) -> Plan | None:
         plan = Plan(problem, Options(algorithm=family), device=device)
     except NotSupportedError:
         return None
-    return None if plan.algorithm == "depthwise:general" else plan
+    return None if "depthwise:general" in plan.algorithm else plan
 
 
 def _family(problem: Problem, device: int) -> str | None:

@@ -1,4 +1,5 @@
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -6,20 +7,19 @@ import pytest
 from pycudnn._conv.operation import Convolution
 
 
-def _by_reference(problem, first, second, shape):
+def _by_reference(problem, inputs, shapes):
     import jax
 
-    operation = Convolution(problem)
-    (output,), order = operation.operands.outputs, np.arange(first.ndim)
+    operation, order = Convolution(problem), np.arange(inputs[0].ndim)
     if problem.layout == "channels_last":
         order[1:] = np.roll(order[1:], -1)
 
     def compute(*arrays):
         values = (np.asarray(each, np.float64).transpose(np.argsort(order)) for each in arrays)
-        inputs = dict(zip(operation.operands.inputs, values, strict=True))
-        return operation.reference(output, inputs).transpose(order).astype(problem.dtype)
+        results = operation.results(dict(zip(operation.operands.inputs, values, strict=True)), 1.0)
+        return [each.transpose(order).astype(problem.dtype) for each in results.values()]
 
-    return jax.pure_callback(compute, jax.ShapeDtypeStruct(shape, first.dtype), first, second)
+    return jax.pure_callback(compute, [jax.ShapeDtypeStruct(each, inputs[0].dtype) for each in shapes], *inputs)
 
 
 @pytest.fixture
@@ -31,10 +31,9 @@ def as_for_cuda(monkeypatch):
     from pycudnn.jax import _lowering, _primitive
 
     monkeypatch.setattr(_lowering, "_call_for", lambda _: None)
-    mlir.register_lowering(_primitive.conv_p, _lowering.lower_for_cuda, platform="cpu")
-    with jax.default_device(jax.devices("cpu")[0]):
+    with mock.patch.dict(mlir._platform_specific_lowerings["cpu"]), jax.default_device(jax.devices("cpu")[0]):
+        _primitive.use_kernels_on("cpu")
         yield
-    mlir.register_lowering(_primitive.conv_p, _lowering.lower_to_lax, platform="cpu")
 
 
 @pytest.fixture

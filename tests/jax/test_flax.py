@@ -23,4 +23,4 @@ def _with_nnx(convolve, x, w):
 @pytest.mark.parametrize("gradients", [_with_linen, _with_nnx])
 def test_a_flax_layer_takes_it(served, gradients):
     calls.assert_like_lax(gradients, *calls.whole_numbers((2, 6, 6, 4), (3, 3, 1, 4)))
-    assert len(served) == 3
+    assert [each.direction for each in served] == ["forward", "backward"]

@@ -10,13 +10,13 @@ from tests.support import jax_calls as calls
 from tests.support.jax_on_host import serve_the_cpu
 
 
-def _passes_served(case):
+def _calls_made(case):
     serve_the_cpu()
     return calls.check_case(case)
 
 
 def test_xla_runs_the_three_passes_with_its_own_workspace(sanitized):
-    assert sanitized(_passes_served, calls.layer((2, 7, 6, 8), (3, 3, 1, 8), stride=2)) == 3
+    assert sanitized(_calls_made, calls.layer((2, 7, 6, 8), (3, 3, 1, 8), stride=2)) == 2
 
 
 def _error_of_a_call(attributes):

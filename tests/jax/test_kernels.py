@@ -40,7 +40,17 @@ def _needs_jax_for_cuda(gpu):
 @pytest.mark.quick_when(name=("strided", "narrow groups"))
 @pytest.mark.parametrize("name", LAYERS)
 def test_our_kernels_run_all_three_passes(name):
-    assert calls.check_case(LAYERS[name]) == 3
+    """One call makes both gradients of a depthwise layer that is not transposed."""
+    assert calls.check_case(LAYERS[name]) == (3 if "groups" in name or name == "transposed" else 2)
+
+
+@pytest.mark.parametrize("kept", [1, 2])
+@pytest.mark.parametrize("name", ["depthwise", "strided"])
+def test_our_kernels_make_one_gradient_alone(name, kept):
+    def gradient(convolve, *operands):
+        return calls.three_passes(LAYERS[name].of(convolve), *operands)[kept]
+
+    assert calls.assert_like_lax(gradient, *LAYERS[name].operands()) == 1
 
 
 @pytest.mark.seeds(16)
@@ -50,7 +60,7 @@ def test_random_calls_equal_lax_in_values_and_gradients(seed):
 
 @pytest.mark.parametrize("name", ["depthwise", "transposed"])
 def test_second_derivatives_and_tangents(name):
-    assert calls.check_case(LAYERS[name], calls.two_orders) >= 8
+    assert calls.check_case(LAYERS[name], calls.two_orders) >= 6
 
 
 def test_a_dense_layer_is_left_to_xla():
@@ -87,7 +97,7 @@ def test_shard_map():
         DEPTHWISE.of(pycudnn.jax.conv_general_dilated), mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows
     )
     passes, operands = jax.jit(partial(calls.three_passes, conv)), DEPTHWISE.operands()
-    assert passes.lower(*operands).as_text().count("@pycudnn_conv(") == 3
+    assert passes.lower(*operands).as_text().count("@pycudnn_conv(") == 2
     calls.assert_same(passes(*operands), calls.three_passes(DEPTHWISE.of(jax.lax.conv_general_dilated), *operands))
 
 
@@ -121,7 +131,7 @@ def test_calls_run_inside_a_loop_and_outlive_the_caches():
 
 
 def test_an_executable_from_the_persistent_cache_runs_in_another_process(tmp_path):
-    script = "from tests.jax.test_kernels import *; assert calls.check_case(DEPTHWISE) == 3"
+    script = "from tests.jax.test_kernels import *; assert calls.check_case(DEPTHWISE) == 2"
     cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     listings = []
     for _ in range(2):

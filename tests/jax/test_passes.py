@@ -17,9 +17,9 @@ DEPTHWISE = layer((2, 8, 8, 4), (3, 3, 1, 4))
 
 
 def test_a_strided_layer_becomes_its_three_passes_in_its_own_layout(served):
-    calls.check_case(layer((2, 8, 8, 4), (3, 3, 1, 8), stride=2))
+    calls.check_case(layer((2, 8, 8, 4), (3, 3, 2, 8), stride=2))
     forward = Problem(
-        (2, 4, 8, 8), (8, 1, 3, 3), dtype="float32", layout="channels_last", stride=2, padding="same", groups=4
+        (2, 4, 8, 8), (8, 2, 3, 3), dtype="float32", layout="channels_last", stride=2, padding="same", groups=2
     )
     transposed = replace(forward, x_shape=forward.y_shape, transposed=True)
     assert set(served) == {forward, transposed, replace(forward, direction="backward_filter")}
@@ -37,7 +37,8 @@ def test_a_strided_layer_becomes_its_three_passes_in_its_own_layout(served):
 def test_every_pass_keeps_the_batch_and_the_layout(served, case):
     calls.check_case(case)
     layout = "channels_last" if "dimension_numbers" in case.keywords else "contiguous"
-    assert [(each.x_shape[0], each.layout) for each in served] == [(2, layout)] * 3
+    assert {(each.x_shape[0], each.layout) for each in served} == {(2, layout)}
+    assert [each.direction for each in served] in (["forward", "backward"], ["forward", "backward_filter", "forward"])
 
 
 @pytest.mark.parametrize(

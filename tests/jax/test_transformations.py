@@ -73,7 +73,7 @@ def test_it_can_be_rematerialised_in_a_scan(served):
         return jax.grad(lambda x, w: lax.scan(block, x, jax.numpy.stack([w, -w]))[0].sum(), (0, 1))(x, w)
 
     calls.assert_like_lax(gradients, *case.operands()[:2])
-    assert {each.direction for each in served} == {"forward", "backward_filter"}
+    assert {each.direction for each in served} == {"forward", "backward"}
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
@@ -86,7 +86,7 @@ def test_shard_map_serves_each_shard_and_sums_the_filter_gradient(served, kind, 
     with jax.set_mesh(mesh):
         passes = jax.jit(partial(calls.three_passes, sharded(DEPTHWISE.of(conv_general_dilated))))
         calls.assert_same(passes(jax.device_put(x, rows), w, jax.device_put(dy, rows)), expected)
-    assert [each.x_shape[0] for each in served] == [2, 2, 2]
+    assert [each.x_shape[0] for each in served] == [2, 2]
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])

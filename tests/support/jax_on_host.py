@@ -7,7 +7,6 @@ from functools import cache
 from pathlib import Path
 
 import jax
-from jax.interpreters import mlir
 
 from pycudnn._gpu import native
 from pycudnn.jax import _handler, _lowering, _primitive
@@ -26,5 +25,5 @@ def serve_the_cpu():
     handler = ctypes.cast(native.require().pycudnn_xla_handler, ctypes.c_void_p)
     ctypes.c_void_p.in_dll(library, "handler").value = handler.value
     jax.ffi.register_ffi_target(_handler.TARGET, jax.ffi.pycapsule(library.with_a_stream), platform="cpu")
-    mlir.register_lowering(_primitive.conv_p, _lowering.lower_for_cuda, platform="cpu")
+    _primitive.use_kernels_on("cpu")
     _lowering._devices = lambda: [0]

@@ -11,7 +11,7 @@ from pycudnn.errors import UnavailableError
 
 FILE = Path(__file__).with_name("libreplay.abi3.so")
 # replay.c has the same number. Both change with any struct or function that they share.
-INTERFACE = 8
+INTERFACE = 9
 REMEDY = "Install a C compiler, such as gcc, and then install pycudnn again."
 
 _FUNCTIONS: dict[str, tuple[Any, Any]] = {

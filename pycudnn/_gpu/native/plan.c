@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-enum { LAST_DEFAULT_STREAM = 2, MOST_OPERANDS = 8, LAST_NUMBER = 0x7fff };
+enum { LAST_DEFAULT_STREAM = 2, LAST_NUMBER = 0x7fff };
 
 // A green context of the plan's device stays current for a default stream, which would otherwise mean another one.
 static bool is_in_context(const Plan *plan, Object stream) {

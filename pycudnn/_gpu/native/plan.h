@@ -2,6 +2,8 @@
 #pragma once
 #include "replay.h"
 
+enum { MOST_OPERANDS = 8 };
+
 typedef struct {
     int (*get_context)(Object *);
     int (*get_device)(int *);

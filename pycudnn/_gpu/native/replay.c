@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-EXPORT const int pycudnn_interface = 8;
+EXPORT const int pycudnn_interface = 9;
 
 enum { MOST_WORDS = 96 };
 enum { KERNEL, GRAPH, FIXED, MATMUL };

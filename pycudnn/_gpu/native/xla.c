@@ -1,6 +1,7 @@
 // The handler that XLA calls for each pass of pycudnn.jax. It finds the pass's plan and runs it on XLA's stream.
 //
-// A call has two arguments, the result and the workspace as its results, and the attributes `algorithm` and `key`.
+// A call's arguments are the plan's inputs, and its results are the plan's outputs and then the workspace. It has the
+// attributes `algorithm` and `key`.
 #include "xla.h"
 
 #include <stdatomic.h>
@@ -9,6 +10,8 @@
 #include "plan.h"
 
 enum { BUCKETS = 1024, ALGORITHM = 0, KEY, ATTRIBUTES };
+
+static const char FOREIGN_CALL[] = "pycudnn: this call was not made by pycudnn.jax";
 
 // Python owns an entry's memory, and keeps it for the life of the process.
 typedef struct Entry {
@@ -53,8 +56,7 @@ EXPORT Object pycudnn_xla_handler(XlaFrame *frame) {
     }
 
     const Word *key = key_of(frame);
-    if (!key || frame->arguments.count != 2 || frame->results.count != 2)
-        return fail(frame, XLA_INVALID_ARGUMENT, "pycudnn: this call was not made by pycudnn.jax");
+    if (!key) return fail(frame, XLA_INVALID_ARGUMENT, FOREIGN_CALL);
     XlaStreamRequest stream = {{sizeof stream, NULL}, frame->context, NULL};
     XlaDeviceRequest device = {{sizeof device, NULL}, frame->context, 0};
     Object error = frame->api->get_stream(&stream);
@@ -65,9 +67,13 @@ EXPORT Object pycudnn_xla_handler(XlaFrame *frame) {
         return fail(frame, XLA_NOT_FOUND,
                     "pycudnn: this executable was lowered by another process. Lower its function in this one first");
 
-    XlaBuffer *const *arguments = frame->arguments.buffers, *const *results = frame->results.buffers;
-    void *const operands[] = {arguments[0]->data, arguments[1]->data, results[0]->data};
-    const int status = pycudnn_run_plan(plan, operands, results[1]->data, stream.stream);
+    const int64_t inputs = frame->arguments.count, outputs = frame->results.count - 1;
+    if (outputs < 0 || inputs + outputs != (int64_t)plan->operand_count)
+        return fail(frame, XLA_INVALID_ARGUMENT, FOREIGN_CALL);
+    void *operands[MOST_OPERANDS];
+    for (int64_t i = 0; i < inputs; ++i) operands[i] = frame->arguments.buffers[i]->data;
+    for (int64_t i = 0; i < outputs; ++i) operands[inputs + i] = frame->results.buffers[i]->data;
+    const int status = pycudnn_run_plan(plan, operands, frame->results.buffers[outputs]->data, stream.stream);
     if (!status) return NULL;
     char message[80];
     if (status < 0) snprintf(message, sizeof message, "pycudnn: buffer %d of a convolution is misaligned", -1 - status);
