@@ -55,7 +55,7 @@ def test_the_functions_take_any_strides(memory, depthwise, seed):
 
 
 @pytest.fixture(scope="module")
-def with_cudnn6(_gpu, tmp_path_factory):
+def with_cudnn6(tmp_path_factory):
     with closing(Worker(PYCUDNN_LIBRARY=build_cudnn6(tmp_path_factory.mktemp("cudnn6"), on_host=False))) as worker:
         yield worker
 

@@ -12,6 +12,7 @@ from pycudnn._cuda import driver
 from pycudnn._engine.calls.call import GpuCall
 from pycudnn._gpu import native
 from tests.engine.test_trust import report_of, run_script
+from tests.support.gpu_fixtures import strictest_capture_mode
 
 pytestmark = pytest.mark.gpu
 
@@ -134,7 +135,10 @@ def test_a_stream_that_waits_for_the_default_stream_can_be_captured(torch, is_gr
     pycudnn.conv_backward_filter(x_view, x_view, dw.shape, groups=8, out=dw_view)
     with inside(torch, "current", 16) if is_green else nullcontext():
         stream = int(driver.call("cuStreamCreate", 0))
-        driver.call("cuStreamBeginCapture", stream, driver.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+        mode = getattr(
+            driver.bindings().CUstreamCaptureMode, f"CU_STREAM_CAPTURE_MODE_{strictest_capture_mode().upper()}"
+        )
+        driver.call("cuStreamBeginCapture", stream, mode)
         pycudnn.conv_backward_filter(x_view, x_view, dw.shape, groups=8, out=dw_view, stream=stream)
         pycudnn.clear_caches()
         executable = driver.call("cuGraphInstantiate", driver.call("cuStreamEndCapture", stream), 0)

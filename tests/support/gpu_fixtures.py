@@ -4,8 +4,9 @@ import fcntl
 import gc
 import importlib.util
 import os
+import sys
 import tempfile
-from functools import cache
+from functools import cache, partialmethod
 from pathlib import Path
 
 import pytest
@@ -64,10 +65,18 @@ def most_of_the_gpu(torch, request):
         pycudnn.clear_caches()
 
 
+def strictest_capture_mode():
+    """Once JAX has started, a thread of XLA's polls its streams, which may invalidate any global capture."""
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    return "thread_local" if bridge and bridge.backends_are_initialized() else "global"
+
+
 @pytest.fixture
-def torch(gpu):
+def torch(gpu, monkeypatch):
     module = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
     if module is None or not module.cuda.is_available():
         pytest.skip("needs a CUDA build of torch")
     module.manual_seed(0)
+    graph = module.cuda.graph
+    monkeypatch.setattr(graph, "__init__", partialmethod(graph.__init__, capture_error_mode=strictest_capture_mode()))
     return module

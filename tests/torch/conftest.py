@@ -18,6 +18,15 @@ def device(request):
 
 
 @pytest.fixture
+def exact_hardswish(device, monkeypatch):
+    """On CUDA, torch's kernels take a sixth and a third in float32, so they are no reference for float64."""
+    from torch.nn import functional
+
+    if device == "cuda":
+        monkeypatch.setattr(functional, "hardswish", lambda z, inplace=False: z * functional.relu6(z + 3) / 6)
+
+
+@pytest.fixture
 def compiler(device):
     """On the CPU, Inductor would spend most of a minute in g++."""
     from torch._inductor import config

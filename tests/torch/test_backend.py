@@ -93,7 +93,7 @@ def image(device, *shape):
 
 @pytest.mark.quick_when(seed=(0, 1, 2, 3))
 @pytest.mark.seeds(10)
-def test_random_graphs_give_eagers_values_and_strides(device, always_channels_last, seed):
+def test_random_graphs_give_eagers_values_and_strides(device, always_channels_last, exact_hardswish, seed):
     rng = random.Random(seed)
     model = RandomNet(seed).to(device, torch.float64).train(seed % 4 != 3)
     x = image(device, *model.input_shape)

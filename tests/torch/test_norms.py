@@ -42,7 +42,7 @@ def channels_last(x):
 @pytest.mark.quick_when(activation="relu")
 @pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_functions_and_two_derivatives_equal_torchs(device, kind, activation):
+def test_the_functions_and_two_derivatives_equal_torchs(device, exact_hardswish, kind, activation):
     shape = (3, 6, *[4] * (1 + len(activation or "") % 3))
     leaves = x, weight, bias, residual = randn(device, shape, 6, 6, shape)
     x = channels_last(3 * x) if len(kind) % 2 else 3 * x
