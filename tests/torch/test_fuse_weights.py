@@ -171,9 +171,22 @@ def test_it_is_captured_and_replayed_with_new_weights(block, is_private):
     fused(x)
     with only_pycudnn(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = fused(x)
-    for _ in range(2):
+    for change in ("none", "load", "write and call", "load"):
+        if change == "load":
+            fused.load_state_dict(prepared(model, "cuda").state_dict())
+        elif change == "write and call":
+            fused.norm.bias.copy_(model.norm.bias.data.normal_())
+            fused(x)
         x.normal_()
         graph.replay()
         assert_close(y, model(x))
-        fused.load_state_dict(prepared(model, "cuda").state_dict())
-        fused(x)
+
+
+def test_loading_folds_at_once_what_a_capture_has_read(block):
+    model, x, fused = block
+    with mock.patch.object(backend, "is_capturing", return_value=True):
+        fused(x), fused(x)
+    with mock.patch.object(backend.Program, "run", autospec=True, side_effect=backend.Program.run) as fold:
+        fused.load_state_dict(prepared(model, x.device).state_dict())
+    assert fold.call_count == 2
+    assert_not_folded_again(fused, model, x)

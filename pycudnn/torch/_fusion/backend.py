@@ -1,16 +1,17 @@
 """fuse's backend for Dynamo. Its graphs take the weights as inputs, so one may serve many modules and models."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from pycudnn._core.torch_private import compiler
+from pycudnn._core.torch_private import compiler, storage_address
 from pycudnn.torch import _override
 from pycudnn.torch._fusion.constants import Program
-from pycudnn.torch._fusion.derived import derived
+from pycudnn.torch._fusion.derived import derived, is_capturing
 from pycudnn.torch._fusion.folding import Weights
 from pycudnn.torch._fusion.layer import OPERATOR
 from pycudnn.torch._fusion.report import Fusion, Skipped
@@ -28,6 +29,8 @@ class Run(NamedTuple):
 
     rows: Sequence[Fusion | Skipped]
     weights: Sequence[Tensor | None]
+    # If a CUDA graph captured the run, this has functions that bring the weights which it reads up to date.
+    refolds: Mapping[Hashable, Callable[[], object]]
 
     def named_by_weight(self) -> Iterator[tuple[Fusion | Skipped, Tensor | None]]:
         return zip(self.rows, self.weights, strict=True)
@@ -64,6 +67,12 @@ class _Layers:
     def prepared(self, inputs: Sequence[Any]) -> _Prepared:
         return self._fixed or derived(self._name, [inputs[at] for at in self._watched], lambda _: self._prepare(inputs))
 
+    def refold(self, inputs: Sequence[Any]) -> dict[Hashable, Callable[[], object]]:
+        """Returns a function that prepares the layers again, from the memory that their weights have now."""
+        aliases = {at: inputs[at].detach() for at in self._watched}
+        key = self._name, *map(storage_address, aliases.values())
+        return {key: partial(self.prepared, [aliases.get(at) for at in range(len(inputs))])}
+
     def _prepare(self, inputs: Sequence[Any]) -> _Prepared:
         pairs = [_prepared(outcome, inputs) for outcome in self._outcomes]
         return _Prepared([function for function, _ in pairs], [row for _, row in pairs])
@@ -88,7 +97,8 @@ class _FusedGraph:
             """The graph calls this once the GPU is busy with the first layer."""
             others = self._others.prepared(inputs)
             weights = [None if at is None else inputs[at] for at in self._naming]
-            RUNS.get([]).append(Run(first.rows + others.rows, weights))
+            refolds = self._first.refold(inputs) | self._others.refold(inputs) if is_capturing() else {}
+            RUNS.get([]).append(Run(first.rows + others.rows, weights, refolds))
             return first.functions + others.functions
 
         return self._forward(first.functions, all_functions, *inputs)

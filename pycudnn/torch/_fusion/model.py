@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 import torch
@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from pycudnn._core import torch_private as private
 from pycudnn.errors import ArgumentError
 from pycudnn.torch._fusion.backend import RUNS, Run
+from pycudnn.torch._fusion.derived import is_capturing
 from pycudnn.torch._fusion.guarding import SNAPSHOTS
 from pycudnn.torch._fusion.ownership import keeping_weights_private, make_weights_private, storages_of
 from pycudnn.torch._fusion.report import Fusion, Report, Skipped
@@ -27,6 +28,7 @@ class _State:
         # What the latest call did. It becomes a report when somebody asks.
         self.latest = latest
         self.snapshots = WeakIdKeyDictionary()
+        self.refolds: dict[Hashable, Callable[[], object]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _State, (self.tracer, self.latest)
@@ -68,8 +70,12 @@ class FusedModel:
         return self
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """A CUDA graph that captured the model runs no Python, so the weights that it reads are folded here."""
         with keeping_weights_private(self):
-            return super().load_state_dict(*args, **kwargs)  # type: ignore[misc]
+            result = super().load_state_dict(*args, **kwargs)  # type: ignore[misc]
+        for refold in () if is_capturing() else list(self._fusion.refolds.values()):
+            refold()
+        return result
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """Every cast and move goes through this method of torch's."""
@@ -135,6 +141,8 @@ def _fused_class(kind: Any) -> type:
             RUNS.reset(runs_before)
             SNAPSHOTS.reset(snapshots_before)
         self._fusion.latest = runs
+        for run in runs:
+            self._fusion.refolds.update(run.refolds)
         return result
 
     if (fused := _classes.get(kind)) is None:
