@@ -61,6 +61,13 @@ def test_weights_are_folded_again_however_they_change(device, block):
     assert_close(fused.to("cpu", torch.float32)(x.cpu().float()), model(x).cpu().float())
 
 
+def test_it_may_go_to_the_meta_device_and_be_loaded_again(block):
+    model, x, fused = block
+    assert fused.to("meta")(x.to("meta")).shape == model(x).shape
+    fused.to_empty(device=x.device).load_state_dict(model.state_dict())
+    assert_same(fused, model, x)
+
+
 def test_weights_are_folded_once_and_freed_with_the_model(device):
     model, x, folded = prepared(Block(nn.ReLU()), device), images(device), []
     fused, run = fuse(model, x), backend.Program.run

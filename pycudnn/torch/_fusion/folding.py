@@ -44,7 +44,7 @@ def fold(
     # The weight's strides bear on the layout of the result.
     new_w = torch.empty_like(w, dtype=dtype).copy_(rounded.flatten(0, 1))
     # This waits for the GPU, so the results are then ready for any stream.
-    if bool(is_held) or not steps:
+    if w.is_meta or bool(is_held) or not steps:
         return Weights(new_w, None if bias is None and not steps else new_bias)
     wide = torch.promote_types(dtype, torch.float32)
     unfolded = tuple((a.to(wide).reshape(-1, *taps), b.to(wide).reshape(-1, *taps)) for a, b in terms)
