@@ -1,7 +1,8 @@
 """Times layers under jax.jit, with lax's convolution and with pycudnn.jax's.
 
 Each layer's passes are compiled together, for several sets of operands, so that neither the cache nor Python's time
-counts. A layer that pycudnn leaves to XLA has the very same program, and is not timed.
+counts. GPU time is how long any kernel runs, by JAX's profiler. Wall time also has XLA's own work on the host. A layer
+that stays lax's convolution has the very same program, and is not timed.
 """
 
 import argparse
@@ -13,6 +14,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import jax
@@ -38,7 +41,9 @@ class Layer(NamedTuple):
 class Compiled(NamedTuple):
     lax: Callable[..., Any]
     ours: Callable[..., Any]
-    served: int
+    # How many calls of our kernels and how many matrix products one set of operands takes.
+    calls: int
+    products: int
     difference: float
 
 
@@ -80,17 +85,17 @@ def _passes(layer: Layer, convolve: Callable[..., Any], sets: Sequence[Sequence[
 
 
 def compiled(layer: Layer) -> Compiled | None:
-    """Returns None if every pass is left to XLA."""
+    """Returns None if every pass stays lax's convolution."""
     types = operand_types(layer.case.problem)
     ours = jax.jit(partial(_passes, layer, pycudnn.jax.conv_general_dilated)).lower(types)
-    if not (calls := ours.as_text().count(f"@{TARGET}(")):
+    calls, products = (ours.as_text().count(name) // len(types) for name in (f"@{TARGET}(", "stablehlo.dot_general"))
+    if not (calls or products):
         return None
     theirs = jax.jit(partial(_passes, layer, jax.lax.conv_general_dilated)).lower(types)
     programs, sets, count = (theirs.compile(), ours.compile()), operands(layer.case.problem), len(layer.directions)
     # cuDNN may compile for seconds in a program's first run.
-    return Compiled(
-        *programs, calls // len(types), float(jax.jit(_difference)(*(each(sets)[:count] for each in programs)))
-    )
+    difference = float(jax.jit(_difference)(*(each(sets)[:count] for each in programs)))
+    return Compiled(*programs, calls, products, difference)
 
 
 @cache
@@ -112,6 +117,22 @@ def _seconds(function: Callable[..., Any], sets: Any) -> float:
     return (time.perf_counter() - start) / _CALLS / len(sets)
 
 
+def _gpu_seconds(function: Callable[..., Any], sets: Any) -> float:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level, options.enable_hlo_proto = 0, False
+    with TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            _seconds(function, sets)
+        planes = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb")))).planes
+    streams = (line for plane in planes if "GPU" in plane.name for line in plane.lines if "Stream" in line.name)
+    # A kernel may start before the one ahead of it has ended.
+    busy = latest = 0.0
+    for start, end in sorted((each.start_ns, each.end_ns) for stream in streams for each in stream.events):
+        busy += max(end - max(start, latest), 0)
+        latest = max(latest, end)
+    return busy / 1e9 / _CALLS / len(sets)
+
+
 def _difference(theirs: Sequence[jax.Array], ours: Sequence[jax.Array]) -> jax.Array:
     """Returns the largest difference between two results, as a share of the largest value."""
     pairs = ((a.astype("float32"), b.astype("float32")) for a, b in zip(ours, theirs, strict=True))
@@ -121,12 +142,13 @@ def _difference(theirs: Sequence[jax.Array], ours: Sequence[jax.Array]) -> jax.A
 def measured(layer: Layer, programs: Compiled | None) -> results.Row:
     row: results.Row = {"layer": layer.case.layer, "format": layer.case.format, "kind": layer.case.kind}
     if programs is None:
-        return row | {"our_passes": 0, "speed_up": 1.0}
+        return row
     sets = operands(layer.case.problem)
     rounds = [(_seconds(programs.lax, sets), _seconds(programs.ours, sets)) for _ in range(_ROUNDS)]
-    lax_us, us = (1e6 * min(times) for times in zip(*rounds, strict=True))
-    row |= {"our_passes": programs.served, "lax_us": lax_us, "us": us}
-    return row | {"speed_up": lax_us / us, "difference": programs.difference}
+    lax_wall, wall = map(min, zip(*rounds, strict=True))
+    lax_us, us = (1e6 * _gpu_seconds(each, sets) for each in (programs.lax, programs.ours))
+    row |= {"calls": programs.calls, "products": programs.products, "lax_us": lax_us, "us": us}
+    return row | {"gpu_speed_up": lax_us / us, "speed_up": lax_wall / wall, "difference": programs.difference}
 
 
 def warmed_up(shares: Sequence[Sequence[Layer]], index: int) -> list[tuple[Layer, Compiled | None]]:
@@ -147,10 +169,11 @@ def layers_of(cases: Sequence[layers.Case]) -> list[Layer]:
 def summarize(rows: Sequence[results.Row]) -> None:
     groups = defaultdict(list)
     for row in rows:
-        groups[row["format"], row["kind"]].append(row["speed_up"])
+        if "us" in row:
+            groups[row["format"], row["kind"] if row["calls"] else "pointwise"].append(row["gpu_speed_up"])
     for (name, kind), ratios in groups.items():
         mean = statistics.geometric_mean(ratios)
-        print(f"{name} {kind}: {len(ratios)} layers, geometric mean {mean:.2f}x, least {min(ratios):.2f}x")
+        print(f"{name} {kind}: {len(ratios)} layers, geometric mean {mean:.2f}x in GPU time, least {min(ratios):.2f}x")
 
 
 def main() -> None:
@@ -162,6 +185,8 @@ def main() -> None:
     shares = shares_of(layers_of(layers.chosen_cases(parser, arguments)))
     # Otherwise the first process takes most of the GPU's memory.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    # XLA times its algorithms as usual. It only skips checking their results, which would disturb the other processes.
+    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=2")
     print(setting := f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
     rows = list(chain(*in_turns([(index,) for index in range(len(shares))], partial(warmed_up, shares), measure)))
     summarize(rows)
