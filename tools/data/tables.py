@@ -12,12 +12,12 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from typing import Any
 
 from tools.data import results
-from tools.data.layers import FORMATS
-from tools.data.results import Row
+from tools.data.layers import FORMATS, ROLES
+from tools.data.results import Row, layer_speed_ups
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
@@ -29,6 +29,7 @@ WORKLOADS = {
 }
 CONTENDERS = {"enable": "`enable()`", "backend": "The backend", "inductor": "Inductor"}
 CLOCKS = {"GPU": "_gpu", "wall": ""}
+ROLE_TITLES = dict(zip(ROLES, ("Narrow groups", "Stems", "Heads", "Patchify"), strict=True))
 
 Runs = dict[str, Any]
 Measure = Callable[[Sequence[Row]], str]
@@ -72,6 +73,10 @@ def least_pass(rows: Sequence[Row]) -> str:
     return times(min(row["torch_us"] / row["us"] for row in rows))
 
 
+def least_layer(rows: Sequence[Row]) -> str:
+    return times(min(layer_speed_ups(rows)))
+
+
 def copies(rows: Sequence[Row]) -> str:
     return f"{geometric_mean(row['us'] / row['copy_us'] for row in rows):.2f}"
 
@@ -80,11 +85,20 @@ def mainstream(runs: Runs) -> list[Row]:
     return [row for row in runs["depthwise"]["rows"] if row["kind"] == "mainstream"]
 
 
+def with_role(runs: Runs, role: str | None) -> list[Row]:
+    """Without a role, it leaves out too the layers that have one in their other passes."""
+    rows = runs["dense and grouped"]["rows"]
+    special = {row["layer"] for row in rows if "role" in row}
+    return [row for row in rows if row.get("role") == role and (role or row["layer"] not in special)]
+
+
 def layers_in_short(runs: Runs) -> str:
     return by_format(
         [
             ("Depthwise, 2-D up to 7x7", mainstream(runs), mean_speed_up),
             ("All depthwise, with 1-D, 3-D, dilated and up to 31x31", runs["depthwise"]["rows"], mean_speed_up),
+            *((ROLE_TITLES[role], with_role(runs, role), mean_speed_up) for role in ROLES),
+            ("Other dense layers", with_role(runs, None), mean_speed_up),
         ]
     )
 
@@ -121,6 +135,24 @@ def slices(runs: Runs) -> str:
         ("Crop, most", run["rows"], against_packed("crop_us", max)),
     ]
     return by_format(lines, [run])
+
+
+def dense(runs: Runs) -> str:
+    rows, run = with_role(runs, None), runs["dense and grouped"]
+    measures = {"Mean speed-up": mean_speed_up, "Least of a layer": least_layer, "Least of a pass": least_pass}
+    return by_format([(title, rows, measure) for title, measure in measures.items()], [run])
+
+
+def narrow(runs: Runs) -> str:
+    def cells(role: str, name: str) -> list[str]:
+        rows = [row for row in with_role(runs, role) if row["format"] == name]
+        floors = (geometric_mean(row[key] / row["floor_us"] for row in rows) for key in ("torch_us", "us"))
+        return [ROLE_TITLES[role], spelled(name), *(f"{each:.2f}" for each in floors), least_pass(rows)]
+
+    header = ["Layers", "Format", "PyTorch, in floors", "pycudnn, in floors", "Least speed-up of a pass"]
+    return table(
+        header, (cells(role, name) for role in ROLES for name in list(FORMATS)[:2]), [runs["dense and grouped"]]
+    )
 
 
 def mean_of(rows: Sequence[Row], key: str) -> str:
@@ -161,10 +193,11 @@ def other_models(runs: Runs) -> str:
     return _steps(runs["others"])
 
 
-def peak_memory(runs: Runs) -> str:
-    peaks = {"Eager PyTorch": "torch", "The backend": "backend", "Inductor": "inductor"}
+def compiling(runs: Runs) -> str:
+    first = {f"First step, {name}": f"{{{name}_first_s:.0f}} s" for name in ("backend", "inductor")}
+    peaks = {"Peak, eager": "torch", "Peak, backend": "backend", "Peak, inductor": "inductor"}
     columns = {title: f"{{{name}_peak_mib:.0f}} MiB" for title, name in peaks.items()}
-    return row_by_row(runs["six"], {"Model": "{model}", **columns})
+    return row_by_row(runs["six"], {"Model": "{model}", **first, **columns})
 
 
 def norms(runs: Runs) -> str:
@@ -183,17 +216,19 @@ def norms(runs: Runs) -> str:
 
 def jax(runs: Runs) -> str:
     def cells(title: str, rows: Sequence[Row]) -> list[str]:
-        ratios = [row["speed_up"] for row in rows]
-        return [title, str(len(rows)), *(times(pick(ratios)) for pick in (median, min))]
+        by_clock = ([row[key] for row in rows] for key in ("gpu_speed_up", "speed_up"))
+        return [title, str(len(rows)), *(times(pick(each)) for each in by_clock for pick in (geometric_mean, min))]
 
-    rows = runs["jax"]["rows"]
+    rows = [row for row in runs["jax"]["rows"] if "us" in row]
     kinds = {
         "Depthwise, 2-D up to 7x7": [row for row in rows if row["kind"] == "mainstream"],
         "Other depthwise": [row for row in rows if row["kind"] == "other_depthwise"],
         "Grouped": [row for row in rows if row["kind"] == "grouped"],
-        "Stems and heads": [row for row in rows if row["kind"] == "dense" and row["our_passes"]],
+        "Stems and heads": [row for row in rows if row["kind"] == "dense" and row["calls"]],
+        "Pointwise": [row for row in rows if not row["calls"]],
     }
-    return table(["", "Layers", "Median", "Least"], (cells(*each) for each in kinds.items()), [runs["jax"]])
+    header = ["", "Layers", "GPU time, mean", "Least", "Wall time, mean", "Least"]
+    return table(header, (cells(*each) for each in kinds.items()), [runs["jax"]])
 
 
 def models(runs: Runs) -> str:
@@ -210,6 +245,7 @@ def penalty(runs: Runs) -> str:
         "Filter": "{taps}x{taps}",
         "PyTorch": "{torch_ms:.1f} ms",
         "Speed-up under `enable()`": "{enable_speed_up:.1f}x",
+        "Through `pycudnn.torch.conv2d`": "{conv2d_speed_up:.1f}x",
     }
     return row_by_row(runs["penalty"], columns)
 
@@ -288,8 +324,8 @@ def causal_models(runs: Runs) -> str:
 TABLES = {
     each.__name__: each
     for each in (
-        *(steps_in_short, six_models, other_models, peak_memory, models, fused_models, penalty, host),
-        *(layers_in_short, norms, depthwise, depthwise_kinds, slices, any_size, fused_depthwise, jax),
+        *(steps_in_short, six_models, other_models, compiling, models, fused_models, penalty, host),
+        *(layers_in_short, norms, depthwise, depthwise_kinds, slices, any_size, fused_depthwise, narrow, dense, jax),
         *(causal_passes, causal_decode, causal_models),
     )
 }
