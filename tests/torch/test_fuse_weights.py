@@ -196,4 +196,19 @@ def test_loading_folds_at_once_what_a_capture_has_read(block):
     with mock.patch.object(backend.Program, "run", autospec=True, side_effect=backend.Program.run) as fold:
         fused.load_state_dict(prepared(model, x.device).state_dict())
     assert fold.call_count == 2
+    assert all(map(derived.is_private, fused.parameters()))
     assert_not_folded_again(fused, model, x)
+
+
+@pytest.mark.parametrize("change", ["cast", "assign"])
+def test_a_capture_does_not_keep_weights_that_the_model_has_replaced(block, change):
+    model, x, fused = block
+    with mock.patch.object(backend, "is_capturing", return_value=True):
+        fused(x)
+    old = weakref.ref(fused.depthwise.weight.untyped_storage())
+    if change == "cast":
+        fused.float().double()
+    fused.load_state_dict(copy.deepcopy(model.state_dict()), assign=change == "assign")
+    assert_same(fused, model, x)
+    gc.collect()
+    assert old() is None

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from pycudnn.torch._fusion.constants import Program
 from pycudnn.torch._fusion.derived import derived, is_capturing
 from pycudnn.torch._fusion.folding import Weights
 from pycudnn.torch._fusion.layer import OPERATOR
+from pycudnn.torch._fusion.refolding import Refold
 from pycudnn.torch._fusion.report import Fusion, Skipped
 from pycudnn.torch._fusion.rewriting import Outcome, rewrite
 from pycudnn.torch._graphs.convolutions import is_convolution
@@ -23,14 +23,17 @@ from pycudnn.torch._state import STATE
 
 _OUT_OF_RANGE = "its dtype cannot hold the folded weights, which would overflow or lose digits"
 
+# A graph's inputs by their positions. Folding reads only those that are weights.
+Inputs = Sequence[Any] | Mapping[int, Any]
+
 
 class Run(NamedTuple):
     """What one run of a graph fused."""
 
     rows: Sequence[Fusion | Skipped]
     weights: Sequence[Tensor | None]
-    # If a CUDA graph captured the run, this has functions that bring the weights which it reads up to date.
-    refolds: Mapping[Hashable, Callable[[], object]]
+    # If a CUDA graph captured the run, these bring the weights that it reads up to date.
+    refolds: Mapping[Hashable, Refold]
 
     def named_by_weight(self) -> Iterator[tuple[Fusion | Skipped, Tensor | None]]:
         return zip(self.rows, self.weights, strict=True)
@@ -64,16 +67,15 @@ class _Layers:
         self._name = object()
         self._fixed = None if self._watched else self._prepare(())
 
-    def prepared(self, inputs: Sequence[Any]) -> _Prepared:
+    def prepared(self, inputs: Inputs) -> _Prepared:
         return self._fixed or derived(self._name, [inputs[at] for at in self._watched], lambda _: self._prepare(inputs))
 
-    def refold(self, inputs: Sequence[Any]) -> dict[Hashable, Callable[[], object]]:
-        """Returns a function that prepares the layers again, from the memory that their weights have now."""
-        aliases = {at: inputs[at].detach() for at in self._watched}
-        key = self._name, *map(storage_address, aliases.values())
-        return {key: partial(self.prepared, [aliases.get(at) for at in range(len(inputs))])}
+    def refolds(self, inputs: Sequence[Any]) -> dict[Hashable, Refold]:
+        """Returns one entry, whose key is the same whenever these layers are captured with these weights."""
+        weights = {at: inputs[at] for at in self._watched}
+        return {(self._name, *map(storage_address, weights.values())): Refold(self.prepared, weights)}
 
-    def _prepare(self, inputs: Sequence[Any]) -> _Prepared:
+    def _prepare(self, inputs: Inputs) -> _Prepared:
         pairs = [_prepared(outcome, inputs) for outcome in self._outcomes]
         return _Prepared([function for function, _ in pairs], [row for _, row in pairs])
 
@@ -97,14 +99,14 @@ class _FusedGraph:
             """The graph calls this once the GPU is busy with the first layer."""
             others = self._others.prepared(inputs)
             weights = [None if at is None else inputs[at] for at in self._naming]
-            refolds = self._first.refold(inputs) | self._others.refold(inputs) if is_capturing() else {}
+            refolds = self._first.refolds(inputs) | self._others.refolds(inputs) if is_capturing() else {}
             RUNS.get([]).append(Run(first.rows + others.rows, weights, refolds))
             return first.functions + others.functions
 
         return self._forward(first.functions, all_functions, *inputs)
 
 
-def _prepared(outcome: Outcome, inputs: Sequence[Any]) -> tuple[Callable[..., Tensor] | None, Fusion | Skipped]:
+def _prepared(outcome: Outcome, inputs: Inputs) -> tuple[Callable[..., Tensor] | None, Fusion | Skipped]:
     row, _, layer, program = outcome
     if layer is None or program is None:
         return layer and layer.unbound(), row

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
 import torch
@@ -15,6 +15,7 @@ from pycudnn.torch._fusion.backend import RUNS, Run
 from pycudnn.torch._fusion.derived import is_capturing
 from pycudnn.torch._fusion.guarding import SNAPSHOTS
 from pycudnn.torch._fusion.ownership import keeping_weights_private, make_weights_private, storages_of
+from pycudnn.torch._fusion.refolding import Refold
 from pycudnn.torch._fusion.report import Fusion, Report, Skipped
 from pycudnn.torch._fusion.tracing import Tracer, unroll
 from pycudnn.torch._routing import is_observed
@@ -28,7 +29,7 @@ class _State:
         # What the latest call did. It becomes a report when somebody asks.
         self.latest = latest
         self.snapshots = WeakIdKeyDictionary()
-        self.refolds: dict[Hashable, Callable[[], object]] = {}
+        self.refolds: dict[Hashable, Refold] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _State, (self.tracer, self.latest)
@@ -73,8 +74,10 @@ class FusedModel:
         """A CUDA graph that captured the model runs no Python, so the weights that it reads are folded here."""
         with keeping_weights_private(self):
             result = super().load_state_dict(*args, **kwargs)  # type: ignore[misc]
-        for refold in () if is_capturing() else list(self._fusion.refolds.values()):
-            refold()
+        refolds = self._fusion.refolds
+        for key, refold in () if is_capturing() else list(refolds.items()):
+            if not refold.run():
+                refolds.pop(key, None)
         return result
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
