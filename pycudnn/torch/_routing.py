@@ -44,6 +44,11 @@ def are_dispatched(*tensors: Tensor | None) -> bool:
     return any(tensor is not None and is_wrapper(tensor) for tensor in tensors)
 
 
+def is_strided_tensor(value: Any) -> bool:
+    """Returns whether this is a tensor or a parameter with strides, and not a subclass."""
+    return type(value) in _PLAIN_TYPES and value.layout == torch.strided and not value.is_nested
+
+
 def is_wrapper(tensor: Any) -> bool:
     """Returns whether this is a subclass or a batched tensor, whose gradient only the dispatcher can record."""
     return type(tensor) not in _PLAIN_TYPES or not private.has_storage(tensor)

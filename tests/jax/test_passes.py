@@ -38,7 +38,9 @@ def test_every_pass_keeps_the_batch_and_the_layout(served, case):
     calls.check_case(case)
     layout = "channels_last" if "dimension_numbers" in case.keywords else "contiguous"
     assert {(each.x_shape[0], each.layout) for each in served} == {(2, layout)}
-    assert [each.direction for each in served] in (["forward", "backward"], ["forward", "backward_filter", "forward"])
+    is_depthwise = case.rhs_shape[1] == 1
+    gradients = ["backward"] if is_depthwise else ["backward_filter", "forward"]
+    assert [each.direction for each in served] == ["forward", *gradients]
 
 
 @pytest.mark.parametrize(

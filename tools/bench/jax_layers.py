@@ -88,7 +88,8 @@ def compiled(layer: Layer) -> Compiled | None:
     """Returns None if every pass stays lax's convolution."""
     types = operand_types(layer.case.problem)
     ours = jax.jit(partial(_passes, layer, pycudnn.jax.conv_general_dilated)).lower(types)
-    calls, products = (ours.as_text().count(name) // len(types) for name in (f"@{TARGET}(", "stablehlo.dot_general"))
+    text = ours.as_text()
+    calls, products = (text.count(name) // len(types) for name in (f"@{TARGET}(", "stablehlo.dot_general"))
     if not (calls or products):
         return None
     theirs = jax.jit(partial(_passes, layer, jax.lax.conv_general_dilated)).lower(types)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from pycudnn._core import torch_private as private
+from pycudnn._core.strides import byte_span
 from pycudnn._gpu.gpu import gpu
 from pycudnn._gpu.launch.checksum import checksum, pieces_of
 from pycudnn._gpu.launch.replay import Replay
@@ -45,8 +46,8 @@ def _hashes_on_gpu(pieces: Tensor) -> bytes:
 
 def _addresses(tensor: Tensor) -> range:
     start = private.storage_address(tensor) + tensor.storage_offset() * tensor.itemsize
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(start, start + (last + 1) * tensor.itemsize)
+    _, nbytes = byte_span(tensor.shape, tensor.stride(), tensor.itemsize)
+    return range(start, start + nbytes)
 
 
 def _hash_on_host(tensor: Tensor) -> bytes:

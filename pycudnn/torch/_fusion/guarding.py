@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from pycudnn._core.torch_private import guards
+from pycudnn.torch._routing import is_strided_tensor
 
 # The fused model that this thread is calling keeps the snapshots. This maps each module to its snapshot for each trace.
 SNAPSHOTS: ContextVar[Any] = ContextVar("snapshots", default=None)
@@ -87,9 +88,7 @@ class _Plan:
 
 
 def _is_recorded(value: Any) -> bool:
-    if type(value) in (torch.Tensor, nn.Parameter):
-        return bool(value.layout == torch.strided and not value.is_nested)
-    return isinstance(value, nn.Module) or type(value) in (dict, OrderedDict)
+    return is_strided_tensor(value) or isinstance(value, nn.Module) or type(value) in (dict, OrderedDict)
 
 
 class _Snapshot:

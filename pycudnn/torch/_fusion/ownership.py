@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 from weakref import WeakSet
 
-import torch
-
 from pycudnn.torch._fusion.derived import is_capturing, is_private, make_private
+from pycudnn.torch._fusion.report import named_tensors
 from pycudnn.torch._override import Tensor
+from pycudnn.torch._routing import is_strided_tensor
 
 
 def storages_of(model: Any) -> WeakSet[Any]:
@@ -32,7 +31,4 @@ def keeping_weights_private(model: Any) -> Iterator[None]:
 
 
 def _weights_of(model: Any) -> Iterator[Tensor]:
-    attributes = (each for module in model.modules() for each in vars(module).values())
-    for each in chain(model.parameters(), model.buffers(), attributes):
-        if type(each) in (torch.Tensor, torch.nn.Parameter) and each.layout == torch.strided and not each.is_nested:
-            yield each
+    return (each for _, each in named_tensors(model) if is_strided_tensor(each))
