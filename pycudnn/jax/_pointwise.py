@@ -1,7 +1,7 @@
 """Writes the passes of a pointwise layer as matrix products, which XLA computes itself.
 
-The GPU takes as long for either form. But XLA leaves a convolution out of its command buffers, so each one costs the
-host a call of cuDNN and splits the program's graph in two.
+The GPU takes about as long for either form. But XLA leaves a convolution out of its command buffers, so each one costs
+the host a call of cuDNN and splits the program's graph in two.
 """
 
 from collections.abc import Sequence

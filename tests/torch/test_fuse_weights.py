@@ -171,10 +171,10 @@ def test_a_cuda_graph_may_write_the_weights(block, write):
 
 
 @on_a_gpu
-@pytest.mark.parametrize("is_private", [True, False])
-def test_it_is_captured_and_replayed_with_new_weights(block, is_private):
+@pytest.mark.parametrize("is_exclusive", [True, False])
+def test_it_is_captured_and_replayed_with_new_weights(block, is_exclusive):
     model, x, fused = block
-    fused = fused if is_private else copy.deepcopy(fused)
+    fused = fused if is_exclusive else copy.deepcopy(fused)
     fused(x)
     with only_pycudnn(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = fused(x)
@@ -196,7 +196,7 @@ def test_loading_folds_at_once_what_a_capture_has_read(block):
     with mock.patch.object(backend.Program, "run", autospec=True, side_effect=backend.Program.run) as fold:
         fused.load_state_dict(prepared(model, x.device).state_dict())
     assert fold.call_count == 2
-    assert all(map(derived.is_private, fused.parameters()))
+    assert all(map(derived.is_exclusive, fused.parameters()))
     assert_not_folded_again(fused, model, x)
 
 

@@ -14,7 +14,7 @@ from pycudnn._core import torch_private as private
 from pycudnn.errors import ArgumentError, ArgumentTypeError
 from pycudnn.torch._fusion.copying import copied, copied_examples, separate_classes
 from pycudnn.torch._fusion.model import as_fused
-from pycudnn.torch._fusion.ownership import make_weights_private, storages_of
+from pycudnn.torch._fusion.ownership import make_weights_exclusive, storages_of
 from pycudnn.torch._fusion.report import Report
 
 
@@ -45,7 +45,7 @@ def fuse(model: Any, /, *example_inputs: Any, **example_keywords: Any) -> Any:
         fused._fusion.latest = report = _trace(fused, copied_examples(examples, _clone))
         if _is_batch_of_one(tensors):
             _trace_larger_batch(fused, examples)
-        make_weights_private(fused, but_for=storages_of(model))
+        make_weights_exclusive(fused, excluding=storages_of(model))
     if not report.fusions:
         warnings.warn(
             f"fuse found nothing to fuse in this {type(model).__name__}. {_first_reason(report)}", stacklevel=2
@@ -55,7 +55,7 @@ def fuse(model: Any, /, *example_inputs: Any, **example_keywords: Any) -> Any:
 
 def _trace(fused: Any, examples: Any) -> Report:
     """Has Dynamo trace a call. A copy makes it, since a call may change the model's state."""
-    make_weights_private(duplicate := copied(fused), but_for=storages_of(fused))
+    make_weights_exclusive(duplicate := copied(fused), excluding=storages_of(fused))
     duplicate(*examples[0], **examples[1])
     return Report(duplicate.fusions, duplicate.skipped)
 

@@ -3,7 +3,7 @@
 A tensor's version misses a write through `.data`, and tensors that were made in inference mode have none. So their
 memory is marked as copy-on-write instead. With a single owner that copies nothing, and any write by torch clears the
 mark. So does taking the memory's address, but a CUDA graph or another library may keep that address and write later.
-The mark therefore suffices only for private memory, whose address nobody can have. Other memory has a checksum too.
+The mark therefore suffices only for exclusive memory, whose address nobody else has. Other memory has a checksum too.
 """
 
 import threading
@@ -23,7 +23,7 @@ Value = TypeVar("Value")
 
 @dataclass(slots=True)
 class _Entry:
-    # It is None if all the tensors are private.
+    # It is None if all the tensors are exclusive.
     checksum: Checksum | None
     value: Any
     is_current: bool = True
@@ -33,7 +33,7 @@ class _Entry:
 class _Storage:
     # The keys of the entries that were computed from it.
     keys: set[Hashable] = field(default_factory=set)
-    is_private: bool = False
+    is_exclusive: bool = False
     # Memory cannot be marked if it is mapped, shared with another process or borrowed from another library.
     can_be_marked: bool = True
 
@@ -67,22 +67,22 @@ def derived(name: Hashable, tensors: Sequence[Tensor], compute: Callable[[Value 
             for storage in storages:
                 storage.outdate()
         if not (entry and entry.is_current):
-            checksum = None if all(each.is_private for each in storages) else Checksum(tensors)
+            checksum = None if all(each.is_exclusive for each in storages) else Checksum(tensors)
             entry = _entries[key] = _Entry(checksum, compute(entry.value if entry else None))
         return entry.value  # type: ignore[no-any-return]
 
 
-def is_private(tensor: Tensor) -> bool:
-    return _storage_of(tensor).is_private and bool(private.is_copy_on_write(tensor))
+def is_exclusive(tensor: Tensor) -> bool:
+    return _storage_of(tensor).is_exclusive and bool(private.is_copy_on_write(tensor))
 
 
-def make_private(tensors: Iterable[Tensor]) -> None:
+def make_exclusive(tensors: Iterable[Tensor]) -> None:
     """Takes tensors that may have been written to, and whose addresses nobody has."""
     with _lock:
         for tensor in tensors:
             storage = _storage_of(tensor)
             _mark(tensor, storage)
-            storage.is_private = storage.can_be_marked
+            storage.is_exclusive = storage.can_be_marked
 
 
 def is_capturing() -> bool:
@@ -93,7 +93,7 @@ def _watch(tensor: Tensor, key: Hashable) -> _Storage:
     storage = _storage_of(tensor)
     storage.keys.add(key)
     if storage.can_be_marked and not private.is_copy_on_write(tensor):
-        storage.is_private = False
+        storage.is_exclusive = False
         _mark(tensor, storage)
     return storage
 

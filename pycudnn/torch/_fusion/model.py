@@ -14,7 +14,7 @@ from pycudnn.errors import ArgumentError
 from pycudnn.torch._fusion.backend import RUNS, Run
 from pycudnn.torch._fusion.derived import is_capturing
 from pycudnn.torch._fusion.guarding import SNAPSHOTS
-from pycudnn.torch._fusion.ownership import keeping_weights_private, make_weights_private, storages_of
+from pycudnn.torch._fusion.ownership import keeping_weights_exclusive, make_weights_exclusive, storages_of
 from pycudnn.torch._fusion.refolding import Refold
 from pycudnn.torch._fusion.report import Fusion, Report, Skipped
 from pycudnn.torch._fusion.tracing import Tracer, unroll
@@ -72,7 +72,7 @@ class FusedModel:
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """A CUDA graph that captured the model runs no Python, so the weights that it reads are folded here."""
-        with keeping_weights_private(self):
+        with keeping_weights_exclusive(self):
             result = super().load_state_dict(*args, **kwargs)  # type: ignore[misc]
         refolds = self._fusion.refolds
         for key, refold in () if is_capturing() else list(refolds.items()):
@@ -84,7 +84,7 @@ class FusedModel:
         """Every cast and move goes through this method of torch's."""
         before = storages_of(self)
         result = super()._apply(*args, **kwargs)  # type: ignore[misc]
-        make_weights_private(self, but_for=before)
+        make_weights_exclusive(self, excluding=before)
         return result
 
     def __repr__(self) -> str:

@@ -43,7 +43,7 @@ def step(name, device="cuda"):
 
 
 if __name__ == "__main__":
-    # torch now and then aborts while it exits, so it is left no thread of autograd's to wind up.
+    # torch now and then aborts while it exits, perhaps in autograd's own thread. This starts no such thread.
     with torch.autograd.set_multithreading_enabled(False):
         step(sys.argv[1])
     torch.cuda.synchronize()
